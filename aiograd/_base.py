@@ -1,0 +1,140 @@
+"""What a tensor is made of. Ops and the engine work on this; `Tensor` adds the methods."""
+
+from __future__ import annotations
+
+import weakref
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+
+from aiograd._device import Device
+from aiograd._dtypes import Array, DType
+from aiograd._graph.accumulator import AccumulateGrad
+from aiograd._graph.hooks import Hooks
+from aiograd._graph.node import Node
+from aiograd._graph.version import INFERENCE, Version
+from aiograd._lock import LOCK
+from aiograd._mode import current_mode
+
+if TYPE_CHECKING:
+    from aiograd._tensor import Tensor
+
+new = object.__new__
+
+
+class ViewLink(Protocol):
+    """What a view knows of its base."""
+
+    base: Tensor
+    seen_version: int
+
+    def refresh(self, view: Tensor) -> None:
+        """Rebuild the view's history after a write to the memory."""
+
+
+class TensorState:
+    """What most intermediate results never need. The defaults live on the class, so a new one costs little."""
+
+    requires_grad = False  # of a leaf
+    accumulator: weakref.ref[AccumulateGrad] | None = None
+    grad: Tensor | None = None
+    assigned_as_grad = 0  # how often the user has made this tensor some `.grad`
+    has_grad_dtype = False
+    grad_dtype: DType | None = None
+    hooks: Hooks | None = None  # of a leaf; other tensors keep theirs on their node
+    post_accumulate_hooks: Hooks | None = None
+    retains_grad = False
+    view: ViewLink | None = None
+
+
+class TensorBase:
+    __slots__ = ("__dict__", "__weakref__", "_data", "_device", "_edge", "_state", "_writes")
+    _data: Array
+    _device: Device
+    _writes: Version
+    _edge: Node | None  # None for a leaf; read it through `edge_of`
+    _state: TensorState | None
+
+    # The class of an op's results. `Tensor` sets it here, and each subclass of `Tensor` on itself.
+    _result_class: ClassVar[type[Tensor]]
+
+
+def wrap(data: Array, device: Device, edge: Node | None = None, writes: Version | None = None) -> Tensor:
+    """A Tensor around an array, which is neither copied nor checked."""
+    tensor = new(TensorBase._result_class)
+    tensor._data = data
+    tensor._device = device
+    tensor._writes = writes or (INFERENCE if current_mode().inference else Version())
+    tensor._edge = edge
+    tensor._state = None
+    return tensor
+
+
+def alias(tensor: TensorBase, edge: Node | None = None) -> Tensor:
+    """Another Tensor on the same memory and version counter, with the given history."""
+    tensor._writes.aliased = True
+    return wrap(tensor._data, tensor._device, edge, tensor._writes)
+
+
+def state_of(tensor: TensorBase) -> TensorState:
+    if tensor._state is None:
+        made = TensorState()
+        with LOCK:
+            tensor._state = tensor._state or made
+    return tensor._state
+
+
+def history_of(tensor: Any) -> Node | None:
+    """The edge to the op that made `tensor`; None for a leaf."""
+    state = tensor._state
+    if state is not None and state.view is not None and state.view.seen_version != tensor._writes.begun:
+        state.view.refresh(tensor)
+    return tensor._edge  # type: ignore[no-any-return]
+
+
+def requires_grad(tensor: TensorBase) -> bool:
+    state = tensor._state
+    if tensor._edge is not None or state is None:
+        return tensor._edge is not None
+    if state.requires_grad or state.view is None:
+        return state.requires_grad
+    # A view gains a history when a write gives its base one.
+    return state.view.seen_version != tensor._writes.begun and state.view.base._edge is not None
+
+
+def edge_of(tensor: Any) -> Node | None:
+    """Where the gradient of `tensor` goes; None if it does not require grad."""
+    state = tensor._state
+    if state is None:
+        return tensor._edge  # type: ignore[no-any-return]
+    edge: Node | None = tensor._edge if state.view is None else history_of(tensor)
+    if edge is not None or not state.requires_grad:
+        return edge
+    return (state.accumulator and state.accumulator()) or _make_accumulator(tensor, state)
+
+
+def _make_accumulator(leaf: Tensor, state: TensorState) -> AccumulateGrad:
+    made = new(AccumulateGrad)
+    made._link((), leaf._data.shape, grad_dtype_of(leaf), leaf._device)
+    made._variable = leaf
+    if state.hooks is not None:
+        made._ensure_extras().tensor_hooks = state.hooks
+    with LOCK:
+        rival = state.accumulator and state.accumulator()
+        if rival is None:
+            state.accumulator = weakref.ref(made)  # weak, or leaf and node would form a cycle
+    return rival or made
+
+
+def grad_dtype_of(tensor: TensorBase) -> DType | None:
+    state = tensor._state
+    return state.grad_dtype if state is not None and state.has_grad_dtype else tensor._data.dtype
+
+
+def set_history(tensor: Tensor, edge: Node | None) -> None:
+    """Give a tensor a new history. Its hooks stay with the old value; `retain_grad` follows the tensor."""
+    state, old = tensor._state, tensor._edge
+    if state is not None and state.retains_grad:
+        if old is not None:
+            old._ensure_extras().retained = None
+        if edge is not None:
+            edge._ensure_extras().retained = weakref.ref(tensor)
+    tensor._edge = edge

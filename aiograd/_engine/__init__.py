@@ -1,0 +1,1 @@
+"""Runs backward passes: the state machine, the executors, the commit. It knows no op."""

@@ -1,0 +1,289 @@
+"""One backward pass: its state machine put to work in lanes, and what it leaves to commit."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from heapq import heappop
+from time import perf_counter
+from typing import TYPE_CHECKING, Any
+
+from aiograd._base import TensorBase, state_of, wrap
+from aiograd._device import Device
+from aiograd._dtypes import Array
+from aiograd._engine.commit import Commit, publish
+from aiograd._engine.engine import current_engine
+from aiograd._engine.gradients import as_array, for_user, is_sole_holder, size_of
+from aiograd._engine.instruments import Instrument, PassInfo, tell
+from aiograd._engine.node_steps import node_steps, observed
+from aiograd._engine.state import DeviceState, PassState
+from aiograd._engine.work import Lane, Work, current_work
+from aiograd._errors import Cancelled
+from aiograd._graph.accumulator import AccumulateGrad
+from aiograd._graph.node import Edges, Gradients, Node
+from aiograd._graph.saved import Freed, modified_error
+from aiograd._graph.steps import HEAVY, Place, Steps, UserCall, place_for
+from aiograd._graph.version import INFERENCE
+from aiograd._lock import LOCK
+from aiograd._mode import Mode, set_mode
+from aiograd._quiet import quiet
+
+if TYPE_CHECKING:
+    from aiograd._tensor import Tensor
+
+_ids = itertools.count(1)
+
+
+@dataclass(slots=True)
+class Request:
+    """A checked call of `backward` or `grad`."""
+
+    op: str
+    roots: list[Node]
+    grads: list[Tensor | None]
+    inputs: Sequence[Node] | None
+    accumulates: bool  # into `.grad`, as opposed to returning the gradients
+    retain_graph: bool
+    create_graph: bool
+    priority: float = 0
+    # Turns the gradients of `inputs` into the call's result. It runs before the commit, so it may refuse.
+    make_result: Callable[[list[Tensor | None]], Any] | None = None
+
+
+def current_pass() -> Pass | None:
+    work = current_work()
+    while work is not None and not isinstance(work, Pass):
+        work = work.parent
+    return work
+
+
+class Pass(Work):
+    is_pass = True
+    lanes: list[PassLane]  # type: ignore[assignment]
+
+    def __init__(self, request: Request, *, blocking: bool) -> None:
+        engine, home = current_engine(), request.roots[0]._out_device
+        wanted = None if request.inputs is None else set(request.inputs)
+        self.state = PassState(home, wanted, split_by_device=not blocking, deterministic=engine.deterministic)
+        super().__init__(engine, home, request.priority)
+        self.id = next(_ids)
+        self.request = request
+        self.as_tensors = request.create_graph or self.mode.dual_level is not None
+        self.instruments: tuple[Instrument, ...] = ()
+        self.step_by_step = self.as_tensors or self.mode.anomaly
+        self.freed = None if request.retain_graph else Freed()
+        self.commit = Commit(request.create_graph)
+        self.captured: dict[Node, Array | None] | None = None if request.accumulates else dict.fromkeys(wanted or ())
+        self.callbacks: deque[Callable[[], Any]] = deque()
+        self.hooked_leaves: list[tuple[AccumulateGrad, Array | None]] = []
+        self.scratch: dict[object, Any] = {}  # for hooks and nodes that keep something per pass
+        self.result: Any = None
+        self.planned = False
+        self.outcome = "running"
+        self._done_in_closed_lanes = 0
+        self._given = [
+            (grad._writes, grad._writes.ended)
+            for grad in request.grads
+            if grad is not None and not self.as_tensors and grad._writes is not INFERENCE
+        ]
+
+    def _make_lane(self, device: Device) -> PassLane:
+        return PassLane(self, self.state.devices[device])
+
+    @property
+    def done(self) -> int:
+        return self._done_in_closed_lanes or sum(lane.done for lane in self.lanes)
+
+    def enter(self, loop: asyncio.AbstractEventLoop | None) -> None:
+        """Become known to the engine, which may refuse, and to the enclosing work."""
+        self.engine._enter(self, loop, self.request.op)
+        self.join_parent()
+        self.instruments = self.engine._instruments
+        if self.instruments:
+            self.step_by_step = True
+            outer = current_pass()
+            self.info = PassInfo(self.id, self.request.op, self.priority, outer and outer.id)
+            tell(self.instruments, "pass_started", self.info)
+
+    def leave(self, error: BaseException | None) -> None:
+        cancelled = isinstance(error, asyncio.CancelledError | Cancelled | KeyboardInterrupt)
+        self.outcome = "finished" if error is None else "cancelled" if cancelled else "failed"
+        if self.freed is not None:
+            self.freed.outcome = self.outcome
+        self.engine._leave(self, self.outcome)
+        if self.instruments:
+            tell(self.instruments, "pass_finished", self.info, self.outcome, error)
+
+    def user_mode(self) -> Mode:
+        return self.mode.replace(grad=self.request.create_graph, inference=False, watched=True, own_writes=None)
+
+    def kernel_context(self) -> contextvars.Context:
+        if not self.as_tensors:
+            return quiet()
+        context = self.user_context()
+        for variable, value in quiet().items():
+            context.run(variable.set, value)
+        context.run(set_mode, self.user_mode().replace(watched=False))
+        return context
+
+    def plan(self) -> Steps[None]:
+        request = self.request
+        # From here on only the state holds the graph, so one that the caller has dropped is freed as the pass goes.
+        roots, request.roots = request.roots, []
+        grads = [grad if self.as_tensors or grad is None else grad._data for grad in request.grads]
+        request.grads = []
+        for _ in self.state.plan(roots, grads):
+            yield Place.LOOP
+        self.lanes = [*self.lanes, *map(self._make_lane, list(self.state.devices)[1:])]
+        self.planned = True
+        if len(self.lanes) > 1:
+            self.wake()
+
+    def release(self, node: Node) -> None:
+        if self.freed is not None and node._guards is not None:
+            node._kept = self.freed
+
+    def accumulate(self, node: AccumulateGrad, grad: Array | None) -> None:
+        leaf = node.variable
+        if not state_of(leaf).requires_grad:  # frozen since the forward pass
+            return
+        if grad is not None:
+            self.commit.stage(leaf, grad)
+        if node._extras is not None:
+            self.hooked_leaves.append((node, grad if node._extras.post_hooks else None if grad is None else True))
+
+    def result_cost(self) -> int:
+        captured = self.captured or {}
+        return sum(1_000 if is_sole_holder(captured, node) else 1_000 + size_of(captured[node]) for node in captured)
+
+    def collect_result(self) -> Steps[None]:
+        """Give each gradient that `grad` returns memory of its own."""
+        captured, request = self.captured, self.request
+        if captured is None or request.inputs is None or request.make_result is None:
+            return
+        results: dict[Node, Tensor | None] = {}
+        for node in list(captured):
+            if captured[node] is None or isinstance(captured[node], TensorBase):
+                results[node] = captured.pop(node)
+            elif is_sole_holder(captured, node):
+                results[node] = wrap(captured.pop(node), node._out_device)
+            else:
+                yield place_for(size_of(captured[node]))
+                results[node] = wrap(as_array(captured.pop(node)).copy(), node._out_device)
+            yield Place.LOOP
+        self.result = request.make_result([results[node] for node in request.inputs])
+
+    def try_commit(self, budget: float) -> bool:
+        """Publish every `.grad`, unless the pass has stopped or more than `budget` of sums is left to do."""
+        return self.kernel_context().run(self._try_commit, budget)
+
+    def _try_commit(self, budget: float) -> bool:
+        for writes, expected in self._given:
+            if writes.begun != expected:
+                raise modified_error(self.request.op, "the gradient that it was given", writes, expected)
+        with LOCK:
+            actions = None if self.stopped else self.commit.actions(budget)
+            if actions is None:
+                return False
+            actions.append((setattr, self, "committed", True))
+            publish(actions)
+        return True
+
+    def hand_over(self, outer: Pass) -> None:
+        """Leave the commit, and all that follows it, to an enclosing pass."""
+        with LOCK:
+            self.commit.hand_over(outer.commit)
+        outer.hooked_leaves.extend(self.hooked_leaves)
+        outer.callbacks.extend(self.callbacks)
+        self.committed = True
+
+    def after_commit(self) -> Steps[None]:
+        called = set()  # a checkpoint can report a leaf that the outer pass reaches too
+        for node, grad in self.hooked_leaves:
+            if grad is not None and id(node.variable) not in called:
+                called.add(id(node.variable))
+                for hook in state_of(node.variable).post_accumulate_hooks or ():
+                    if (yield UserCall(hook, node.variable)) is not None:
+                        raise RuntimeError(f"post-accumulate hook {hook!r} returned a value; it must return None")
+            for hook in node._ensure_extras().post_hooks:
+                yield UserCall(hook, (), (for_user(None if grad is True else grad, node._out_device),))
+        while self.callbacks:
+            yield UserCall(self.callbacks.popleft())
+
+    def discard(self) -> Iterator[None]:
+        self.request.roots, self.request.grads, self.result = [], [], None
+        self.captured = None
+        yield from super().discard()
+        yield from self.state.discard()
+        while self.commit.discard_one():
+            yield
+
+    def finish(self) -> None:
+        self._done_in_closed_lanes = self.done
+        # A GraphTask or a stray task's context may keep this object for long.
+        self.commit, self.hooked_leaves, self.scratch, self.result = Commit(False), [], {}, None
+        self.request.inputs = self.request.make_result = self.state.wanted = None
+        self.callbacks.clear()
+        self.state.with_extras.clear()
+        super().finish()
+
+
+class PassLane(Lane):
+    work: Pass
+
+    def __init__(self, work: Pass, state: DeviceState) -> None:
+        super().__init__(work, state.device)
+        self.state = state
+        self.done = 0
+
+    def has_work(self) -> bool:
+        return bool(self.current or self.resumed or self.state.ready or self.state.inbox)
+
+    def deliver(self, node: Node, needs: Edges, grads: Gradients) -> None:
+        if self.work.state.deliver(self.state, node, needs, grads):
+            self.work.wake()
+
+    def _run_nodes(self, place: Place, deadline: float) -> Place | None:
+        """The engine's hot loop. Built-in nodes without hooks run here, with no steps and no objects made."""
+        run, here = self.work, self.state
+        state, ready, inbox, freed = run.state, here.ready, here.inbox, run.freed
+        step_by_step, captured, skips_edges = run.step_by_step, run.captured, state.skips_edges
+        while not run.halted:
+            if inbox:
+                if inbox[0][0] in here.buffers and size_of(inbox[0][1]) > HEAVY and place is Place.LOOP:
+                    return Place.KERNEL_THREAD
+                state.receive(here, *inbox.popleft())
+            elif not ready:
+                return None
+            else:
+                self.node = node = ready[0][1]
+                if node._cost > HEAVY:
+                    if place is Place.LOOP and node._extras is None:
+                        return Place.KERNEL_THREAD
+                    self.needed_thread = True
+                grad = heappop(ready)[2]
+                if step_by_step or node._extras is not None or grad is None:
+                    steps = node_steps(run, self, node, grad)
+                    self.begin(observed(run, node, steps) if run.instruments else steps, node)
+                    return None
+                needs = state.needs(node) if skips_edges else node._edges
+                if captured is not None and node in captured:
+                    captured[node] = grad
+                elif not needs and captured is None:
+                    run.accumulate(node, grad)  # type: ignore[arg-type]
+                if needs and (not skips_edges or any(needs)):
+                    grads = node._backward(grad, needs)
+                    if node._guards is not None and freed is not None:
+                        node._kept = freed
+                    grad = None
+                    if state.deliver(here, node, needs, grads):
+                        run.wake()
+                    del grads
+                self.done += 1
+            if perf_counter() > deadline or self.resumed:
+                return Place.LOOP
+        return None

@@ -1,0 +1,168 @@
+"""All or nothing: a pass stages its gradients, prepares the sums, and publishes them in one step."""
+
+from __future__ import annotations
+
+import operator
+from collections import deque
+from collections.abc import Iterable
+from itertools import starmap
+from sys import getrefcount
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from aiograd._base import TensorBase, grad_dtype_of, state_of, wrap
+from aiograd._dtypes import Array
+from aiograd._engine.gradients import add_to, as_array, is_sole_holder, size_of
+from aiograd._graph.steps import Place, Steps
+from aiograd._graph.version import Version
+from aiograd._lock import LOCK
+
+if TYPE_CHECKING:
+    from aiograd._tensor import Tensor
+
+# A function written in C, and its arguments.
+Action: TypeAlias = tuple[Any, ...]
+_COST_PER_TENSOR = 2_000
+
+
+def publish(actions: Iterable[Action]) -> None:
+    """Perform all actions in one C-level call. Python handles Ctrl-C only between bytecodes, so not in here."""
+    deque(starmap(operator.call, actions), maxlen=0)
+
+
+def count_write(writes: Version, times: int = 1) -> list[Action]:
+    return [(setattr, writes, "begun", writes.begun + times), (setattr, writes, "ended", writes.ended + times)]
+
+
+class _Update:
+    """What one `.grad` is to become, and the state of it from which that was computed."""
+
+    __slots__ = ("new", "old", "old_array_id", "old_version", "tensor")
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+        self.new: Any = None  # None until prepared
+        self.old: Tensor | None = None
+        self.old_array_id = self.old_version = 0
+
+    def is_current(self, grad: Tensor | None) -> bool:
+        if self.new is None or grad is not self.old:
+            return False
+        return grad is None or (id(grad._data) == self.old_array_id and grad._writes.begun == self.old_version)
+
+
+class Commit:
+    def __init__(self, create_graph: bool) -> None:
+        self._create_graph = create_graph
+        self._updates: dict[int, _Update] = {}  # both by the tensor's id
+        self._staged: dict[int, Array] = {}
+        self.replaced: list[Array] = []  # old arrays, for the caller to free where that does no harm
+
+    def stage(self, tensor: Tensor, grad: Array) -> None:
+        key = id(tensor)
+        if key in self._staged:
+            grad = add_to(self._staged, key, grad)
+        else:
+            self._updates[key] = _Update(tensor)
+        self._staged[key] = grad
+
+    def hand_over(self, other: Commit) -> None:
+        while self._staged:
+            key, grad = self._staged.popitem()
+            other.stage(self._updates.pop(key).tensor, grad)
+
+    def discard_one(self) -> bool:
+        """Drop one staged gradient. False when none is left."""
+        if not self._staged:
+            return False
+        del self._updates[self._staged.popitem()[0]]
+        return True
+
+    def prepare(self) -> Steps[None]:
+        """Compute the sums, off the loop and outside the lock."""
+        for key, update in self._updates.items():
+            yield Place.KERNEL_THREAD
+            old = state_of(update.tensor).grad
+            if not update.is_current(old) and not self._adds_in_place(old):
+                self._prepare(key, update, old)
+            yield Place.LOOP
+
+    def actions(self, budget: float) -> list[Action] | None:
+        """What to publish, or None if the sums still to be done cost more than `budget`. Call it under the lock."""
+        actions: list[Action] = []
+        written: dict[Version, int] = {}
+        for key, update in self._updates.items():
+            state = state_of(update.tensor)
+            old = state.grad
+            if old is not None and old._writes.begun != old._writes.ended:
+                return None  # another thread is writing to it now
+            in_place = self._adds_in_place(old)
+            if in_place:
+                self._check_fit(update.tensor, self._staged[key])
+            elif not update.is_current(old):
+                takes_over = old is None and self._can_take_over(key)
+                budget -= _COST_PER_TENSOR + (0 if takes_over else size_of(self._staged[key]))
+                if budget < 0:
+                    return None
+                self._prepare(key, update, old)
+            if old is None or self._create_graph:
+                actions.append((setattr, state, "grad", update.new))
+                continue
+            written[old._writes] = written.get(old._writes, 0) + 1
+            if in_place:
+                actions.append((operator.iadd, old._data, _array_of(self._staged[key])))
+            else:
+                actions.append((self.replaced.append, old._data))
+                actions.append((setattr, old, "_data", update.new))
+        counts = [count_write(writes, times) for writes, times in written.items()]
+        return [*(begin for begin, _ in counts), *actions, *(end for _, end in counts)]
+
+    def _adds_in_place(self, old: Tensor | None) -> bool:
+        """Whether somebody else can see the memory of this `.grad`, so that replacing its array would show."""
+        if old is None or self._create_graph or not old._writes.aliased:
+            return False
+        shared = getrefcount(old._data) > 2 or old._data.base is not None or self._is_grad_of_several(old)
+        if shared and type(old._data) is np.ndarray and not old._data.flags.writeable:
+            raise RuntimeError(
+                f"backward: a .grad of shape {old._data.shape} is read-only or expanded, so nothing can be added to "
+                "it; assign its .clone() instead"
+            )
+        return shared
+
+    @staticmethod
+    def _is_grad_of_several(old: Tensor) -> bool:
+        return state_of(old).assigned_as_grad > 1
+
+    def _can_take_over(self, key: int) -> bool:
+        return is_sole_holder(self._staged, key) and self._staged[key].flags.c_contiguous
+
+    def _prepare(self, key: int, update: _Update, old: Tensor | None) -> None:
+        update.new, update.old = None, old
+        takes_over = old is None and self._can_take_over(key)
+        grad, device = self._staged[key], update.tensor._device
+        self._check_fit(update.tensor, grad)
+        if old is not None:
+            with LOCK:
+                update.old_array_id, update.old_version = id(old._data), old._writes.ended
+            if self._create_graph:
+                update.new = old + grad
+            else:
+                update.new = as_array(old._data + _array_of(grad)).astype(old._data.dtype, copy=False)
+        elif isinstance(grad, TensorBase):
+            update.new = grad.clone()  # type: ignore[attr-defined]
+        else:
+            update.new = wrap(grad if takes_over else as_array(grad).copy(), device, writes=Version())
+
+    @staticmethod
+    def _check_fit(tensor: Tensor, grad: Array) -> None:
+        dtype = grad_dtype_of(tensor)
+        if grad.shape != tensor._data.shape or (dtype is not None and grad.dtype != dtype):
+            raise RuntimeError(
+                f"backward: a gradient has shape {tuple(grad.shape)} and dtype {grad.dtype}, but its tensor now "
+                f"takes shape {tensor._data.shape} and dtype {dtype}; run the forward pass again after changing it"
+            )
+
+
+def _array_of(grad: Array) -> Array:
+    return grad._data if isinstance(grad, TensorBase) else grad

@@ -1,0 +1,102 @@
+"""The little arithmetic that the engine does itself: fit a gradient to its edge, add two, take one over.
+
+A gradient is a bare array, or a Tensor when the pass is itself being recorded.
+"""
+
+from __future__ import annotations
+
+import math
+from sys import getrefcount
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from aiograd._base import TensorBase, wrap
+from aiograd._device import Device
+from aiograd._dtypes import Array, Shape
+from aiograd._graph.node import Node, name_of
+
+if TYPE_CHECKING:
+    from aiograd._tensor import Tensor
+
+_WORTH_REUSING = 2048  # elements; below this a new array is quicker than finding out who holds the old one
+
+
+def conform(grad: Array, edge: Node, producer: Node, index: int) -> Array:
+    """Undo broadcasting and promotion, so that `grad` has the shape and dtype that `edge` takes."""
+    shape, dtype = edge._out_shape, edge._out_dtype
+    if shape is not None and grad.shape != shape:
+        if not _broadcasts(shape, grad.shape):
+            raise RuntimeError(
+                f"{name_of(producer)} returned an invalid gradient at index {index}: its shape is "
+                f"{tuple(grad.shape)}, but that input has shape {shape}. Return a gradient of the input's shape."
+            )
+        added = grad.ndim - len(shape)
+        stretched = [added + axis for axis, size in enumerate(shape) if size != grad.shape[added + axis]]
+        grad = grad.sum((*range(added), *stretched)).reshape(shape)
+    if dtype is not None and grad.dtype != dtype:
+        grad = grad.to(dtype) if isinstance(grad, TensorBase) else grad.astype(dtype)  # type: ignore[attr-defined]
+    return grad
+
+
+def _broadcasts(shape: Shape, target: Shape) -> bool:
+    return len(shape) <= len(target) and all(a in (1, b) for a, b in zip(reversed(shape), reversed(target)))
+
+
+def add_to(buffers: dict[Any, Array], key: object, grad: Array) -> Array:
+    """Take `buffers[key]` out and return it plus `grad`, in its own memory if nobody else can see that."""
+    if (
+        type(grad) is np.ndarray
+        and grad.size >= _WORTH_REUSING
+        and buffers[key].dtype is grad.dtype
+        and is_sole_holder(buffers, key)
+    ):
+        total = buffers.pop(key)
+        total += grad
+        return total
+    return buffers.pop(key) + grad
+
+
+def is_sole_holder(holder: dict[Any, Array], key: object) -> bool:
+    """Whether `holder[key]` is a whole, writable array that nothing else refers to.
+
+    The array is named only through its holder, so that the count is the same on every interpreter version: the
+    holder's reference and the argument's.
+    """
+    if getrefcount(holder[key]) != 2:
+        return False
+    array = holder[key]
+    if type(array) is not np.ndarray or not array.flags.writeable:
+        return False
+    if array.base is None:
+        return True
+    return (
+        getrefcount(array.base) == 2
+        and type(array.base) is np.ndarray
+        and array.base.base is None
+        and array.base.size == array.size
+        and array.flags.forc
+    )
+
+
+def as_array(grad: Array) -> Array:
+    """NumPy turns 0-d results into scalars, which cannot be written to."""
+    return np.asarray(grad) if isinstance(grad, np.generic) else grad
+
+
+def for_user(grad: Array | None, device: Device) -> Tensor | None:
+    """The Tensor that a hook or Function is given."""
+    if grad is None or isinstance(grad, TensorBase):
+        return grad  # type: ignore[return-value]
+    grad = as_array(grad)
+    if 0 in grad.strides:  # a broadcast, which user code could not write to
+        grad = grad.copy()
+    return wrap(grad, device)
+
+
+def from_user(grad: Tensor | None, as_tensors: bool) -> Array | None:
+    return grad if as_tensors or grad is None else grad._data
+
+
+def size_of(grad: Array | None) -> int:
+    return 0 if grad is None or grad.shape is None else math.prod(grad.shape)

@@ -1,0 +1,68 @@
+"""Sync code on a device thread, cancellable at its next op."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import Any, TypeVar
+
+from aiograd._device import Device, DeviceLike, as_device
+from aiograd._engine.engine import current_engine
+from aiograd._engine.loop_driver import LoopDriver
+from aiograd._engine.waiting import running_loop
+from aiograd._engine.work import Work
+from aiograd._graph.steps import Steps, UserCall, is_async
+
+T = TypeVar("T")
+
+
+@asynccontextmanager
+async def open_work(op: str, device: Device, priority: float) -> AsyncIterator[LoopDriver]:
+    """Work that is not a pass. However the block ends, none of the work is running by then."""
+    loop = running_loop(op)
+    work = Work(current_engine(), device, priority)
+    driver = LoopDriver(work, loop)
+    try:
+        work.engine._enter(work, loop, op)
+        work.join_parent()
+        yield driver
+    except GeneratorExit:
+        work.stop()
+        raise
+    except BaseException as reason:
+        outcome = await driver.unwind(reason)
+        try:
+            if outcome is reason:
+                raise
+            raise outcome  # noqa: B904 - its context has been set
+        finally:
+            del outcome
+    finally:
+        work.engine._leave(work, "finished")
+        driver.close()
+
+
+async def offload(
+    function: Callable[..., T], /, *args: Any, device: DeviceLike | None = None, priority: float = 0, **kwargs: Any
+) -> T:
+    """Call `function(*args, **kwargs)` on one of a device's threads, with this task's modes and context variables.
+
+    A cancel raises `aiograd.Cancelled` in the function at its next op or `check_cancelled()`. The await raises only
+    once the function has ended.
+    """
+    if is_async(function) or not callable(function):
+        raise TypeError(f"offload runs sync code, got {function!r}; pass a plain def, and await an async def directly")
+    results: list[T] = []
+
+    def steps() -> Steps[None]:
+        # The result travels in a list, so that one which happens to be awaitable is returned as it is.
+        yield UserCall(partial(_call_into, results, function, args, kwargs))
+
+    async with open_work("offload", as_device(device), priority) as driver:
+        await driver.run(steps())
+    return results.pop()
+
+
+def _call_into(results: list[T], function: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    results.append(function(*args, **kwargs))

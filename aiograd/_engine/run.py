@@ -1,0 +1,204 @@
+"""The life of a pass, awaited and blocking: admit, plan and run, commit, call back."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import contextvars
+import math
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from aiograd._engine.backward_pass import Pass, Request
+from aiograd._engine.blocking_driver import BlockingDriver, async_code_error
+from aiograd._engine.gradients import size_of
+from aiograd._engine.loop_driver import LoopDriver
+from aiograd._engine.threads import Job
+from aiograd._engine.waiting import running_loop
+from aiograd._engine.work import current_work
+from aiograd._graph.steps import HEAVY, Place, Steps, is_async, run_here
+from aiograd._interrupt import check_cancelled, this_thread, watching
+
+T = TypeVar("T")
+
+# After losing this many races to commits of other threads, a pass does its sums under the lock.
+_OPTIMISTIC_COMMITS = 3
+# A nested pass moves to a fresh thread when fewer frames than this are left for it and its user code.
+_SPARE_FRAMES = 250
+
+
+def open_pass(request: Request) -> LoopDriver:
+    """Enter a pass with its engine, which may refuse it. `drive` or `close_pass` must follow."""
+    loop = running_loop(request.op)
+    run = Pass(request, blocking=False)
+    driver = LoopDriver(run, loop)
+    try:
+        run.enter(loop)
+    except BaseException:
+        driver.close()
+        raise
+    return driver
+
+
+async def drive(driver: LoopDriver) -> Any:
+    run: Pass = driver.work  # type: ignore[assignment]
+    try:
+        if run.admission is not None:
+            await driver.wait_for(run.admission)
+            run.admission = None
+        await driver.run(run.plan())
+        if run.captured is not None:
+            if run.result_cost() > HEAVY:
+                await driver.run(run.collect_result())
+            else:
+                run_here(run.collect_result(), run.request.op)
+        # From a commit to the return there is no await, unless there are hooks or callbacks to run.
+        if not run.try_commit(HEAVY):
+            await _commit_off_loop(run, driver)
+        if run.commit.replaced:
+            _free_off_loop(run)
+        if run.hooked_leaves or run.callbacks:
+            await driver.run(run.after_commit())
+    except GeneratorExit:  # the loop was closed under the pass
+        run.stop()
+        close_pass(driver, asyncio.CancelledError())
+        raise
+    except BaseException as reason:
+        outcome: BaseException = reason
+        try:
+            outcome = await driver.unwind(reason)
+        finally:
+            close_pass(driver, outcome)
+        if outcome is reason:
+            del outcome
+            raise
+    else:
+        result = run.result
+        close_pass(driver, None)
+        return result
+    try:
+        raise outcome  # outside the handler, which would overwrite its context
+    finally:
+        del outcome  # or the traceback would hold a cycle, and with it the pass's tensors
+
+
+async def _commit_off_loop(run: Pass, driver: LoopDriver) -> None:
+    driver.raise_if_stopped()
+    async with driver.scheduler.commit_turn():
+        attempts = 0
+        while True:
+            await driver.run(run.commit.prepare())
+            attempts += 1
+            if run.try_commit(HEAVY if attempts < _OPTIMISTIC_COMMITS else math.inf):
+                return
+
+
+def _free_off_loop(run: Pass) -> None:
+    replaced = run.commit.replaced
+
+    def free() -> None:
+        while replaced:
+            replaced.pop()
+            time.sleep(0)
+
+    if sum(map(size_of, replaced)) > 8 * HEAVY:
+        with contextlib.suppress(RuntimeError):  # with no thread to be had, they are freed here
+            run.engine._pool(run.lanes[0].device, Place.KERNEL_THREAD).submit(Job(free))
+
+
+def close_pass(driver: LoopDriver | BlockingDriver, error: BaseException | None) -> None:
+    run: Pass = driver.work  # type: ignore[assignment]
+    if run.finished:
+        return
+    try:
+        run.leave(error)
+    finally:
+        driver.close()
+
+
+def run_blocking(request: Request, *, hand_over_to: Pass | None = None) -> Any:
+    check_cancelled()
+    if current_work() is not None and _stack_is_nearly_full():
+        return _on_fresh_thread(lambda: run_blocking(request, hand_over_to=hand_over_to))
+    run = Pass(request, blocking=True)
+    driver = BlockingDriver(run)
+    try:
+        run.enter(None)
+        driver.run(_plan_blocking(run))
+        if run.captured is not None:
+            run_here(run.collect_result(), request.op)
+        if hand_over_to is not None:
+            run.hand_over(hand_over_to)
+        else:
+            _commit_blocking(run, driver)
+            if run.hooked_leaves or run.callbacks:
+                driver.run(run.after_commit())
+        result = run.result
+    except BaseException as error:
+        try:
+            driver.unwind()
+        finally:
+            close_pass(driver, error)
+        raise
+    close_pass(driver, None)
+    return result
+
+
+def _plan_blocking(run: Pass) -> Steps[None]:
+    yield from run.plan()
+    if run.state.with_extras and asyncio._get_running_loop() is not None:
+        for node in run.state.with_extras:
+            runs_body = run.state.wanted is None or any(run.state.needs(node)) or run.captured is None
+            for code in node._user_code() if runs_body else node._ensure_extras().tensor_hooks:
+                if is_async(code):
+                    raise async_code_error(code)
+
+
+def _commit_blocking(run: Pass, driver: BlockingDriver) -> None:
+    attempts = 0
+    while not run.try_commit(HEAVY if attempts < _OPTIMISTIC_COMMITS else math.inf):
+        if attempts > _OPTIMISTIC_COMMITS:
+            time.sleep(0)  # only a write in progress on another thread is left to wait for
+        driver.raise_if_stopped()
+        driver.run(run.commit.prepare())
+        attempts += 1
+
+
+def _stack_is_nearly_full() -> bool:
+    limit = sys.getrecursionlimit()
+    try:
+        # Halved, as calls made through C count double; capped, as a raised limit adds no C stack.
+        sys._getframe(min(max(limit - _SPARE_FRAMES, limit // 2), 750) // 2)
+    except ValueError:
+        return False
+    return True
+
+
+def _on_fresh_thread(function: Callable[[], T]) -> T:
+    results: list[T] = []
+    errors: list[BaseException] = []
+    watch, parent, finished = this_thread.watch, current_work(), threading.Event()
+
+    def call() -> None:
+        try:
+            with watching(watch):
+                results.append(function())
+        except BaseException as error:
+            errors.append(error)
+        finally:
+            finished.set()
+
+    threading.Thread(target=contextvars.copy_context().run, args=[call], name="aiograd nested", daemon=True).start()
+    try:
+        finished.wait()
+    except BaseException:  # Ctrl-C
+        for child in parent.children.copy() if parent else ():
+            child.stop()
+        finished.wait()
+        raise
+    if errors:
+        raise errors.pop()
+    return results[0]

@@ -1,0 +1,39 @@
+"""Waiting that a cancel cannot cut short, for the time in which cancelled work unwinds."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import sys
+from collections.abc import Awaitable, Callable
+
+import anyio
+
+
+def running_loop(op: str) -> asyncio.AbstractEventLoop:
+    loop = asyncio._get_running_loop()
+    if loop is None:
+        found = "Trio is not supported" if "trio" in sys.modules else "none is running in this thread"
+        raise RuntimeError(f"{op} needs a running asyncio event loop ({found}); use asyncio.run, or the blocking call")
+    return loop
+
+
+def resolve(future: asyncio.Future[None] | None) -> None:
+    if future is not None and not future.done():
+        future.set_result(None)
+
+
+async def outlast_cancels(
+    is_over: Callable[[], bool], wait: Callable[[], Awaitable[object]]
+) -> asyncio.CancelledError | None:
+    """Await `wait()` until `is_over()`. Returns the first cancel that arrived, which the caller must raise."""
+    cancel = None
+    while not is_over():
+        # A cancelled anyio scope cancels again on every turn, which would spin a core. The shield is put up only
+        # once a cancel has come, because anyio's first use imports its backend and stalls the loop.
+        with contextlib.nullcontext() if cancel is None else anyio.CancelScope(shield=True):
+            try:
+                await wait()
+            except asyncio.CancelledError as arrived:
+                cancel = cancel or arrived
+    return cancel

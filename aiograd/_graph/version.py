@@ -1,0 +1,48 @@
+"""Version counters, which let a node tell that memory it saved has been written to."""
+
+from __future__ import annotations
+
+from typing import NoReturn
+
+from aiograd._lock import LOCK
+
+
+class Version:
+    """Shared by all tensors on one piece of memory.
+
+    A node notes `ended` before its forward kernel and compares it with `begun` after its backward one. They are
+    equal only if no write overlapped that whole span, whichever thread made it.
+    """
+
+    # Class-level defaults, because every op makes one of these and few are ever written to.
+    begun = 0
+    ended = 0
+    aliased = False  # something besides the first tensor may refer to the memory
+
+    def begin_write(self) -> None:
+        with LOCK:
+            self.begun += 1
+
+    def end_write(self) -> None:
+        with LOCK:
+            self.ended += 1
+
+
+class _InferenceVersion(Version):
+    """Inference tensors count no writes, so the read that saving needs is what refuses them."""
+
+    @property
+    def ended(self) -> NoReturn:  # type: ignore[override]
+        raise RuntimeError(
+            "an inference tensor has no version counter, so it cannot be saved for backward; "
+            "use its .clone(), made outside inference_mode"
+        )
+
+    def begin_write(self) -> None:
+        pass
+
+    def end_write(self) -> None:
+        pass
+
+
+INFERENCE: Version = _InferenceVersion()

@@ -1,0 +1,74 @@
+"""How code on a device thread notices a cancel and shares the GIL with the loop."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Protocol
+
+from aiograd._errors import Cancelled
+
+# Tiny NumPy calls never drop the GIL, so without a pause every socket call on the loop would wait 5 ms for it.
+BREATH_SECONDS = 250e-6
+
+
+class Stoppable(Protocol):
+    stopped: bool
+
+
+class Watch:
+    """Ties a stretch of code on one thread to the work that it is part of."""
+
+    __slots__ = ("next_breath", "raised", "work")
+
+    def __init__(self, work: Stoppable) -> None:
+        self.work = work
+        self.raised = False
+        self.next_breath = time.perf_counter() + BREATH_SECONDS
+
+    def check(self) -> None:
+        if self.work.stopped and not self.raised:
+            self.raised = True  # once only, so that `finally` blocks can run ops
+            raise Cancelled
+        self.breathe()
+
+    def breathe(self) -> None:
+        if time.perf_counter() > self.next_breath:
+            time.sleep(0)
+            self.next_breath = time.perf_counter() + BREATH_SECONDS
+
+
+class _ThisThread(threading.local):
+    watch: Watch | None = None
+
+
+this_thread = _ThisThread()
+
+
+def check_cancelled() -> None:
+    """Raise `aiograd.Cancelled` if the `offload` call or pass that runs this code has been cancelled.
+
+    Every op makes this check. Call it yourself in long stretches without ops. Anywhere else it does nothing.
+    """
+    watch = this_thread.watch
+    if watch is not None:
+        watch.check()
+
+
+@contextmanager
+def watching(watch: Watch | None) -> Iterator[None]:
+    previous, this_thread.watch = this_thread.watch, watch
+    try:
+        yield
+    finally:
+        this_thread.watch = previous
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """A cancel lands before this block or after it, never inside."""
+    check_cancelled()
+    with watching(None):
+        yield

@@ -1,0 +1,85 @@
+"""Grad and inference mode. Each belongs to the task or thread that set it."""
+
+from __future__ import annotations
+
+from typing import Any, Self, overload
+
+from aiograd._mode import change_mode, current_mode
+from aiograd._mode_switch import F, ModeSwitch
+
+__all__ = [
+    "enable_grad",
+    "inference_mode",
+    "is_grad_enabled",
+    "is_inference_mode_enabled",
+    "no_grad",
+    "set_grad_enabled",
+]
+
+
+def is_grad_enabled() -> bool:
+    """Whether ops in this task record their history."""
+    return current_mode().grad
+
+
+def is_inference_mode_enabled() -> bool:
+    """Whether this task is inside `inference_mode`."""
+    return current_mode().inference
+
+
+class _BareDecorator(ModeSwitch):
+    """Lets `@no_grad` stand for `@no_grad()`."""
+
+    @overload
+    def __new__(cls, mode: bool = ...) -> Self: ...
+    @overload
+    def __new__(cls, mode: F) -> F: ...  # type: ignore[misc]
+    def __new__(cls, mode: Any = True) -> Any:
+        return cls()(mode) if callable(mode) else super().__new__(cls)
+
+
+class no_grad(_BareDecorator):
+    """Ops record no history inside this block or function."""
+
+    def __init__(self) -> None:
+        super().__init__(grad=False)
+
+
+class enable_grad(_BareDecorator):
+    """Ops record their history inside this block or function, also within `no_grad`."""
+
+    def __init__(self) -> None:
+        super().__init__(grad=True)
+
+
+class inference_mode(_BareDecorator):
+    """Like `no_grad`, and the tensors made inside can never be saved for a backward pass."""
+
+    def __init__(self, mode: bool = True) -> None:
+        super().__init__(inference=_checked(mode, "inference_mode"), grad=not mode)
+
+
+class set_grad_enabled(ModeSwitch):
+    """Turn recording on or off: at once when called, or for a block or a function."""
+
+    def __init__(self, mode: bool) -> None:
+        super().__init__(grad=_checked(mode, "set_grad_enabled"))
+        self._undo_of_call: dict[str, Any] = change_mode(grad=mode)
+
+    def _take_back_call(self) -> None:
+        undo, self._undo_of_call = self._undo_of_call, {}
+        change_mode(**undo)
+
+    def __enter__(self) -> None:
+        self._take_back_call()
+        super().__enter__()
+
+    def __call__(self, function: F) -> F:
+        self._take_back_call()
+        return super().__call__(function)
+
+
+def _checked(mode: bool, op: str) -> bool:
+    if not isinstance(mode, bool):
+        raise TypeError(f"{op}: mode must be True or False, got {mode!r}")
+    return mode
