@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from aiograd._device import Device
 from aiograd._dtypes import Array, DType
@@ -15,19 +15,10 @@ from aiograd._lock import LOCK
 from aiograd._mode import current_mode
 
 if TYPE_CHECKING:
+    from aiograd._ops.core.view_link import ViewLink
     from aiograd._tensor import Tensor
 
 new = object.__new__
-
-
-class ViewLink(Protocol):
-    """What a view knows of its base."""
-
-    base: Tensor
-    seen_version: int
-
-    def refresh(self, view: Tensor) -> None:
-        """Rebuild the view's history after a write to the memory."""
 
 
 class TensorState:
@@ -43,6 +34,8 @@ class TensorState:
     post_accumulate_hooks: Hooks | None = None
     retains_grad = False
     view: ViewLink | None = None
+    tangent: Tensor | None = None  # in forward mode, valid for `tangent_level` only
+    tangent_level: Any = None
 
 
 class TensorBase:
@@ -94,10 +87,7 @@ def requires_grad(tensor: TensorBase) -> bool:
     state = tensor._state
     if tensor._edge is not None or state is None:
         return tensor._edge is not None
-    if state.requires_grad or state.view is None:
-        return state.requires_grad
-    # A view gains a history when a write gives its base one.
-    return state.view.seen_version != tensor._writes.begun and state.view.base._edge is not None
+    return state.requires_grad or (state.view is not None and requires_grad(state.view.base))
 
 
 def edge_of(tensor: Any) -> Node | None:
@@ -106,7 +96,7 @@ def edge_of(tensor: Any) -> Node | None:
     if state is None:
         return tensor._edge  # type: ignore[no-any-return]
     edge: Node | None = tensor._edge if state.view is None else history_of(tensor)
-    if edge is not None or not state.requires_grad:
+    if edge is not None or not (state.requires_grad or requires_grad(tensor)):
         return edge
     return (state.accumulator and state.accumulator()) or _make_accumulator(tensor, state)
 

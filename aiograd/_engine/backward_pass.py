@@ -244,6 +244,11 @@ class PassLane(Lane):
         return bool(self.current or self.resumed or self.state.ready or self.state.inbox)
 
     def deliver(self, node: Node, needs: Edges, grads: Gradients) -> None:
+        if self.work.as_tensors:  # a bare array belongs to whichever device holds it; a Tensor has to be moved
+            grads = [
+                grad.to(edge._out_device) if edge is not None and isinstance(grad, TensorBase) else grad  # type: ignore[attr-defined]
+                for edge, grad in zip(needs, grads)
+            ]
         if self.work.state.deliver(self.state, node, needs, grads):
             self.work.wake()
 

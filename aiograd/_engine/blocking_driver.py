@@ -45,6 +45,7 @@ class BlockingDriver:
         self.work = work
         outer = work.parent and work.parent.driver
         self.loop = outer.loop if outer is not None else None
+        self.blocks_a_loop = asyncio._get_running_loop() is not None
         self._private: _PrivateLoop | None = None
         self._calls: AsyncCalls | None = None
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -102,7 +103,7 @@ class BlockingDriver:
         self._wakeups.put(None)
 
     def start_async(self, strand: Strand, call: UserCall | Awaitable[Any], context: contextvars.Context) -> None:
-        if asyncio._get_running_loop() is not None:
+        if self.blocks_a_loop:
             abandon(call)
             raise async_code_error(call.function if isinstance(call, UserCall) else call)
         if self.loop is None:

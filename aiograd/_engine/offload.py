@@ -35,7 +35,7 @@ async def open_work(op: str, device: Device, priority: float) -> AsyncIterator[L
         try:
             if outcome is reason:
                 raise
-            raise outcome  # noqa: B904 - its context has been set
+            raise outcome
         finally:
             del outcome
     finally:

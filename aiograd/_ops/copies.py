@@ -1,0 +1,149 @@
+"""Ops that copy: clones, conversions, joins, and writing one tensor into another."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from aiograd._base import TensorBase, alias, requires_grad, wrap
+from aiograd._device import Device
+from aiograd._dtypes import Array, Shape
+from aiograd._mode import current_mode
+from aiograd._ops.core.arguments import as_dim, data_of
+from aiograd._ops.core.declare import Op
+from aiograd._ops.core.inplace import check_writable, store, writing
+from aiograd._ops.core.promotion import Operand, cast, promote
+from aiograd._quiet import quiet
+
+if TYPE_CHECKING:
+    from aiograd._tensor import Tensor
+
+_clone = Op("clone", lambda x, order: x.copy(order=order), x=lambda g: g, linear=True)
+
+
+def clone(input: Tensor) -> Tensor:
+    """A copy that gradients flow through."""
+    return _clone(input, "C" if 0 in data_of(input, "clone").strides else "K")
+
+
+def contiguous(input: Tensor) -> Tensor:
+    """The tensor itself if its memory is in row-major order, else a copy whose memory is."""
+    return input if data_of(input, "contiguous").flags.c_contiguous else _clone(input, "C")
+
+
+def detach(input: Tensor) -> Tensor:
+    """A tensor on the same memory, with no history. Writes to either are still noticed."""
+    data_of(input, "detach")
+    substitute = current_mode().substitute
+    detached = alias(input if substitute is None else substitute(input))
+    detached.__class__ = input._result_class
+    return detached
+
+
+_move = Op("to", lambda x: x.copy(order="K"), node="ToCopyBackward0", x=lambda g: g, linear=True)
+
+
+def move(input: Tensor, device: Device) -> Tensor:
+    return input if input._device is device else _move.apply((input,), device)
+
+
+def _uncat(g: Any, dim: int, tensors_shape: Sequence[Shape]) -> list[Any]:
+    before, ends = (slice(None),) * dim, itertools.accumulate(shape[dim] for shape in tensors_shape)
+    return [g[(*before, slice(end - shape[dim], end))] for shape, end in zip(tensors_shape, ends)]
+
+
+concatenate = Op("cat", lambda dim, *tensors: np.concatenate(tensors, dim), tensors=_uncat, linear=True)
+
+
+def _promoted_sequence(tensors: Sequence[Tensor], op: str) -> list[Tensor]:
+    if not isinstance(tensors, Sequence):
+        raise TypeError(f"{op}: expected a list or tuple of Tensors, got {type(tensors).__name__}")
+    if not tensors:
+        raise ValueError(f"{op}: the list of tensors is empty; pass at least one")
+    dtypes = {data_of(tensor, op, "each element").dtype for tensor in tensors}
+    return list(tensors) if len(dtypes) == 1 else promote(op, *tensors)
+
+
+def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    """Join tensors along an existing dimension."""
+    parts = _promoted_sequence(tensors, "cat")
+    # An empty vector joins with anything, which is how people start a growing tensor.
+    if any(part._data.ndim > 1 for part in parts):
+        parts = [part for part in parts if part._data.shape != (0,)]
+    if not all(part._data.ndim for part in parts):
+        raise RuntimeError("cat: a 0-d tensor has no dimension to join along; use stack")
+    return concatenate(as_dim(dim, parts[0]._data.ndim, "cat"), *parts)
+
+
+_stack = Op(
+    "stack",
+    lambda dim, *tensors: np.stack(tensors, dim),
+    tensors=lambda g, dim: [g[(*(slice(None),) * dim, at)] for at in range(g.shape[dim])],
+    linear=True,
+)
+
+
+def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    """Join tensors of one shape along a new dimension."""
+    parts = _promoted_sequence(tensors, "stack")
+    return _stack(as_dim(dim, parts[0]._data.ndim + 1, "stack"), *parts)
+
+
+def _filled(x: Array, source: Array) -> Array:
+    result = np.empty_like(x)
+    result[...] = source
+    return result
+
+
+copy_op = Op("copy_", _filled, node="CopyBackwards", x=lambda g: np.zeros_like(g), source=lambda g: g, linear=True)
+
+
+def copy_(input: Tensor, other: Operand, non_blocking: bool = False) -> Tensor:
+    """Overwrite the tensor with `other`, broadcast and converted to fit."""
+    return overwrite("copy_", input, other)
+
+
+def fill_(input: Tensor, value: Operand) -> Tensor:
+    """Set every element to a number, or to the value of a 0-d tensor."""
+    if getattr(value, "ndim", 0):
+        raise RuntimeError(f"fill_: value must be a number or a 0-d tensor, got shape {np.shape(value)}; use copy_")
+    return overwrite("fill_", input, value)
+
+
+def zero_(input: Tensor) -> Tensor:
+    """Set every element to 0."""
+    return overwrite("zero_", input, 0)
+
+
+def as_source(op: str, value: Any, target: Tensor) -> Tensor:
+    """What is to be written into `target`, as a Tensor. A number goes straight to the target's dtype."""
+    if isinstance(value, TensorBase):
+        return value  # type: ignore[return-value]
+    if isinstance(value, int | float):
+        try:
+            return wrap(quiet().run(np.asarray, value, target._data.dtype), target._device)
+        except (OverflowError, ValueError):
+            raise RuntimeError(f"{op}: {value} does not fit dtype {target._data.dtype}; use a wider dtype") from None
+    return promote(op, np.asarray(value) if isinstance(value, list | tuple | np.generic) else value)[0]  # type: ignore[no-any-return]
+
+
+def check_broadcasts(op: str, shape: Shape, target: Shape) -> None:
+    if len(shape) > len(target) or any(size not in (1, wanted) for size, wanted in zip(shape[::-1], target[::-1])):
+        raise RuntimeError(f"{op}: values of shape {shape} do not broadcast to the shape written to, {target}")
+
+
+def overwrite(op: str, target: Tensor, value: Any) -> Tensor:
+    data, mode = data_of(target, op), current_mode()
+    source = as_source(op, value, target)
+    check_broadcasts(op, source._data.shape, data.shape)
+    records = mode.records and data.dtype.kind == "f" and (requires_grad(target) or requires_grad(source))
+    check_writable(op, target, records)
+    if records or mode.dual_level is not None or mode.substitute is not None:
+        store(target, copy_op(target, cast(move(source, target._device), data.dtype)), records)
+    else:
+        with writing(target):
+            quiet().run(data.__setitem__, ..., source._data)
+    return target

@@ -1,0 +1,1 @@
+"""What every op shares: declaration, promotion, views, in-place writes, tangents and tiles."""

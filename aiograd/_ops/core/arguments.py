@@ -1,0 +1,81 @@
+"""Checks on what users pass to ops, with errors that name the op."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+from aiograd._base import TensorBase
+from aiograd._device import CPU, Device
+from aiograd._dtypes import Array, Shape
+
+Dims: TypeAlias = int | Sequence[int] | None
+
+
+def data_of(tensor: object, op: str, argument: str = "input") -> Array:
+    """The array of an argument that must be a Tensor."""
+    if not isinstance(tensor, TensorBase):
+        raise TypeError(f"{op}: {argument} must be a Tensor, got {type(tensor).__name__}; use aiograd.tensor(...)")
+    return tensor._data
+
+
+def float_data_of(tensor: object, op: str, argument: str = "input") -> Array:
+    data = data_of(tensor, op, argument)
+    if data.dtype.kind != "f":
+        raise RuntimeError(f"{op}: {argument} must have a float dtype, got {data.dtype}; convert it with .float()")
+    return data
+
+
+def check_same_dtype(op: str, *tensors: TensorBase) -> None:
+    if any(tensor._data.dtype != tensors[0]._data.dtype for tensor in tensors):
+        dtypes = " and ".join(str(tensor._data.dtype) for tensor in tensors)
+        raise RuntimeError(f"{op}: the operands must have the same dtype, got {dtypes}; convert with .to(dtype)")
+
+
+def as_int(value: Any, op: str, argument: str) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"{op}: {argument} must be an integer, got {value!r}") from None
+
+
+def as_dim(dim: int, ndim: int, op: str) -> int:
+    """A dimension counted from 0. A 0-d tensor takes 0 and -1, as if it had one dimension."""
+    dim, count = as_int(dim, op, "dim"), ndim or 1
+    if not -count <= dim < count:
+        raise IndexError(f"{op}: dimension {dim} is out of range; use one from {-count} to {count - 1}")
+    return dim % count
+
+
+def as_dims(dims: Dims, ndim: int, op: str) -> Shape:
+    """Sorted NumPy axes. None and an empty sequence mean all; a 0-d tensor has none."""
+    if dims is None or (isinstance(dims, Sequence) and not dims):
+        return tuple(range(ndim))
+    axes = [as_dim(dim, ndim, op) for dim in (dims if isinstance(dims, Sequence) else [dims])]
+    if len(set(axes)) < len(axes):
+        raise RuntimeError(f"{op}: a dimension is repeated in {dims}; name each once")
+    return tuple(sorted(axes)) if ndim else ()
+
+
+def as_ints(values: tuple[Any, ...], op: str, argument: str = "size") -> Shape:
+    """The integers of a `*size` parameter, given one by one or as one sequence."""
+    if len(values) == 1 and isinstance(values[0], Sequence):
+        values = tuple(values[0])
+    try:
+        return tuple(map(operator.index, values))
+    except TypeError:
+        raise TypeError(f"{op}: {argument} must be integers, got {values!r}") from None
+
+
+def common_device(op: str, operands: Sequence[object]) -> Device:
+    """The one device of the operands. A 0-d tensor on `cpu` goes with any."""
+    devices = {
+        operand._device: None
+        for operand in operands
+        if isinstance(operand, TensorBase) and (operand._data.ndim or operand._device is not CPU)
+    }
+    if len(devices) > 1:
+        names = " and ".join(map(str, devices))
+        raise RuntimeError(f"{op}: the operands are on different devices, {names}; move them to one with .to(device)")
+    return next(iter(devices), CPU)

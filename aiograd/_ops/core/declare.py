@@ -1,0 +1,275 @@
+"""Declare an op once: a kernel on arrays, and a derivative rule for each differentiable argument.
+
+    _flip = Op("flip", lambda x, dims: np.flip(x, dims).copy(), x=lambda g, dims: np.flip(g, dims), linear=True)
+
+A rule's first parameter is the output's gradient. The names of its others say what is saved for it:
+
+- a parameter of the kernel (a `*tensors` parameter gives a sequence, and its rule returns one);
+- `<parameter>_shape`;
+- `out`, the result;
+- a name in `keeps`: a by-product that the kernel returns after its result, such as an argmax. It is never
+  differentiated, so a rule may use only those that are constant near the input; `fused` may use any.
+
+One rule serves every order. It gets bare arrays, or Tensors when the pass is recorded, so it uses only operators,
+`np.*` functions and other ops, never methods. An op called on bare arrays just runs its kernel. A rule may return a
+broadcast gradient of any float dtype: the engine fits it to its edge. It never writes to its arguments.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from aiograd._base import TensorBase, edge_of, new
+from aiograd._device import Device
+from aiograd._dtypes import Array
+from aiograd._graph.node import Edges, Gradients, OutputSpec
+from aiograd._graph.version import INFERENCE, Version
+from aiograd._interrupt import check_cancelled
+from aiograd._mode import Mode, current_mode
+from aiograd._ops.core.arguments import common_device
+from aiograd._ops.core.layout import Layout, Rule, Saving, parameters_of
+from aiograd._ops.core.op_node import Guards, OpNode, each_guard, pack
+from aiograd._quiet import quiet
+
+if TYPE_CHECKING:
+    from aiograd._tensor import Tensor
+
+_MOST_ARGUMENTS_CACHED = 64
+
+
+class Op:
+    """
+    Args:
+        name: the public name, for errors. The node is `<Name>Backward0` unless `node` says otherwise.
+        parameters: the kernel's parameter names, if it is not a Python function.
+        rules: a rule for each differentiable parameter, by its name. With none, results have no history.
+        backward: instead, one rule `(g, needs, ...)` that returns a gradient for each name in `inputs`.
+        fused: a faster rule of that same form, for bare arrays only. It may write to temporaries that it made.
+        linear: the op is linear in its differentiable arguments taken together, which makes forward mode direct.
+        cost: the backward work in elements touched, from the kernel's arguments; by default the largest array.
+    """
+
+    several = False
+    is_view = False
+    is_pointwise = False
+
+    def __init__(
+        self,
+        name: str,
+        kernel: Callable[..., Any],
+        /,
+        *,
+        node: str | None = None,
+        parameters: Sequence[str] | None = None,
+        inputs: Sequence[str] = (),
+        backward: Rule | None = None,
+        fused: Rule | None = None,
+        keeps: Sequence[str] = (),
+        linear: bool = False,
+        cost: Callable[..., float] | None = None,
+        **rules: Rule,
+    ) -> None:
+        self.name = name
+        self.kernel = kernel
+        self.parameters = tuple(parameters or parameters_of(kernel))
+        self.variadic = self.parameters[-1].startswith("*")
+        self.rules = rules
+        self.inputs = tuple(inputs or rules)
+        self.backward = backward
+        self.fused = fused
+        self.keeps = tuple(keeps)
+        self.linear = linear
+        self.cost = cost
+        self._node_name = node or name.title().replace("_", "") + "Backward0"
+        self._layouts: dict[int, Layout] = {}
+
+    def __call__(self, *args: Any) -> Tensor:
+        return self.apply(args)  # type: ignore[no-any-return]
+
+    def layout(self, count: int) -> Layout:
+        layout = self._layouts.get(count)
+        if layout is None:
+            layout = Layout(self, count)
+            if count <= _MOST_ARGUMENTS_CACHED:
+                self._layouts[count] = layout
+        return layout
+
+    @cached_property
+    def node_class(self) -> type[OpNode]:
+        namespace = {"__slots__": (), "__module__": "aiograd.autograd.functions", "_op": self}
+        return type(self._node_name, (OpNode,), namespace | self._node_members())
+
+    def _node_members(self) -> dict[str, Any]:
+        """`_saved_self` and its kin, by PyTorch's names and by the kernel's own."""
+        fixed = self.parameters[:-1] if self.variadic else self.parameters
+        positions = {name: position for position, name in enumerate(fixed)}
+        positions |= {alias: positions[name] for alias, name in zip(("self", "other"), self.inputs) if name in fixed}
+        members = {f"_saved_{name}": _saved_property(position) for name, position in positions.items()}
+        return members | {"_saved_result": _saved_property(None)}
+
+    def apply(self, args: Sequence[Any], device: Device | None = None) -> Any:
+        """Run the kernel and record it. `device` is where the result goes, if not where the operands are."""
+        mode = current_mode()
+        if mode.substitute is not None:
+            args = [mode.substitute(arg) if isinstance(arg, TensorBase) else arg for arg in args]
+        values, tensors = list(args), []
+        for position, arg in enumerate(args):
+            if isinstance(arg, TensorBase):
+                values[position] = arg._data
+                tensors.append(arg)
+        if not tensors:
+            result = self.kernel(*args)
+            return result[0] if self.keeps else result
+        if mode.watched:
+            check_cancelled()
+        result_class, home = tensors[0]._result_class, tensors[0]._device
+        for tensor in tensors[1:]:
+            if tensor._device is not home:
+                home = common_device(self.name, tensors)
+            if tensor._result_class is not result_class and issubclass(tensor._result_class, result_class):
+                result_class = tensor._result_class
+
+        layout, saving = self._layouts.get(len(args)) or self.layout(len(args)), None
+        if mode.records:
+            edges = tuple([edge_of(args[at]) if isinstance(args[at], TensorBase) else None for at in layout.inputs])
+            if any(edges):
+                saving = layout.saving(tuple(map(bool, edges)))
+                guards: Guards = ()  # read before the kernel, so that a write during it is noticed too
+                for position in saving.arguments:
+                    if isinstance(args[position], TensorBase):
+                        guards = (args[position]._writes, args[position]._writes.ended, position, guards)
+
+        result, keeps = self.run_kernel(values), ()
+        if self.keeps:
+            result, *keeps = result
+        outputs = []
+        for array in result if self.several else (result,):
+            output = new(result_class)
+            output._data = np.asarray(array) if isinstance(array, np.generic) else array
+            output._device = device or home
+            output._writes = INFERENCE if mode.inference else Version()
+            output._edge = output._state = None
+            outputs.append(output)
+        if self.is_view:
+            self._link_views(args[0], outputs, mode)
+        node = None
+        if saving is not None:
+            node = self._record(args, values, keeps, outputs, layout, saving, edges, guards)
+        if not mode.plain:
+            self._apply_modes(mode, node, args, keeps, outputs, layout)
+        return tuple(outputs) if self.several else outputs[0]
+
+    def run_kernel(self, values: Sequence[Any], kernel: Callable[..., Any] | None = None) -> Any:
+        try:
+            return quiet().run(kernel or self.kernel, *values)
+        except (ValueError, OverflowError) as error:
+            raise self.kernel_error(RuntimeError, error, values) from None
+        except (IndexError, TypeError) as error:
+            raise self.kernel_error(IndexError if isinstance(error, IndexError) else TypeError, error, values) from None
+
+    def kernel_error(self, kind: type[Exception], error: Exception, values: Sequence[Any]) -> Exception:
+        arrays = [f"{value.dtype} of shape {value.shape}" for value in values[:8] if hasattr(value, "strides")]
+        return kind(f"{self.name}: {str(error).strip()} (got {' and '.join(arrays)})")
+
+    def _link_views(self, source: Tensor, outputs: list[Tensor], mode: Mode) -> None:
+        raise NotImplementedError
+
+    def _record(
+        self,
+        args: Sequence[Any],
+        kept: list[Any],
+        keeps: Sequence[Array],
+        outputs: list[Tensor],
+        layout: Layout,
+        saving: Saving,
+        edges: Edges,
+        guards: Guards,
+    ) -> OpNode | None:
+        floats = [output for output in outputs if output._data.dtype.kind == "f"]
+        if not floats:
+            return None
+        first = floats[0]._data
+        cost = first.size if self.cost is None else self.cost(*kept)
+        shapes = [getattr(value, "shape", None) for value in kept] if layout.has_shapes else ()
+        for position, arg in enumerate(args):
+            if isinstance(arg, TensorBase):
+                cost = max(cost, arg._data.size) if self.cost is None else cost
+                if position not in saving.arguments:
+                    kept[position] = None
+        kept += shapes
+        kept += keeps
+        for output in outputs:
+            if saving.output:
+                guards = (output._writes, output._writes.ended, len(kept), guards)
+            kept.append(output._data if saving.output else None)
+
+        node = new(self.node_class)
+        node._link(edges, first.shape, first.dtype, floats[0]._device, cost)
+        node._kept = kept
+        node._guards = guards if guards or saving.frees else None
+        node._argument_count = len(args)
+        if not self.several:
+            outputs[0]._edge = node
+            return node
+        node._declare_outputs([_spec_of(output) for output in outputs])
+        for index in reversed(range(len(outputs))):  # newest runs first, so that hooks fire in output order
+            outputs[index]._edge = node._edge_of_output(index)
+        return node
+
+    def _apply_modes(
+        self,
+        mode: Mode,
+        node: OpNode | None,
+        args: Sequence[Any],
+        keeps: Sequence[Array],
+        outputs: list[Tensor],
+        layout: Layout,
+    ) -> None:
+        level = mode.dual_level
+        if level is not None and self.inputs and not self.is_view:
+            level.push_forward(self, layout, args, keeps, outputs)
+        if node is None:
+            return
+        if mode.anomaly:
+            node._note_call_site()
+        if mode.saved_hooks is None and level is None:
+            return
+        for _, _, position in each_guard(node._guards):
+            tensor = args[position] if position < len(args) else outputs[position - layout.first_output]
+            tensor = tensor if level is None else level.snapshot(tensor)
+            node._kept[position] = tensor if mode.saved_hooks is None else pack(tensor, mode)
+            node._ensure_extras()  # which keeps the node off the engine's fast path
+
+    def differentiate(self, grad: Any, needs: Edges, kept: Sequence[Any], layout: Layout, fused: bool) -> Gradients:
+        joint = (fused and self.fused) or self.backward
+        if joint is not None:
+            return joint(grad, needs, *layout.getters[joint](kept))  # type: ignore[no-any-return]
+        grads = []
+        for index, (name, rule) in enumerate(self.rules.items()):
+            if self.variadic and name == self.parameters[-1][1:]:
+                grads += rule(grad, *layout.getters[rule](kept))
+            else:
+                grads.append(rule(grad, *layout.getters[rule](kept)) if needs[index] else None)
+        return grads
+
+
+class MultiOp(Op):
+    """An op whose kernel returns a tuple. Rules get `g` and `out` as sequences; `g` has None for unused outputs."""
+
+    several = True
+
+    def __call__(self, *args: Any) -> tuple[Tensor, ...]:  # type: ignore[override]
+        return self.apply(args)  # type: ignore[no-any-return]
+
+
+def _spec_of(output: Tensor) -> OutputSpec | None:
+    data = output._data
+    return OutputSpec(data.shape, data.dtype, output._device) if data.dtype.kind == "f" else None
+
+
+def _saved_property(position: int | None) -> property:
+    return property(lambda node: node._saved(node._layout().first_output if position is None else position))

@@ -1,0 +1,118 @@
+"""Random number generators, and the tape with which a checkpoint replays its draws."""
+
+from __future__ import annotations
+
+import json
+import os
+import threading
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+import numpy as np
+
+from aiograd._base import wrap
+from aiograd._device import CPU, DeviceLike, as_device
+from aiograd._interrupt import check_cancelled
+from aiograd._mode import current_mode
+from aiograd._ops.core.arguments import as_int, data_of
+
+if TYPE_CHECKING:
+    from aiograd._tensor import Tensor
+
+T = TypeVar("T")
+
+
+class Generator:
+    """A stream of random numbers. Safe to share between threads."""
+
+    def __init__(self, device: DeviceLike = CPU) -> None:
+        self.device = as_device(device)
+        self._seed: int | None = None
+        self._source: np.random.Generator | None = None  # made on first use: `numpy.random` is slow to import
+
+    def manual_seed(self, seed: int) -> Self:
+        """Restart the stream from a seed."""
+        self._seed = as_int(seed, "manual_seed", "seed") % 2**64
+        self._source = np.random.default_rng(self._seed)
+        return self
+
+    def seed(self) -> int:
+        """Restart the stream from a seed that the operating system picks, and return it."""
+        return self.manual_seed(int.from_bytes(os.urandom(8))).initial_seed()
+
+    def initial_seed(self) -> int:
+        """The seed that the stream started from."""
+        return self.seed() if self._seed is None else self._seed
+
+    def get_state(self) -> Tensor:
+        """The position in the stream, as a uint8 tensor for `set_state`."""
+        text = json.dumps(self._started().bit_generator.state)
+        return wrap(np.frombuffer(text.encode(), np.uint8).copy(), CPU)
+
+    def set_state(self, new_state: Tensor) -> Self:
+        """Return to a position that `get_state` gave."""
+        text = data_of(new_state, "set_state", "new_state").tobytes()
+        try:
+            self._source = _resumed(json.loads(text))
+        except (ValueError, TypeError, KeyError):
+            raise RuntimeError("set_state: this tensor is not a generator's state; pass one from get_state()") from None
+        return self
+
+    def _started(self) -> np.random.Generator:
+        if self._source is None:
+            self.seed()
+        assert self._source is not None
+        return self._source
+
+
+def _resumed(state: Mapping[str, Any]) -> np.random.Generator:
+    source = np.random.default_rng(0)
+    source.bit_generator.state = state
+    return source
+
+
+default_generator = Generator()
+
+# Held from noting a stream's position until the draw is over. Not the shared lock: a large draw takes long.
+_drawing = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_drawing.acquire, after_in_parent=_drawing.release, after_in_child=_drawing.release)
+
+
+class DrawRecorder:
+    """Notes where in its stream each draw began. Other tasks may draw in between, so one state would not do."""
+
+    def __init__(self, outer: DrawRecorder | DrawReplayer | None) -> None:
+        self.states: list[Mapping[str, Any]] = []
+        self._outer = outer
+
+    def source_for(self, source: np.random.Generator) -> np.random.Generator:
+        source = source if self._outer is None else self._outer.source_for(source)
+        self.states.append(source.bit_generator.state)
+        return source
+
+
+class DrawReplayer:
+    """Repeats recorded draws from private copies, so that the shared stream does not move."""
+
+    def __init__(self, recorder: DrawRecorder) -> None:
+        self._states = iter(recorder.states)
+
+    def source_for(self, source: np.random.Generator) -> np.random.Generator:
+        state = next(self._states, None)
+        if state is None:
+            raise RuntimeError(
+                "checkpoint: the recomputation drew more random numbers than the forward pass; "
+                "make the function do the same both times"
+            )
+        return _resumed(state)
+
+
+def draw(generator: Generator | None, sample: Callable[[np.random.Generator], T]) -> T:
+    """Every random op takes its numbers through this."""
+    if generator is not None and not isinstance(generator, Generator):
+        raise TypeError(f"generator must be an aiograd.Generator, got {type(generator).__name__}")
+    check_cancelled()
+    source, tape = (generator or default_generator)._started(), current_mode().draws
+    with _drawing:
+        return sample(source if tape is None else tape.source_for(source))

@@ -1,0 +1,162 @@
+"""In-place writes, written once: compute out of place, then store the values and take over the history."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
+
+from aiograd._base import TensorBase, edge_of, history_of, requires_grad, set_history, wrap
+from aiograd._dtypes import can_cast
+from aiograd._graph.node import Node
+from aiograd._graph.version import INFERENCE
+from aiograd._interrupt import check_cancelled
+from aiograd._mode import current_mode
+from aiograd._ops.core.arguments import data_of
+from aiograd._ops.core.op_node import OpNode, each_guard
+from aiograd._ops.core.promotion import cast
+from aiograd._ops.core.view_link import ViewLink, window_node
+from aiograd._ops.core.window import may_overlap, window_of, write_window
+from aiograd._quiet import quiet
+
+if TYPE_CHECKING:
+    from aiograd._tensor import Tensor
+
+P = ParamSpec("P")
+
+
+def inplace(function: Callable[Concatenate[Tensor, P], Tensor]) -> Callable[Concatenate[Tensor, P], Tensor]:
+    """The in-place form of an op: `add_ = inplace(add)`."""
+    name = f"{function.__name__}_"
+
+    def write(target: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+        return update(name, target, function, *args, **kwargs)
+
+    write.__name__ = write.__qualname__ = name
+    write.__doc__ = f"`{function.__name__}`, in place."
+    write.__wrapped__ = function  # type: ignore[attr-defined]
+    return write
+
+
+def update(op: str, target: Tensor, function: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+    """Make `target` become `function(target, ...)`."""
+    data_of(target, op)
+    mode = current_mode()
+    records = mode.records and any(map(_requires_grad, (target, *args, *kwargs.values())))
+    check_writable(op, target, records)
+    old = target
+    if records:
+        # The op may save its input, which is about to be overwritten.
+        old = wrap(target._data.copy(), target._device, edge_of(target))
+        if mode.dual_level is not None:
+            mode.dual_level.attach(old, mode.dual_level.tangent_of(target))
+        args = tuple(old if arg is target else arg for arg in args)
+    result = function(old, *args, **kwargs)
+    if result._data.shape != target._data.shape:
+        raise RuntimeError(
+            f"{op}: the result has shape {result._data.shape}, which does not fit the tensor's shape "
+            f"{target._data.shape}; use the out-of-place op"
+        )
+    if not can_cast(result._data.dtype, target._data.dtype):
+        raise RuntimeError(
+            f"{op}: the result has dtype {result._data.dtype}, which cannot be cast to the tensor's dtype "
+            f"{target._data.dtype}; use the out-of-place op"
+        )
+    if records or mode.dual_level is not None:
+        result = cast(result, target._data.dtype)
+    store(target, result, records)
+    return target
+
+
+def _requires_grad(value: object) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(_requires_grad, value))
+    return isinstance(value, TensorBase) and requires_grad(value)
+
+
+def store(target: Tensor, result: Tensor, records: bool) -> None:
+    """Give a checked `target` the values, history and tangent of `result`."""
+    edge = history_of(result) if records else None
+    rebase = prepare_rebase(target) if records else None
+    level = current_mode().dual_level
+    tangent = level and level.tangent_of(result)
+    with writing(target):
+        quiet().run(target._data.__setitem__, ..., result._data)
+    if rebase is not None:
+        _adopt_saved_output(edge, result, target)
+        rebase(edge)
+    if level is not None:
+        level.overwrite(target, tangent)
+
+
+@contextmanager
+def writing(target: TensorBase) -> Iterator[None]:
+    """Every write to a tensor's memory happens inside this, so that nodes which saved it can tell."""
+    mode, writes = current_mode(), target._writes
+    if mode.watched:
+        check_cancelled()
+    if mode.own_writes is not None:
+        mode.own_writes.append(writes)
+    writes.begin_write()
+    try:
+        yield
+    finally:
+        writes.end_write()
+
+
+def _link_of(tensor: Tensor) -> ViewLink | None:
+    link = tensor._state and tensor._state.view
+    return link if link is not None and link.is_current(tensor) else None
+
+
+def check_writable(op: str, target: Tensor, records: bool) -> None:
+    """Refuse a write that would be wrong, before anything has changed. `records`: it will be part of a graph."""
+    data = target._data
+    if target._writes is INFERENCE and not current_mode().inference:
+        raise RuntimeError(f"{op}: an inference tensor cannot be modified outside inference_mode; use its .clone()")
+    if not data.flags.forc and may_overlap(data.shape, tuple(step // data.itemsize for step in data.strides)):
+        raise RuntimeError(
+            f"{op}: several elements of this view (shape {data.shape}) share one memory location, as after "
+            "expand(); write to its .clone()"
+        )
+    if not getattr(data.flags, "writeable", True):
+        raise RuntimeError(f"{op}: this tensor's memory is a read-only NumPy array; write to its .clone()")
+    if not records:
+        return
+    link = _link_of(target)
+    if link is not None:
+        link.refuse_if_restricted(target, f"{op} would modify it inplace with grad mode on")
+    for tensor, subject in ((link and link.base, "a view of a leaf tensor"), (target, "a leaf tensor")):
+        if tensor is not None and tensor._edge is None and tensor._state is not None and tensor._state.requires_grad:
+            raise RuntimeError(
+                f"{op}: {subject} that requires grad cannot be used in an in-place operation; "
+                "write under no_grad(), or to its .clone()"
+            )
+
+
+def prepare_rebase(target: Tensor) -> Callable[[Node | None], None]:
+    """Call before a write. What it returns gives the target, and its base, the history of the new values."""
+    link = _link_of(target)
+    if link is None:
+        return lambda edge: set_history(target, edge)
+    base, window = link.base, window_of(link.base._data, target._data)
+    base_edge = edge_of(base)
+
+    def rebase(edge: Node | None) -> None:
+        # Every view, the target too, rebuilds its own history from the base when it is next used.
+        if edge is not None or base_edge is not None:
+            set_history(base, window_node(write_window, (base_edge, edge), base, [None, None, window, None], window))
+
+    return rebase
+
+
+def _adopt_saved_output(node: Node | None, result: Tensor, target: Tensor) -> None:
+    """If the op saved its output, let it refer to the target's memory and not keep a second copy."""
+    if not isinstance(node, OpNode) or node._extras is not None or not node._guards:
+        return
+    kept, guards = list(node._kept), ()
+    for version, expected, position in each_guard(node._guards):
+        if version is result._writes and kept[position] is result._data:
+            kept[position], version, expected = target._data, target._writes, target._writes.ended
+        guards = (version, expected, position, guards)  # type: ignore[assignment]
+    node._kept, node._guards = kept, guards

@@ -1,0 +1,149 @@
+"""The node of a built-in op, and how it gets back what it saved."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
+
+from aiograd._base import TensorBase, alias, wrap
+from aiograd._dtypes import Array
+from aiograd._graph.accumulator import AccumulateGrad
+from aiograd._graph.node import Edges, Gradients, Node
+from aiograd._graph.saved import Freed, Packed, modified_error
+from aiograd._graph.steps import Steps, UserCall, place_for, run_here
+from aiograd._graph.version import Version
+from aiograd._mode import Mode, changed_mode
+
+if TYPE_CHECKING:
+    from aiograd._ops.core.declare import Op
+    from aiograd._ops.core.layout import Layout
+    from aiograd._tensor import Tensor
+
+# A linked list, cheaper to build and walk than a list of records: (version, writes at saving, position, the rest).
+Guards: TypeAlias = "tuple[Version, int, int, Guards] | tuple[()]"
+
+
+class OpNode(Node):
+    """`_kept` is laid out as its op's `Layout` says, with None for the tensors that no needed rule uses."""
+
+    __slots__ = ("_argument_count",)
+    _argument_count: int
+    _op: ClassVar[Op]
+
+    def _layout(self) -> Layout:
+        op = self._op
+        return op.layout(self._argument_count if op.variadic else len(op.parameters))
+
+    def _backward(self, grad: Array, needs: Edges) -> Gradients:
+        kept = self._kept
+        if type(kept) is Freed:
+            raise kept.error(type(self).__name__)
+        grads = self._op.differentiate(grad, needs, kept, self._layout(), True)
+        self._check_unmodified(self._guards, kept)
+        return grads
+
+    def _check_unmodified(self, guards: Guards | None, kept: Any) -> None:
+        while guards:
+            version, expected, position, guards = guards
+            if version.begun != expected:
+                value = kept[position]
+                array = value._data if isinstance(value, TensorBase) else value
+                role = "its output" if position >= self._layout().first_output else "an input"
+                what = f"{role} (a {array.dtype} tensor of shape {array.shape})"
+                raise modified_error(type(self).__name__, what, version, expected)
+
+    def _steps(self, grad: Array | None, needs: Edges, as_tensors: bool) -> Steps[Gradients]:
+        kept = self._kept
+        if type(kept) is Freed:
+            raise kept.error(type(self).__name__)
+        if grad is None:
+            return [None] * len(needs)
+        values, guards = yield from self._unpack(kept, as_tensors)
+        yield place_for(self._cost)
+        if self._outputs():
+            grad = self._split(grad)
+        grads = self._op.differentiate(grad, needs, values, self._layout(), not as_tensors)
+        self._check_unmodified(guards, values)
+        return grads
+
+    def _unpack(self, kept: Any, as_tensors: bool, only: int | None = None) -> Steps[tuple[list[Any], Guards]]:
+        values, to_check = list(kept), ()
+        for version, expected, position in each_guard(self._guards):
+            if only is not None and position != only:
+                continue
+            value = values[position]
+            if isinstance(value, Packed):
+                value = checked_unpacked((yield UserCall(value.unpack, value.payload)), self)
+            if isinstance(value, TensorBase):
+                # A copy that a pack hook made cannot have been changed by a write to the original.
+                if value._writes is not version:
+                    version, expected = value._writes, value._writes.begun
+                values[position] = reattach(value, self._edge_at(position)) if as_tensors else value._data
+            elif as_tensors:
+                values[position] = self._as_tensor(value, version, position)
+            to_check = (version, expected, position, to_check)  # type: ignore[assignment]
+        return values, to_check
+
+    def _edge_at(self, position: int) -> Node | None:
+        layout = self._layout()
+        if position >= layout.first_output:
+            return self._edge_of_output(position - layout.first_output)
+        return self._edges[layout.inputs.index(position)] if position in layout.inputs else None
+
+    def _as_tensor(self, array: Array, version: Version, position: int) -> Tensor:
+        edge = self._edge_at(position)
+        if isinstance(edge, AccumulateGrad) and edge._variable is not None and edge._variable._data is array:
+            return edge._variable
+        return wrap(array, self._out_device if edge is None else edge._out_device, edge, version)
+
+    def _user_code(self) -> Iterator[object]:
+        yield from super()._user_code()
+        if isinstance(self._kept, list):
+            yield from (value.unpack for value in self._kept if isinstance(value, Packed))
+
+    def _saved(self, position: int) -> Any:
+        """A saved value, for users who look at `_saved_self` and its kin."""
+        kept = self._kept
+        if type(kept) is Freed:
+            raise kept.error(type(self).__name__)
+        values, guards = run_here(self._unpack(kept, True, only=position), f"reading what {self.name()} saved")
+        self._check_unmodified(guards, values)
+        return values[position]
+
+
+def each_guard(guards: Guards | None) -> Iterator[tuple[Version, int, int]]:
+    """In the order of saving."""
+    found = []
+    while guards:
+        found.append(guards[:3])
+        guards = guards[3]
+    return reversed(found)
+
+
+def pack(tensor: Tensor, mode: Mode) -> Packed:
+    """Run the pack hook on a tensor. It gets no history, which would make a cycle of a saved output."""
+    assert mode.saved_hooks is not None
+    pack_hook, unpack_hook = mode.saved_hooks
+    before = tensor._writes.begun
+    with changed_mode(saved_hooks=None, grad=False):
+        payload = pack_hook(tensor if tensor._edge is None else reattach(tensor, None))
+    if tensor._writes.begun != before:
+        raise RuntimeError(f"pack hook {pack_hook!r} modified its tensor in place; make it write to a .clone()")
+    return Packed(payload, unpack_hook)
+
+
+def checked_unpacked(value: object, node: Node) -> Tensor:
+    if not isinstance(value, TensorBase):
+        raise TypeError(f"the unpack hook of {type(node).__name__} returned {type(value).__name__}; return a Tensor")
+    return value  # type: ignore[return-value]
+
+
+def reattach(tensor: TensorBase, edge: Node | None) -> Tensor:
+    """The same values and tangent, with the given history."""
+    state = tensor._state
+    if isinstance(edge, AccumulateGrad) and edge._variable is tensor:
+        return edge._variable
+    result = alias(tensor, edge)
+    if state is not None and state.tangent is not None:
+        state.tangent_level.attach(result, state.tangent)
+    return result

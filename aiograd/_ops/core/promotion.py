@@ -1,0 +1,66 @@
+"""Bring an op's operands to one dtype, by PyTorch's rules. Casts are recorded, so rules see one dtype too."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from aiograd._base import TensorBase, wrap
+from aiograd._dtypes import Array, DType, Number, as_dtype, common_dtype, get_default_dtype
+from aiograd._ops.core.arguments import common_device
+from aiograd._ops.core.declare import Op
+
+if TYPE_CHECKING:
+    from aiograd._tensor import Tensor
+
+Operand: TypeAlias = "Tensor | Number | np.ndarray[Any, Any] | np.generic"
+OPERAND_TYPES = (TensorBase, int, float, complex, np.ndarray, np.generic)
+
+_convert = Op("to", lambda x, dtype: x.astype(dtype), node="ToCopyBackward0", x=lambda g: g, linear=True)
+
+
+def cast(tensor: Array, dtype: DType) -> Tensor:
+    """A Tensor or, in a rule, an array with the given dtype; itself if it has it already."""
+    return tensor if tensor.dtype == dtype else _convert(tensor, dtype)  # type: ignore[no-any-return]
+
+
+def promote(op: str, *operands: Any, to_float: bool = False, exact_numbers: bool = False) -> list[Any]:
+    """Tensors of one dtype, and Python numbers that fit it. At least one of the results is a Tensor.
+
+    Args:
+        to_float: integers and bools become the default float dtype.
+        exact_numbers: leave an integer that the dtype cannot hold as it is, for comparing, rather than wrap it.
+    """
+    values = [_as_tensor_or_number(op, operand, operands) for operand in operands]
+    dtype = common_dtype(*(value._data if isinstance(value, TensorBase) else value for value in values))
+    if to_float and dtype.kind != "f":
+        dtype = get_default_dtype()
+    promoted = [
+        cast(value, dtype) if isinstance(value, TensorBase) else _fit_number(value, dtype, exact_numbers)
+        for value in values
+    ]
+    if not any(isinstance(value, TensorBase) for value in promoted):
+        promoted[0] = wrap(np.asarray(promoted[0], dtype), common_device(op, ()))
+    return promoted
+
+
+def _as_tensor_or_number(op: str, operand: Any, others: tuple[Any, ...]) -> Any:
+    if isinstance(operand, TensorBase) or type(operand) in (float, int, bool):
+        return operand
+    if not isinstance(operand, OPERAND_TYPES):
+        raise TypeError(f"{op}: expected a Tensor or a number, got {type(operand).__name__}; use aiograd.tensor(...)")
+    array = np.asarray(operand)
+    dtype = as_dtype(array.dtype, op)
+    if not isinstance(operand, np.ndarray):
+        return array.item()
+    # A copy, since a write to the caller's array would go unnoticed by a node that saved it.
+    return wrap(array.astype(dtype), common_device(op, others))
+
+
+def _fit_number(number: Number, dtype: DType, exact: bool) -> Number:
+    if dtype.kind == "f":
+        return float(number)
+    if dtype.kind == "b" or exact or not -(2**63) <= number < 2**63:
+        return number
+    return np.asarray(number).astype(dtype).item()  # type: ignore[no-any-return]

@@ -1,0 +1,98 @@
+"""Views: results that share memory with their input, and so must share the history of writes to it."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from aiograd._base import TensorState, edge_of, new, requires_grad, set_history
+from aiograd._graph.node import Edges, Node, name_of
+from aiograd._graph.version import INFERENCE
+from aiograd._mode import Mode, current_mode
+from aiograd._ops.core.declare import MultiOp, Op
+from aiograd._ops.core.window import Window, read_window, window_of
+
+if TYPE_CHECKING:
+    from aiograd._tensor import Tensor
+
+# Views whose history cannot be rebuilt after a write: how each was made, and what to do instead.
+SEVERAL = ("is one of several views returned by one op", "use the out-of-place op, or slice the base directly")
+NO_GRAD = ("was made in no_grad mode", "make the view and the write both inside no_grad or both outside it")
+INFERENCE_MODE = (
+    "was made in inference mode",
+    "make the view and the write both inside inference_mode or both outside",
+)
+FUNCTION = ("was returned by a custom Function, whose backward the write would bypass", "write to its .clone()")
+NO_DERIVATIVE = ("was returned by an op that has no derivative", "write to its .clone()")
+
+
+class ViewLink:
+    __slots__ = ("base", "restriction", "seen_version", "tangent_base")
+    base: Tensor
+    seen_version: int
+    restriction: tuple[str, str] | None
+    tangent_base: Tensor | None  # whose tangent this view's is a part of; None if it has its own
+
+    def is_current(self, view: Tensor) -> bool:
+        """False once the base has been given other memory, as by `step_async`."""
+        return self.base._writes is view._writes
+
+    def refresh(self, view: Tensor) -> None:
+        """Rebuild the view's history after a write to the memory, as a window on the base's new history."""
+        if self.is_current(view) and requires_grad(self.base):
+            self.refuse_if_restricted(view, "its base or another view of it has been modified inplace")
+            window = window_of(self.base._data, view._data)
+            set_history(view, window_node(read_window, (edge_of(self.base),), view, [None, window, None], window))
+        self.seen_version = view._writes.begun
+
+    def refuse_if_restricted(self, view: Tensor, event: str) -> None:
+        if self.restriction is not None:
+            origin, remedy = self.restriction
+            subject = "a view" if view._edge is None else f"the view from {name_of(view._edge)}"
+            raise RuntimeError(f"{subject} {origin}, and {event}. Its gradient would be wrong: {remedy}.")
+
+
+def window_node(op: Op, edges: Edges, output: Tensor, kept: list[Any], window: Window) -> Node:
+    """A node of one of the window ops, for an output whose values already exist."""
+    node = new(op.node_class)
+    node._link(edges, output._data.shape, output._data.dtype, output._device, window.span)
+    node._kept = kept
+    if current_mode().anomaly:
+        node._note_call_site()
+    return node
+
+
+def link_view(view: Tensor, source: Tensor, restriction: tuple[str, str] | None) -> None:
+    """Make a new tensor, whose array is a view of `source`'s, known as a view."""
+    writes = view._writes = source._writes
+    writes.aliased = True
+    if writes is INFERENCE:
+        return
+    link, state = new(ViewLink), source._state
+    link.base = link.tangent_base = source
+    link.seen_version, link.restriction = writes.begun, restriction
+    if state is not None and state.view is not None and state.view.is_current(source):
+        link.tangent_base = source if state.view.tangent_base is None else state.view.tangent_base
+        if not state.requires_grad:  # a view that was made a leaf is the base of its own views
+            link.base = state.view.base
+            link.restriction = restriction or state.view.restriction
+    view._state = view._state or TensorState()
+    view._state.view = link
+
+
+def restriction_of(mode: Mode, otherwise: tuple[str, str] | None) -> tuple[str, str] | None:
+    return otherwise if mode.records else INFERENCE_MODE if mode.inference else NO_GRAD
+
+
+class ViewOp(Op):
+    """An op whose kernel returns a view of its first argument."""
+
+    is_view = True
+
+    def _link_views(self, source: Tensor, outputs: list[Tensor], mode: Mode) -> None:
+        restriction = restriction_of(mode, SEVERAL if self.several else None)
+        for output in outputs:
+            link_view(output, source, restriction)
+
+
+class MultiViewOp(MultiOp, ViewOp):
+    """An op whose kernel returns several views of its first argument."""

@@ -1,0 +1,99 @@
+"""Where a view lies in its base, as strides. Any chain of view ops comes down to one such window."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from aiograd._dtypes import Array, Shape
+from aiograd._ops.core.declare import Op
+
+
+class Window(NamedTuple):
+    """Strides and offsets count elements; offsets are from the lowest address that the base touches."""
+
+    span: int
+    base_shape: Shape
+    base_strides: Shape
+    base_offset: int
+    shape: Shape
+    strides: Shape
+    offset: int
+
+
+def window_of(base: Array, view: Array) -> Window:
+    base_strides, strides = (tuple(step // base.itemsize for step in array.strides) for array in (base, view))
+    if may_overlap(base.shape, base_strides):
+        raise RuntimeError(
+            f"a view's history cannot be rebuilt after an inplace write, because its base (shape {base.shape}, "
+            f"strides {base_strides}) has elements that share memory; take the view of base.clone()"
+        )
+    reaches = [(size - 1) * step for size, step in zip(base.shape, base_strides)] if base.size else []
+    base_offset = -sum(reach for reach in reaches if reach < 0)
+    offset = base_offset + (_address(view) - _address(base)) // base.itemsize if view.size else 0
+    return Window(sum(map(abs, reaches)) + 1, base.shape, base_strides, base_offset, view.shape, strides, offset)
+
+
+def _address(array: Array) -> int:
+    return array.__array_interface__["data"][0]  # type: ignore[no-any-return]
+
+
+def may_overlap(shape: Shape, strides: Shape) -> bool:
+    """Whether two indices may name the same element. Strides count elements."""
+    reach = 0
+    for step, size in sorted((abs(step), size) for step, size in zip(strides, shape) if size > 1):
+        if step <= reach:
+            return 0 not in shape
+        reach += step * (size - 1)
+    return False
+
+
+def _frames(like: Array, window: Window) -> tuple[Array, Array]:
+    """Zeros laid out like the base, and the window on them."""
+    memory = np.zeros_like(like, shape=window.span)
+    return _strided(memory, window.base_offset, window.base_shape, window.base_strides), _view_in(memory, window)
+
+
+def _view_in(memory: Array, window: Window) -> Array:
+    return _strided(memory, window.offset, window.shape, window.strides)
+
+
+def _strided(memory: Array, offset: int, shape: Shape, strides: Shape) -> Array:
+    return as_strided(memory[offset:], shape, [step * memory.itemsize for step in strides])
+
+
+def _read(base: Array, window: Window) -> Array:
+    frame, view = _frames(base, window)
+    frame[...] = base
+    return view.copy()
+
+
+def _scatter(values: Array, window: Window) -> Array:
+    if not may_overlap(window.shape, window.strides):
+        frame, view = _frames(values, window)
+        view[...] = values
+        return frame
+    memory = np.zeros_like(values, shape=window.span)
+    np.add.at(memory, _view_in(np.arange(window.span, like=memory), window), values)
+    return _strided(memory, window.base_offset, window.base_shape, window.base_strides)
+
+
+def _write(base: Array, values: Array, window: Window) -> Array:
+    frame, view = _frames(base, window)
+    frame[...] = base
+    view[...] = values
+    return frame
+
+
+read_window: Op = Op("as_strided", _read, base=lambda g, window: scatter_window(g, window), linear=True)
+scatter_window: Op = Op("as_strided_scatter", _scatter, values=lambda g, window: read_window(g, window), linear=True)
+write_window: Op = Op(
+    "copy_",
+    _write,
+    node="CopySlices",
+    base=lambda g, window: write_window(g, 0, window),
+    values=lambda g, window: read_window(g, window),
+    linear=True,
+)

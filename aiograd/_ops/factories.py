@@ -1,0 +1,163 @@
+"""Making tensors from data, and from nothing."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
+
+import numpy as np
+
+from aiograd._base import TensorBase, wrap
+from aiograd._device import CPU, DeviceLike, as_device
+from aiograd._dtypes import (
+    Array,
+    DType,
+    DTypeLike,
+    Number,
+    Shape,
+    as_dtype,
+    dtype_of_number,
+    get_default_dtype,
+    promote_types,
+)
+from aiograd._ops.copies import move
+from aiograd._ops.core.arguments import as_ints, data_of
+from aiograd._ops.core.promotion import cast
+from aiograd._quiet import quiet
+
+if TYPE_CHECKING:
+    from aiograd._tensor import Tensor
+
+
+class Options(TypedDict, total=False):
+    """The keywords of every factory."""
+
+    dtype: DTypeLike | None
+    device: DeviceLike | None
+    requires_grad: bool
+
+
+def dtype_option(op: str, options: Options, default: DType | None = None) -> DType:
+    dtype = options.get("dtype")
+    return as_dtype(dtype, op) if dtype is not None else get_default_dtype() if default is None else default
+
+
+def finish(op: str, array: Array, options: Options) -> Tensor:
+    """A new leaf on a fresh array."""
+    if unknown := options.keys() - Options.__optional_keys__:
+        raise TypeError(f"{op}: unexpected keyword {min(unknown)!r}; it takes dtype, device and requires_grad")
+    leaf = wrap(array, as_device(options.get("device")))
+    return leaf.requires_grad_() if options.get("requires_grad") else leaf
+
+
+def like(op: str, input: Tensor, options: Options) -> Options:
+    """Options that default to the dtype and device of `input`."""
+    dtype = dtype_option(op, options, data_of(input, op).dtype)
+    return {**options, "dtype": dtype, "device": options.get("device") or input._device}
+
+
+def shape_option(op: str, sizes: tuple[Any, ...], size: Sequence[int] | None = None) -> Shape:
+    shape = as_ints(sizes if size is None else (size,), op)
+    if min(shape, default=0) < 0:
+        raise RuntimeError(f"{op}: sizes cannot be negative, got {shape}")
+    return shape
+
+
+def _plain(data: Any, dtypes: set[DType]) -> Any:
+    """Nested sequences without Tensors in them. `dtypes` collects those that the elements ask for."""
+    if isinstance(data, list | tuple):
+        kinds = set(map(type, data))
+        if kinds <= {bool, int, float}:
+            dtypes.update(dtype_of_number(kind()) for kind in kinds)
+            return data
+        return [_plain(element, dtypes) for element in data]
+    data = data._data if isinstance(data, TensorBase) else data
+    if type(data) in (bool, int, float):
+        dtypes.add(dtype_of_number(data))
+        return data
+    array = np.asarray(data)
+    dtypes.add(as_dtype(array.dtype, "tensor"))
+    return array
+
+
+def tensor(data: Any, **options: Unpack[Options]) -> Tensor:
+    """A new leaf holding a copy of `data`: a number, nested lists, an array, a pandas column or a Tensor."""
+    dtypes: set[DType] = set()
+    try:
+        plain = _plain(data, dtypes)
+        dtype = dtype_option("tensor", options, functools.reduce(promote_types, dtypes) if dtypes else None)
+        array = quiet().run(np.array, plain, dtype, order="C")
+    except (ValueError, RecursionError):
+        raise ValueError("tensor: the data is ragged or not finite; give every row the same length") from None
+    except OverflowError as error:
+        raise RuntimeError(f"tensor: {error}; use a wider dtype") from None
+    if isinstance(data, TensorBase) and options.get("device") is None:
+        options["device"] = data._device
+    return finish("tensor", array, options)
+
+
+def from_numpy(array: np.ndarray[Any, Any]) -> Tensor:
+    """A tensor on the array's own memory. Writes made through NumPy are not noticed by nodes that saved it."""
+    if not isinstance(array, np.ndarray):
+        raise TypeError(f"from_numpy: expected a NumPy array, got {type(array).__name__}; use aiograd.tensor(...)")
+    dtype = as_dtype(array.dtype, "from_numpy")
+    if not array.dtype.isnative or any(step % array.itemsize for step in array.strides):
+        raise ValueError(
+            f"from_numpy: memory of dtype {array.dtype.str} with strides {array.strides} cannot be shared; "
+            "use aiograd.tensor(array), which copies"
+        )
+    shared = wrap(array.view(dtype, np.ndarray), CPU)
+    shared._writes.aliased = True
+    return shared
+
+
+def as_tensor(data: Any, dtype: DTypeLike | None = None, device: DeviceLike | None = None) -> Tensor:
+    """`data` as a tensor, sharing its memory and keeping its history where that is possible."""
+    if isinstance(data, np.ndarray) and data.dtype.isnative and not any(s % data.itemsize for s in data.strides):
+        data = from_numpy(data)
+    if not isinstance(data, TensorBase):
+        return tensor(data, dtype=dtype, device=device)
+    result = cast(data, data._data.dtype if dtype is None else as_dtype(dtype, "as_tensor"))
+    return result if device is None else move(result, as_device(device))
+
+
+def zeros(*sizes: int | Sequence[int], size: Sequence[int] | None = None, **options: Unpack[Options]) -> Tensor:
+    """A tensor of zeros."""
+    return finish("zeros", np.zeros(shape_option("zeros", sizes, size), dtype_option("zeros", options)), options)
+
+
+def ones(*sizes: int | Sequence[int], size: Sequence[int] | None = None, **options: Unpack[Options]) -> Tensor:
+    """A tensor of ones."""
+    return finish("ones", np.ones(shape_option("ones", sizes, size), dtype_option("ones", options)), options)
+
+
+def empty(*sizes: int | Sequence[int], size: Sequence[int] | None = None, **options: Unpack[Options]) -> Tensor:
+    """A tensor whose values have not been set."""
+    return finish("empty", np.empty(shape_option("empty", sizes, size), dtype_option("empty", options)), options)
+
+
+def full(size: Sequence[int], fill_value: Number, **options: Unpack[Options]) -> Tensor:
+    """A tensor with every element `fill_value`."""
+    value = tensor(fill_value, dtype=options.get("dtype"))._data
+    return finish("full", np.full(shape_option("full", (size,)), value), options)
+
+
+def zeros_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
+    """Zeros with the shape, dtype and device of `input`."""
+    return zeros(data_of(input, "zeros_like").shape, **like("zeros_like", input, options))
+
+
+def ones_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
+    """Ones with the shape, dtype and device of `input`."""
+    return ones(data_of(input, "ones_like").shape, **like("ones_like", input, options))
+
+
+def empty_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
+    """Unset values with the shape, dtype and device of `input`."""
+    return empty(data_of(input, "empty_like").shape, **like("empty_like", input, options))
+
+
+def full_like(input: Tensor, fill_value: Number, **options: Unpack[Options]) -> Tensor:
+    """`fill_value` with the shape, dtype and device of `input`."""
+    return full(data_of(input, "full_like").shape, fill_value, **like("full_like", input, options))

@@ -1,0 +1,220 @@
+"""`x[key]` and `x[key] = value`.
+
+Integers, slices, None and `...` are applied first, and give a view. Index tensors are then applied to that view
+together, and give a copy. That is PyTorch's order; NumPy's differs when an integer and an index array are apart.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from aiograd._base import TensorBase, requires_grad, wrap
+from aiograd._dtypes import Array, Shape, int64
+from aiograd._mode import current_mode
+from aiograd._ops.copies import as_source, check_broadcasts, move, overwrite
+from aiograd._ops.core.arguments import data_of
+from aiograd._ops.core.declare import Op
+from aiograd._ops.core.inplace import check_writable, update, writing
+from aiograd._ops.core.promotion import cast
+from aiograd._ops.core.view_link import ViewOp
+from aiograd._ops.views import view
+from aiograd._quiet import quiet
+
+if TYPE_CHECKING:
+    from aiograd._tensor import Tensor
+
+_ALL = slice(None)
+
+
+def _embed(values: Array, shape: Shape, key: tuple[Any, ...]) -> Array:
+    result = np.zeros_like(values, shape=shape, order="C")
+    result[key] = values
+    return result
+
+
+def _slicing(name: str) -> ViewOp:
+    return ViewOp(name, lambda x, key: x[key], x=lambda g, x_shape, key: embed(g, x_shape, key))
+
+
+# Zeros of `shape` with `values` at `key`, which is a basic index that ends in `...`.
+embed: Op = Op("slice_backward", _embed, values=lambda g, key: _slice(g, key), linear=True)
+_slice, _select = _slicing("slice"), _slicing("select")
+
+
+def _key(pattern: tuple[bool, ...], indices: Sequence[Array]) -> tuple[Any, ...]:
+    """`pattern` says, entry by entry, whether the key has the next index array or a full slice."""
+    remaining = iter(indices)
+    return tuple(next(remaining) if is_index else _ALL for is_index in pattern)
+
+
+def _add_at(target: Array, key: tuple[Any, ...], values: Array) -> None:
+    if len(key) == 1 and key[0].dtype.kind == "b":
+        target[key] += values  # a mask names no element twice
+    elif len(key) == 1 and target.ndim > 1 and target.size and target.flags.c_contiguous:
+        # `np.add.at` has a fast loop only for flat indices.
+        width = target.size // len(target)
+        rows = np.reshape(len(target) * (key[0] < 0) + key[0], (-1, 1))
+        flat = np.broadcast_to(values, (*key[0].shape, *target.shape[1:])).reshape(-1)
+        np.add.at(target.reshape(-1), (rows * width + np.arange(width, like=rows)).reshape(-1), flat)
+    else:
+        np.add.at(target, key, values)
+
+
+def _scatter_into_zeros(values: Array, shape: Shape, pattern: tuple[bool, ...], *indices: Array) -> Array:
+    result = np.zeros_like(values, shape=shape, order="C")
+    _add_at(result, _key(pattern, indices), values)
+    return result
+
+
+def _gather(x: Array, pattern: tuple[bool, ...], *indices: Array) -> Array:
+    if pattern == (True,) and indices[0].dtype.kind != "b" and indices[0].ndim:
+        return x.take(indices[0], axis=0)
+    result = x[_key(pattern, indices)]
+    return result if any(index.ndim for index in indices) else result.copy()
+
+
+take: Op = Op(
+    "index",
+    _gather,
+    x=lambda g, x_shape, pattern, indices: scatter_into_zeros(g, x_shape, pattern, *indices),
+    linear=True,
+)
+scatter_into_zeros: Op = Op(
+    "index_backward",
+    _scatter_into_zeros,
+    values=lambda g, pattern, indices: take(g, pattern, *indices),
+    linear=True,
+    cost=lambda values, shape, *_: 8 * values.size + math.prod(shape),
+)
+
+
+def _put(x: Array, values: Array, accumulate: bool, pattern: tuple[bool, ...], *indices: Array) -> Array:
+    result = x.copy()
+    if accumulate:
+        _add_at(result, _key(pattern, indices), values)
+    else:
+        result[_key(pattern, indices)] = values
+    return result
+
+
+put: Op = Op(
+    "index_put",
+    _put,
+    x=lambda g, accumulate, pattern, indices: g if accumulate else put(g, 0, False, pattern, *indices),
+    values=lambda g, pattern, indices: take(g, pattern, *indices),
+    linear=True,
+)
+
+
+def _as_entry(entry: Any, x: Tensor) -> Any:
+    """One entry of a key, as an int, a slice, None, `...` or an index Tensor."""
+    if entry is None or entry is ... or type(entry) is int:
+        return entry
+    if isinstance(entry, slice):
+        if entry.step is not None and entry.step <= 0:
+            raise ValueError(f"index: a slice's step must be positive, got {entry.step}; use flip to reverse")
+        return entry
+    if isinstance(entry, TensorBase):
+        index = entry._data
+    elif isinstance(entry, Sequence | np.ndarray | bool | np.bool_) and not isinstance(entry, str):
+        index = np.array(entry, dtype=int64 if isinstance(entry, Sequence) and not entry else None)
+    elif hasattr(entry, "__index__"):
+        return operator.index(entry)
+    else:
+        raise IndexError(f"index: cannot index with {entry!r}; use integers, slices, None, ..., or an index tensor")
+    if index.dtype.kind not in "biu":
+        raise IndexError(f"index: an index tensor must hold integers or bools, got {index.dtype}; use .long()")
+    if not index.ndim and index.dtype.kind != "b":
+        return int(index)
+    tensor = move(entry, x._device) if isinstance(entry, TensorBase) else wrap(index, x._device)  # type: ignore[arg-type]
+    # PyTorch reads a uint8 tensor as a mask.
+    is_mask = index.dtype.kind == "b" or (index.dtype == np.uint8 and isinstance(entry, TensorBase))
+    return cast(tensor, np.dtype(bool) if is_mask else int64)
+
+
+def _dimensions_used(entry: Any) -> int:
+    if isinstance(entry, TensorBase):
+        return entry._data.ndim if entry._data.dtype.kind == "b" else 1  # type: ignore[no-any-return]
+    return int(entry is not None and entry is not ...)
+
+
+def _split_key(x: Tensor, key: Any) -> tuple[tuple[Any, ...], tuple[bool, ...], list[Tensor]]:
+    """The basic part of a key; then the pattern and index tensors for the view that it gives."""
+    entries = [_as_entry(entry, x) for entry in (key if isinstance(key, tuple) else (key,))]
+    spare = x._data.ndim - sum(map(_dimensions_used, entries))
+    if spare < 0:
+        raise IndexError(f"index: too many indices for a tensor of shape {x._data.shape}; {-spare} must go")
+    basic: list[Any] = []
+    pattern: list[bool] = []
+    indices = []
+    for entry in entries:
+        if isinstance(entry, TensorBase):
+            basic += [_ALL] * _dimensions_used(entry)
+            pattern.append(True)
+            indices.append(entry)
+        elif entry is ...:
+            basic += [_ALL] * spare
+            pattern += [False] * spare
+            spare = 0
+        else:
+            basic.append(entry)
+            pattern += [] if type(entry) is int else [False]
+    while pattern and not pattern[-1]:
+        pattern.pop()
+    return (*basic, ...), tuple(pattern), indices  # type: ignore[return-value]
+
+
+def _basic_view(x: Tensor, key: tuple[Any, ...], *, unless_whole: bool) -> Tensor:
+    narrowing = [entry for entry in key[:-1] if entry != _ALL]
+    if unless_whole and not narrowing:
+        return x
+    return (_select if narrowing and type(narrowing[-1]) is int else _slice)(x, key)
+
+
+def getitem(x: Tensor, key: Any) -> Tensor:
+    if type(key) is int and x._data.ndim:
+        return _select(x, (key, ...))
+    basic, pattern, indices = _split_key(x, key)
+    viewed = _basic_view(x, basic, unless_whole=bool(indices))
+    return take(viewed, pattern, *indices) if indices else viewed
+
+
+def setitem(x: Tensor, key: Any, value: Any) -> None:
+    basic, pattern, indices = _split_key(x, key)
+    target = _basic_view(x, basic, unless_whole=bool(indices))
+    source = as_source("setitem", value, target)
+    if indices:
+        put_in_place("setitem", target, source, False, pattern, indices)
+    else:
+        overwrite("setitem", target, _without_leading_ones(source, target._data.ndim))
+
+
+def _without_leading_ones(source: Tensor, ndim: int) -> Tensor:
+    shape = source._data.shape
+    extra = len(shape) - ndim
+    return view(source, shape[extra:]) if extra > 0 and set(shape[:extra]) == {1} else source
+
+
+def put_in_place(
+    op: str, target: Tensor, source: Tensor, accumulate: bool, pattern: tuple[bool, ...], indices: Sequence[Tensor]
+) -> None:
+    data, mode = data_of(target, op), current_mode()
+    arrays = [index._data for index in indices]
+    # Reading first finds a bad index before anything has been written.
+    shape = take.run_kernel([data, pattern, *arrays]).shape
+    source = cast(move(_without_leading_ones(source, len(shape)), target._device), data.dtype)
+    check_broadcasts(op, source._data.shape, shape)
+    if not mode.plain or (mode.records and (requires_grad(target) or requires_grad(source))):
+        update(op, target, put, source, accumulate, pattern, *indices)
+        return
+    check_writable(op, target, False)
+    with writing(target):
+        if accumulate:
+            quiet().run(_add_at, data, _key(pattern, arrays), source._data)
+        else:
+            data[_key(pattern, arrays)] = source._data

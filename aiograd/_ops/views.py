@@ -1,0 +1,240 @@
+"""Ops that show the same memory in another shape or order."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from aiograd._base import TensorBase, wrap
+from aiograd._dtypes import Array, Shape
+from aiograd._ops.copies import concatenate, contiguous
+from aiograd._ops.core.arguments import as_dim, as_dims, as_int, as_ints, data_of
+from aiograd._ops.core.view_link import MultiViewOp, ViewOp
+
+if TYPE_CHECKING:
+    from aiograd._tensor import Tensor
+
+Sizes = int | Sequence[int]
+
+
+def _reshaping(name: str, node: str | None = None) -> ViewOp:
+    return ViewOp(name, lambda x, shape: x.reshape(shape), node=node, x=lambda g, x_shape: np.reshape(g, x_shape))
+
+
+_view, _squeeze, _unsqueeze = _reshaping("view"), _reshaping("squeeze"), _reshaping("unsqueeze")
+
+
+def _resolve_shape(op: str, data: Array, sizes: tuple[Any, ...]) -> Shape:
+    shape = asked = as_ints(sizes, op, "shape")
+    if -1 in shape and (known := -math.prod(shape)) > 0:
+        at = shape.index(-1)
+        shape = (*shape[:at], data.size // known, *shape[at + 1 :])
+    if math.prod(shape) != data.size or (shape and min(shape) < 0):
+        raise RuntimeError(
+            f"{op}: shape {asked} is invalid for a tensor of shape {data.shape}; the sizes must multiply to "
+            f"{data.size}, and one of them may be -1 if the others decide it"
+        )
+    return shape
+
+
+def _can_view(data: Array, shape: Shape) -> bool:
+    """Whether each run of dimensions that is contiguous in itself maps onto whole dimensions of `shape`."""
+    if data.flags.c_contiguous:
+        return True
+    dims = [(size, step) for size, step in zip(data.shape, data.strides) if size != 1]
+    boundaries, elements = set(itertools.accumulate(shape, lambda a, b: a * b)), 1
+    for (size, step), (next_size, next_step) in itertools.pairwise(dims):
+        elements *= size
+        if step != next_size * next_step and elements not in boundaries:
+            return False
+    return True
+
+
+def view(input: Tensor, *shape: Sizes) -> Tensor:
+    """The same memory with another shape. Use `reshape` where that may need a copy."""
+    data = data_of(input, "view")
+    resolved = _resolve_shape("view", data, shape)
+    if not _can_view(data, resolved):
+        raise RuntimeError(
+            f"view: a tensor of shape {data.shape} with these strides cannot be seen as shape {resolved} without a "
+            "copy; use .reshape(...)"
+        )
+    return _view(input, resolved)
+
+
+def view_as(input: Tensor, other: Tensor) -> Tensor:
+    """`input.view(other.shape)`."""
+    return view(input, data_of(other, "view_as", "other").shape)
+
+
+def reshape(input: Tensor, *sizes: Sizes, shape: Sequence[int] | None = None) -> Tensor:
+    """The same elements with another shape: a view if the strides allow it, else a copy."""
+    data = data_of(input, "reshape")
+    resolved = _resolve_shape("reshape", data, sizes if shape is None else (shape,))
+    return _view(input if _can_view(data, resolved) else contiguous(input), resolved)
+
+
+def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
+    """Merge the dimensions from `start_dim` to `end_dim` into one."""
+    shape = data_of(input, "flatten").shape
+    start, end = as_dim(start_dim, len(shape), "flatten"), as_dim(end_dim, len(shape), "flatten")
+    if start > end:
+        raise RuntimeError(f"flatten: start_dim {start_dim} comes after end_dim {end_dim}; swap them")
+    if start == end and shape:
+        return input
+    return reshape(input, (*shape[:start], math.prod(shape[start : end + 1]), *shape[end + 1 :]))
+
+
+def squeeze(input: Tensor, *dims: Sizes, dim: Sizes | None = None) -> Tensor:
+    """Drop dimensions of size 1: all of them, or those among `dim`."""
+    shape = data_of(input, "squeeze").shape
+    given = dims if dim is None else (dim,)
+    named = as_ints(given, "squeeze", "dim")
+    axes = () if given and not named else as_dims(named, len(shape), "squeeze")
+    return _squeeze(input, tuple(size for axis, size in enumerate(shape) if size != 1 or axis not in axes))
+
+
+def unsqueeze(input: Tensor, dim: int) -> Tensor:
+    """Insert a dimension of size 1."""
+    shape = data_of(input, "unsqueeze").shape
+    at = as_dim(dim, len(shape) + 1, "unsqueeze")
+    return _unsqueeze(input, (*shape[:at], 1, *shape[at:]))
+
+
+def _permuting(name: str) -> ViewOp:
+    return ViewOp(name, lambda x, axes: x.transpose(axes), x=lambda g, axes: _permute(g, _inverse(axes)))
+
+
+def _inverse(axes: Shape) -> Shape:
+    return tuple(map(axes.index, range(len(axes))))
+
+
+_permute, _transpose, _t = _permuting("permute"), _permuting("transpose"), _permuting("t")
+
+
+def permute(input: Tensor, *order: Sizes, dims: Sequence[int] | None = None) -> Tensor:
+    """Put the dimensions in the given order."""
+    ndim = data_of(input, "permute").ndim
+    named = as_ints(order if dims is None else (dims,), "permute", "dims")
+    axes = tuple(as_dim(dim, ndim, "permute") for dim in named)
+    if sorted(axes) != list(range(ndim)):
+        raise RuntimeError(f"permute: {named} is not an order of {ndim} dimensions; name each exactly once")
+    return _permute(input, axes)
+
+
+def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
+    """Swap two dimensions."""
+    ndim = data_of(input, "transpose").ndim
+    first, second = as_dim(dim0, ndim, "transpose"), as_dim(dim1, ndim, "transpose")
+    return _transpose(input, tuple({first: second, second: first}.get(axis, axis) for axis in range(ndim)))
+
+
+def t(input: Tensor) -> Tensor:
+    """The transpose of a tensor of at most two dimensions."""
+    data = data_of(input, "t")
+    if data.ndim > 2:
+        raise RuntimeError(f"t: expected at most 2 dimensions, got shape {data.shape}; use transpose or permute")
+    return _t(input, tuple(reversed(range(data.ndim))))
+
+
+def _broadcast(x: Array, shape: Shape) -> Array:
+    if type(x) is np.ndarray and x.flags.c_contiguous and x.size:
+        # Several times quicker than `np.broadcast_to`, which most gradients of a sum go through.
+        steps = [0 if size == 1 else step for size, step in zip(x.shape, x.strides)]
+        return np.ndarray(shape, x.dtype, x, 0, (0,) * (len(shape) - x.ndim) + tuple(steps))
+    result = np.broadcast_to(x, shape)
+    if type(x) is np.ndarray and x.flags.writeable:
+        result.flags.writeable = True  # a part of it without repeats may be written to
+    return result
+
+
+# For rules too; `shape` must be one that `x` broadcasts to.
+broadcast = ViewOp("expand", _broadcast, x=lambda g: g)
+
+
+def expand(input: Tensor, *sizes: Sizes, size: Sequence[int] | None = None) -> Tensor:
+    """Repeat dimensions of size 1, and add leading ones, without copying. A size of -1 keeps a dimension."""
+    shape = data_of(input, "expand").shape
+    asked = as_ints(sizes if size is None else (size,), "expand")
+    added = len(asked) - len(shape)
+    kept = tuple(old if new == -1 else new for old, new in zip(shape, asked[max(added, 0) :]))
+    target = (*asked[:added], *kept)
+    if added < 0 or min(target, default=0) < 0 or any(old not in (1, new) for old, new in zip(shape, kept)):
+        raise RuntimeError(f"expand: shape {shape} cannot become {asked}; only dimensions of size 1 can grow")
+    return broadcast(input, target)
+
+
+def expand_as(input: Tensor, other: Tensor) -> Tensor:
+    """`input.expand(other.shape)`."""
+    return expand(input, data_of(other, "expand_as", "other").shape)
+
+
+def _cut(x: Array, dim: int, sizes: Shape) -> tuple[Array, ...]:
+    before, ends = (slice(None),) * dim, itertools.accumulate(sizes)
+    return tuple(x[(*before, slice(end - size, end))] for size, end in zip(sizes, ends))
+
+
+def _zeros_beside(grads: Sequence[Any], shape: Shape) -> Any:
+    like = next(grad for grad in grads if grad is not None)
+    if isinstance(like, TensorBase):
+        return wrap(np.zeros_like(like._data, shape=shape), like._device)
+    return np.zeros_like(like, shape=shape)
+
+
+def _rejoin(g: Sequence[Any], x_shape: Shape, dim: int, sizes: Shape) -> Any:
+    shapes = [(*x_shape[:dim], size, *x_shape[dim + 1 :]) for size in sizes]
+    return concatenate(dim, *[_zeros_beside(g, shape) if part is None else part for part, shape in zip(g, shapes)])
+
+
+_split = MultiViewOp("split", _cut, x=_rejoin)
+
+
+def split(input: Tensor, split_size_or_sections: Sizes, dim: int = 0) -> tuple[Tensor, ...]:
+    """Views of consecutive pieces along `dim`: of one size (the last may be smaller), or of the listed sizes."""
+    axis, length = _axis_to_cut(input, dim, "split")
+    if isinstance(split_size_or_sections, Sequence):
+        sizes = as_ints((split_size_or_sections,), "split")
+        if sum(sizes) != length or min(sizes, default=0) < 0:
+            raise RuntimeError(f"split: sizes {sizes} must be non-negative and add up to the dimension's {length}")
+        return _split(input, axis, sizes)
+    size = as_int(split_size_or_sections, "split", "split_size")
+    if size < 0 or (size == 0 and length):
+        raise RuntimeError(f"split: split_size must be positive for a dimension of size {length}, got {size}")
+    return _split(input, axis, tuple(min(size, length - start) for start in range(0, length, size or 1)) or (0,))
+
+
+def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
+    """Views of at most `chunks` equal pieces along `dim`; the last may be smaller."""
+    axis, length = _axis_to_cut(input, dim, "chunk")
+    if as_int(chunks, "chunk", "chunks") <= 0:
+        raise RuntimeError(f"chunk: chunks must be positive, got {chunks}")
+    return split(input, -(-length // chunks) if length else (0,) * chunks, axis)
+
+
+def _axis_to_cut(input: Tensor, dim: int, op: str) -> tuple[int, int]:
+    shape = data_of(input, op).shape
+    if not shape:
+        raise RuntimeError(f"{op}: a 0-d tensor has no dimension to cut; use .unsqueeze(0) first")
+    axis = as_dim(dim, len(shape), op)
+    return axis, shape[axis]
+
+
+def _restack(g: Sequence[Any], x_shape: Shape, dim: int) -> Any:
+    layer = (*x_shape[:dim], 1, *x_shape[dim + 1 :])
+    return _rejoin([None if part is None else _view(part, layer) for part in g], x_shape, dim, (1,) * len(g))
+
+
+_unbind = MultiViewOp(
+    "unbind", lambda x, dim: tuple(x[(*(slice(None),) * dim, at, ...)] for at in range(x.shape[dim])), x=_restack
+)
+
+
+def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
+    """Views of every slice along `dim`, without that dimension."""
+    if not data_of(input, "unbind").ndim:
+        raise IndexError("unbind: a 0-d tensor has no dimension to remove; use .item() for its value")
+    return _unbind(input, as_dim(dim, input._data.ndim, "unbind"))

@@ -1,0 +1,276 @@
+"""The part of `Tensor` that is about gradients: history, `.grad`, hooks, and starting a pass."""
+
+from __future__ import annotations
+
+import warnings
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Self
+
+from aiograd._base import TensorBase, grad_dtype_of, history_of, requires_grad, set_history, state_of, wrap
+from aiograd._dtypes import DType, DTypeLike, as_dtype
+from aiograd._engine.graph_task import GraphTask
+from aiograd._engine.run import drive, open_pass, run_blocking
+from aiograd._graph.hooks import Hooks, RemovableHandle
+from aiograd._graph.node import Node
+from aiograd._graph.version import INFERENCE, Version
+from aiograd._lock import LOCK
+from aiograd._mode import current_mode
+from aiograd._ops.core.arguments import data_of
+from aiograd._tensor.requests import Endpoints, backward_request
+
+if TYPE_CHECKING:
+    from aiograd._tensor import Tensor
+
+
+class Differentiable(TensorBase):
+    __slots__ = ()
+
+    @property
+    def requires_grad(self) -> bool:
+        """Whether gradients flow to this tensor."""
+        return requires_grad(self)
+
+    @requires_grad.setter
+    def requires_grad(self, value: bool) -> None:
+        if history_of(self) is not None:
+            raise RuntimeError(
+                "requires_grad can be set only on a leaf, and this tensor was computed from others; "
+                "use .detach() to get a leaf with the same values"
+            )
+        self.requires_grad_(value)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Set `requires_grad` on a leaf."""
+        if not isinstance(requires_grad, bool):
+            raise TypeError(f"requires_grad must be True or False, got {requires_grad!r}")
+        if history_of(self) is not None:
+            if not requires_grad:
+                self.requires_grad = False  # which refuses
+            return self
+        if requires_grad and self._data.dtype.kind != "f":
+            raise RuntimeError(f"only floating point tensors can require grad, not {self._data.dtype}; use .float()")
+        if requires_grad and self._writes is INFERENCE and not current_mode().inference:
+            raise RuntimeError("an inference tensor cannot be made to require grad outside inference_mode; .clone() it")
+        state_of(self).requires_grad = requires_grad
+        return self
+
+    @property
+    def grad_fn(self) -> Node | None:
+        """The node that made this tensor; None for a leaf."""
+        edge = history_of(self)
+        return None if edge is None else edge._as_output()[0]
+
+    @property
+    def output_nr(self) -> int:
+        """Which of its node's outputs this tensor is."""
+        edge = history_of(self)
+        return 0 if edge is None else edge._as_output()[1]
+
+    @property
+    def is_leaf(self) -> bool:
+        """Whether the tensor has no history."""
+        return history_of(self) is None
+
+    @property
+    def _version(self) -> int:
+        return self._writes.ended
+
+    @property
+    def _base(self) -> Tensor | None:
+        link = self._state and self._state.view
+        return None if link is None else link.base
+
+    def _is_view(self) -> bool:
+        return self._base is not None
+
+    def is_inference(self) -> bool:
+        """Whether the tensor was made in `inference_mode`."""
+        return self._writes is INFERENCE
+
+    @property
+    def grad(self) -> Tensor | None:
+        """The sum of the gradients of all committed passes."""
+        state = self._state
+        if state is not None and (state.grad is not None or state.retains_grad):
+            return state.grad
+        if self._edge is not None:
+            message = "this tensor is not a leaf, so backward leaves its .grad empty; call .retain_grad() on it first"
+            warnings.warn(message, stacklevel=2)
+        return None
+
+    @grad.setter
+    def grad(self, grad: Tensor | None) -> None:
+        state = state_of(self)
+        if grad is not None and grad is not state.grad:
+            self._check_grad(grad)
+            grad._writes.aliased = True
+            state_of(grad).assigned_as_grad += 1
+        with LOCK:
+            old, state.grad = state.grad, grad
+        del old  # freed outside the lock
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
+
+    def _check_grad(self, grad: Tensor) -> None:
+        data = data_of(grad, "grad", "the assigned value")
+        if grad is self:
+            raise RuntimeError("grad: a tensor cannot be its own .grad; assign its .detach().clone()")
+        dtype = grad_dtype_of(self)
+        for what, found, expected in (
+            ("dtype", data.dtype, data.dtype if dtype is None else dtype),
+            ("device", grad._device, self._device),
+            ("shape", data.shape, self._data.shape),
+        ):
+            if found != expected:
+                remedy = ", or set grad_dtype" if what == "dtype" else ""
+                raise RuntimeError(
+                    f"grad: the assigned tensor has {what} {found}, but this one's gradient has {what} {expected}; "
+                    f"assign one that matches{remedy}"
+                )
+
+    @property
+    def grad_dtype(self) -> DType | None:
+        """The dtype that a leaf's gradient is cast to: by default the tensor's own; None takes any as it comes."""
+        self._require_leaf("grad_dtype")
+        return grad_dtype_of(self)
+
+    @grad_dtype.setter
+    def grad_dtype(self, dtype: DTypeLike | None) -> None:
+        self._require_leaf("grad_dtype")
+        chosen, state = None if dtype is None else as_dtype(dtype, "grad_dtype"), state_of(self)
+        with LOCK:
+            if chosen is not None and state.grad is not None and state.grad._data.dtype != chosen:
+                raise RuntimeError(
+                    f"grad_dtype: cannot be set to {chosen} while .grad has dtype {state.grad._data.dtype}; "
+                    "set .grad to None first"
+                )
+            state.has_grad_dtype, state.grad_dtype = True, chosen
+            if (accumulator := state.accumulator and state.accumulator()) is not None:
+                accumulator._out_dtype = chosen
+
+    def _require_leaf(self, op: str) -> None:
+        if history_of(self) is not None:
+            raise RuntimeError(f"{op}: only a leaf tensor has this, and this one was computed from others")
+
+    def _require_grad(self, op: str) -> None:
+        if not requires_grad(self):
+            raise RuntimeError(
+                f"{op}: this tensor does not require grad, so it gets none; call .requires_grad_() first"
+            )
+
+    @property
+    def data(self) -> Tensor:
+        """The same memory with no history. Unlike with `detach`, writes through it go unnoticed."""
+        substitute = current_mode().substitute
+        source = self if substitute is None else substitute(self)
+        source._writes.aliased = True
+        exposed = wrap(source._data, source._device, writes=INFERENCE if self.is_inference() else Version())
+        exposed._writes.aliased = True
+        return exposed
+
+    @data.setter
+    def data(self, other: Tensor) -> None:
+        data = data_of(other, "data", "the assigned value")
+        if data is self._data:  # as in `p.data -= step`
+            return
+        if requires_grad(self) and data.dtype.kind != "f":
+            raise RuntimeError(f"data: a tensor that requires grad needs floating point data, got {data.dtype}")
+        state = state_of(self)
+        history_of(self)
+        with LOCK:
+            if (data.shape, data.dtype, other._device) != (self._data.shape, self._data.dtype, self._device):
+                state.accumulator = None
+            # A counter of its own, because graphs and views that have the old memory go on with the old one.
+            writes = Version()
+            writes.aliased = other._writes.aliased = True
+            writes.begun = writes.ended = self._writes.begun
+            self._data, self._device, self._writes, state.view = data, other._device, writes, None
+
+    def detach_(self) -> Self:
+        """Drop the history, making this tensor a leaf that does not require grad."""
+        if self._is_view():
+            raise RuntimeError("detach_: a view cannot be detached in place; use .detach()")
+        set_history(self, None)  # type: ignore[arg-type]
+        state = state_of(self)
+        state.requires_grad = state.retains_grad = False
+        state.tangent = None
+        return self
+
+    @property
+    def retains_grad(self) -> bool:
+        """Whether `retain_grad` has been called on this non-leaf."""
+        return self._state is not None and self._state.retains_grad
+
+    def retain_grad(self) -> None:
+        """Let passes fill in `.grad` although this tensor is not a leaf."""
+        self._require_grad("retain_grad")
+        edge = history_of(self)
+        if edge is not None:
+            state_of(self).retains_grad = True
+            edge._ensure_extras().retained = weakref.ref(self)  # type: ignore[arg-type]
+
+    def register_hook(self, hook: Callable[[Tensor], Any]) -> RemovableHandle:
+        """Call `hook(grad)`, a def or async def, on this tensor's gradient. It may return one to use instead."""
+        self._require_grad("register_hook")
+        edge = history_of(self)
+        hooks = self._leaf_hooks() if edge is None else edge._ensure_extras().tensor_hooks
+        return hooks.add(hook, "register_hook")
+
+    def register_post_accumulate_grad_hook(self, hook: Callable[[Tensor], Any]) -> RemovableHandle:
+        """Call `hook(leaf)`, a def or async def, after each pass that reached this leaf has committed."""
+        op = "register_post_accumulate_grad_hook"
+        self._require_grad(op)
+        self._require_leaf(op)
+        self._leaf_hooks()  # gives the accumulator extras, by which the engine knows to look
+        state = state_of(self)
+        with LOCK:
+            if state.post_accumulate_hooks is None:
+                state.post_accumulate_hooks = Hooks()
+        return state.post_accumulate_hooks.add(hook, op)
+
+    def _leaf_hooks(self) -> Hooks:
+        state = state_of(self)
+        with LOCK:
+            if state.hooks is None:
+                state.hooks = Hooks()
+                if (accumulator := state.accumulator and state.accumulator()) is not None:
+                    accumulator._ensure_extras().tensor_hooks = state.hooks
+            return state.hooks
+
+    def backward(
+        self: Any,
+        gradient: Tensor | None = None,
+        retain_graph: bool | None = None,
+        create_graph: bool = False,
+        inputs: Endpoints | None = None,
+    ) -> None:
+        """Add this tensor's gradient to the `.grad` of its leaves, or of `inputs`, blocking until done."""
+        run_blocking(backward_request("backward", self, [gradient], retain_graph, create_graph, inputs))
+
+    async def backward_async(
+        self: Any,
+        gradient: Tensor | None = None,
+        retain_graph: bool | None = None,
+        create_graph: bool = False,
+        inputs: Endpoints | None = None,
+        priority: float = 0,
+    ) -> None:
+        """`backward`, with the loop alive meanwhile. If it fails or is cancelled, no `.grad` has changed."""
+        request = backward_request("backward_async", self, [gradient], retain_graph, create_graph, inputs, priority)
+        del self  # so that a graph which only this call holds is freed piece by piece
+        await drive(open_pass(request))
+
+    def start_backward(
+        self: Any,
+        gradient: Tensor | None = None,
+        retain_graph: bool | None = None,
+        create_graph: bool = False,
+        inputs: Endpoints | None = None,
+        priority: float = 0,
+    ) -> GraphTask[None]:
+        """Start `backward_async` and return its `GraphTask`, to watch, pause, cancel or await."""
+        request = backward_request("start_backward", self, [gradient], retain_graph, create_graph, inputs, priority)
+        return GraphTask(open_pass(request))

@@ -1,0 +1,264 @@
+"""The part of `Tensor` that is about its values: sizes, conversions, printing and copying."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, SupportsIndex, TypeVar, overload
+
+import numpy as np
+
+from aiograd import _dtypes
+from aiograd._base import TensorBase, history_of, new, requires_grad, state_of, wrap
+from aiograd._device import CPU, Device, DeviceLike, as_device
+from aiograd._dtypes import Array, DType, DTypeLike, as_dtype, get_default_dtype
+from aiograd._graph.node import name_of
+from aiograd._mode import current_mode
+from aiograd._ops import copies, views
+from aiograd._ops.core.arguments import as_dim, data_of
+from aiograd._ops.core.promotion import cast
+from aiograd._ops.core.view_link import ViewOp
+from aiograd._tensor.history import Differentiable
+
+if TYPE_CHECKING:
+    from aiograd._tensor import Tensor
+
+T = TypeVar("T", bound="Tensor")
+_PICKLE_FORMAT = 1
+
+same_values = ViewOp("alias", lambda x: x[...], x=lambda g: g)
+
+
+class Size(tuple[int, ...]):
+    """A tensor's shape."""
+
+    __slots__ = ()
+
+    def numel(self) -> int:
+        """The product of the sizes."""
+        return math.prod(self)
+
+    def __getitem__(self, key: Any) -> Any:
+        item = tuple.__getitem__(self, key)
+        return Size(item) if isinstance(key, slice) else item
+
+    def __repr__(self) -> str:
+        return f"aiograd.Size({list(self)})"
+
+
+class Values(Differentiable):
+    __slots__ = ()
+
+    @property
+    def shape(self) -> Size:
+        """The size of each dimension."""
+        return Size(self._data.shape)
+
+    @property
+    def dtype(self) -> DType:
+        """The NumPy dtype of the elements."""
+        return self._data.dtype  # type: ignore[no-any-return]
+
+    @property
+    def device(self) -> Device:
+        """Where the memory is, and which executor runs this tensor's nodes."""
+        return self._device
+
+    @property
+    def ndim(self) -> int:
+        """The number of dimensions."""
+        return self._data.ndim  # type: ignore[no-any-return]
+
+    def dim(self) -> int:
+        """The number of dimensions."""
+        return self.ndim
+
+    @overload
+    def size(self, dim: None = None) -> Size: ...
+    @overload
+    def size(self, dim: int) -> int: ...
+    def size(self, dim: int | None = None) -> Size | int:
+        """The shape, or the size of one dimension."""
+        return self.shape if dim is None else self._data.shape[self._existing_dim(dim, "size")]
+
+    @overload
+    def stride(self, dim: None = None) -> tuple[int, ...]: ...
+    @overload
+    def stride(self, dim: int) -> int: ...
+    def stride(self, dim: int | None = None) -> tuple[int, ...] | int:
+        """How many elements apart neighbours are, in every dimension or in one."""
+        strides = tuple(step // self._data.itemsize for step in self._data.strides)
+        return strides if dim is None else strides[self._existing_dim(dim, "stride")]
+
+    def _existing_dim(self, dim: int, op: str) -> int:
+        if not self.ndim:
+            raise IndexError(f"{op}: a 0-d tensor has no dimension {dim}; call it without one")
+        return as_dim(dim, self.ndim, op)
+
+    def numel(self) -> int:
+        """The number of elements."""
+        return self._data.size  # type: ignore[no-any-return]
+
+    def element_size(self) -> int:
+        """The bytes that one element takes."""
+        return self._data.itemsize  # type: ignore[no-any-return]
+
+    def data_ptr(self) -> int:
+        """The address of the first element."""
+        return self._data.__array_interface__["data"][0]  # type: ignore[no-any-return]
+
+    def is_contiguous(self) -> bool:
+        """Whether the memory is in row-major order, without gaps."""
+        return self._data.flags.c_contiguous  # type: ignore[no-any-return]
+
+    def is_floating_point(self) -> bool:
+        """Whether the dtype is a float dtype."""
+        return self.dtype.kind == "f"
+
+    def to(
+        self: Any,
+        *targets: DeviceLike | DTypeLike | Tensor | None,
+        device: DeviceLike | None = None,
+        dtype: DTypeLike | None = None,
+        non_blocking: bool = False,
+        copy: bool = False,
+    ) -> Tensor:
+        """The tensor on a device, with a dtype, or like another tensor; itself if nothing has to change."""
+        for target in targets:
+            if isinstance(target, TensorBase):
+                device, dtype = target._device, target._data.dtype
+            elif isinstance(target, str | Device):
+                device = target
+            elif target is not None:
+                dtype = target
+        where = self._device if device is None else as_device(device)
+        result = copies.move(self if dtype is None else cast(self, as_dtype(dtype, "to")), where)
+        return copies.clone(self) if copy and result is self else result
+
+    def cpu(self: Any) -> Tensor:
+        """`to("cpu")`."""
+        return copies.move(self, CPU)
+
+    def type_as(self, other: Tensor) -> Tensor:
+        """The tensor with the dtype of `other`."""
+        return cast(self, data_of(other, "type_as", "other").dtype)
+
+    def as_subclass(self: Any, cls: type[T]) -> T:
+        """A view of this tensor, still attached to the graph, whose class is `cls`."""
+        if not (isinstance(cls, type) and issubclass(cls, TensorBase._result_class)):
+            raise TypeError(f"as_subclass: expected a subclass of Tensor, got {cls!r}")
+        result = same_values(self)
+        result.__class__ = cls
+        return result  # type: ignore[return-value]
+
+    def numpy(self, *, force: bool = False) -> np.ndarray[Any, Any]:
+        """An array on the same memory. Writes made through it are not noticed by nodes that saved the tensor."""
+        if not force and current_mode().records and requires_grad(self):
+            raise RuntimeError("numpy: this tensor requires grad, which an array would lose; use .detach().numpy()")
+        return copies.detach(self)._data.view()  # type: ignore[arg-type, no-any-return]
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
+        return np.array(self.numpy(), dtype, copy=copy)
+
+    def tolist(self) -> Any:
+        """The values as nested lists of Python numbers."""
+        return self._data.tolist()
+
+    def item(self) -> Any:
+        """The only element, as a Python number."""
+        if self._data.size != 1:
+            raise RuntimeError(
+                f"a tensor of shape {self._data.shape} is not one scalar, so its value as a number or a truth is "
+                "ambiguous; index it, or reduce it with .sum(), .any() or .all()"
+            )
+        return self._data.item()
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __index__(self) -> int:
+        if self.is_floating_point() or self._data.size != 1:
+            raise TypeError(f"only one integer can be an index, not {self.dtype} of shape {self._data.shape}")
+        return int(self.item())
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise TypeError("len: a 0-d tensor has no length; use .item() for its value")
+        return len(self._data)
+
+    def __iter__(self: Any) -> Iterator[Tensor]:
+        if not self.ndim:
+            raise TypeError("a 0-d tensor cannot be iterated over; use .item() for its value")
+        return iter(views.unbind(self))
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if not self.ndim else object.__format__(self, spec)
+
+    def __repr__(self) -> str:
+        data, prefix = self._data, "tensor("
+        parts = [np.array2string(data, separator=", ", precision=4, prefix=prefix)]
+        if not data.size and data.ndim != 1:
+            parts.append(f"size={data.shape}")
+        if self._device is not CPU:
+            parts.append(f"device='{self._device}'")
+        if data.dtype not in (get_default_dtype(), _dtypes.int64, _dtypes.bool_):
+            parts.append(f"dtype={data.dtype}")
+        try:
+            edge = history_of(self)
+        except RuntimeError:  # a view whose history cannot be rebuilt
+            parts.append("grad_fn=<Invalid>")
+        else:
+            if edge is not None or requires_grad(self):
+                parts.append("requires_grad=True" if edge is None else f"grad_fn=<{name_of(edge)}>")
+        return f"{prefix}{', '.join(parts)})"
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        """Pickles the values, `requires_grad` and attributes; not the history, hooks or `.grad`."""
+        self._writes.aliased = True  # `copy.copy` comes this way, and shares the array
+        state = object.__getstate__(self)
+        attributes, slots = state if isinstance(state, tuple) else (state, {})
+        slots = {name: value for name, value in slots.items() if name not in TensorBase.__slots__}
+        arguments = (_PICKLE_FORMAT, type(self), self._data, str(self._device), requires_grad(self))
+        return _rebuild, arguments, (attributes, slots)
+
+    def __copy__(self) -> Any:
+        _, arguments, (attributes, slots) = self.__reduce_ex__(4)
+        duplicate = _rebuild(*arguments)
+        duplicate._writes = self._writes
+        return _with_attributes(duplicate, attributes, slots)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        if history_of(self) is not None:
+            raise RuntimeError("deepcopy: only a leaf tensor can be copied, as its graph cannot; use .detach() first")
+        _, (version, cls, data, *rest), attributes = self.__reduce_ex__(4)
+        duplicate = memo[id(self)] = _rebuild(version, cls, data.copy(order="K"), *rest)
+        if self._state is not None:
+            state = state_of(duplicate)
+            state.has_grad_dtype, state.grad_dtype = self._state.has_grad_dtype, self._state.grad_dtype
+            state.grad = copy.deepcopy(self._state.grad, memo)
+        return _with_attributes(duplicate, *copy.deepcopy(attributes, memo))
+
+
+def _with_attributes(tensor: Tensor, attributes: dict[str, Any] | None, slots: dict[str, Any]) -> Tensor:
+    vars(tensor).update(attributes or {})
+    for name, value in slots.items():
+        setattr(tensor, name, value)
+    return tensor
+
+
+def _rebuild(format_version: int, cls: type[Tensor], data: Array, device: str, needs_grad: bool) -> Tensor:
+    """Pickles name this function, so its module, name and parameters must stay."""
+    if format_version > _PICKLE_FORMAT:
+        raise RuntimeError(f"this tensor was pickled in format {format_version}, by a newer aiograd; upgrade aiograd")
+    plain, tensor = wrap(data.view(as_dtype(data.dtype, "unpickle")), as_device(device)), new(cls)
+    tensor._data, tensor._device, tensor._writes = plain._data, plain._device, plain._writes
+    tensor._edge = tensor._state = None
+    state_of(tensor).requires_grad = needs_grad
+    return tensor

@@ -1,0 +1,36 @@
+"""Backward passes, custom Functions, modes and gradient checks."""
+
+from aiograd.autograd import anomaly_mode, function, functions, grad_mode
+from aiograd.autograd._passes import (
+    backward,
+    backward_async,
+    grad,
+    grad_async,
+    queue_callback,
+    start_backward,
+    start_grad,
+)
+from aiograd.autograd.anomaly_mode import detect_anomaly, set_detect_anomaly
+from aiograd.autograd.function import Function
+from aiograd.autograd.grad_mode import enable_grad, inference_mode, no_grad, set_grad_enabled
+
+__all__ = [
+    "Function",
+    "anomaly_mode",
+    "backward",
+    "backward_async",
+    "detect_anomaly",
+    "enable_grad",
+    "function",
+    "functions",
+    "grad",
+    "grad_async",
+    "grad_mode",
+    "inference_mode",
+    "no_grad",
+    "queue_callback",
+    "set_detect_anomaly",
+    "set_grad_enabled",
+    "start_backward",
+    "start_grad",
+]

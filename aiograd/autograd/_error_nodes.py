@@ -1,0 +1,108 @@
+"""Nodes that fail, or drop their gradient, when a pass reaches them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from aiograd._base import alias, edge_of, new
+from aiograd._dtypes import Array
+from aiograd._graph.node import Edges, Gradients, Node, OutputSpec
+from aiograd._graph.steps import Place, Steps
+from aiograd._mode import current_mode
+from aiograd._tensor import Tensor
+
+
+class Error(Node):
+    """Raises a `RuntimeError` when a pass reaches it."""
+
+    __slots__ = ("_message",)
+    _message: str
+    _error_type: type[Exception] = RuntimeError
+
+    def _backward(self, grad: Array, needs: Edges) -> Gradients:
+        raise self._error_type(self._message)
+
+    def _steps(self, grad: Array | None, needs: Edges, as_tensors: bool) -> Steps[Gradients]:
+        yield Place.LOOP
+        return self._backward(grad, needs)
+
+
+class NotImplemented(Error):
+    """The node of an op that has no derivative. Raises when a pass reaches it."""
+
+    __slots__ = ()
+    _error_type = NotImplementedError
+
+
+class UndefinedGradBackward(Node):
+    """Passes on None, whatever gradient it gets."""
+
+    __slots__ = ()
+
+    def _backward(self, grad: Array, needs: Edges) -> Gradients:
+        return [None] * len(needs)
+
+
+def behind_node(node: Node, edges: Edges, values: Sequence[Any]) -> tuple[Any, ...]:
+    """Aliases of the float tensors among `values`, as the outputs of a new, unlinked node."""
+    specs = [
+        OutputSpec(value._data.shape, value.dtype, value.device)
+        if isinstance(value, Tensor) and value.is_floating_point()
+        else None
+        for value in values
+    ]
+    first = next((spec for spec in specs if spec is not None), None)
+    if first is None or not any(edges) or not current_mode().records:
+        return tuple(alias(value) if isinstance(value, Tensor) else value for value in values)
+    node._link(edges, *first)
+    if len(values) > 1:
+        node._declare_outputs(specs)
+    return tuple(
+        value if spec is None else alias(value, node._edge_of_output(index))
+        for index, (value, spec) in enumerate(zip(values, specs))
+    )
+
+
+def edges_of(values: Sequence[Any]) -> Edges:
+    return tuple(edge_of(value) if isinstance(value, Tensor) else None for value in values)
+
+
+def delay_error(message: str, values: Sequence[Any], edges: Edges) -> tuple[Any, ...]:
+    node = new(Error)
+    node._message = message
+    return behind_node(node, edges, values)
+
+
+class DelayedError:
+    """`DelayedError(msg, n)(x1, ..., xn)` returns its inputs behind an `Error` node with that message."""
+
+    def __init__(self, msg: str, num_inputs: int) -> None:
+        if not isinstance(msg, str) or not isinstance(num_inputs, int) or isinstance(num_inputs, bool):
+            raise TypeError(f"DelayedError takes a message and a number of inputs, got {msg!r} and {num_inputs!r}")
+        if num_inputs < 0:
+            raise ValueError(f"DelayedError: num_inputs cannot be negative, got {num_inputs}")
+        self._message, self._count = msg, num_inputs
+
+    def __call__(self, *inputs: Tensor | None) -> Any:
+        _check_inputs("DelayedError", inputs, self._count)
+        outputs = delay_error(self._message, inputs, edges_of(inputs))
+        return outputs[0] if len(outputs) == 1 else outputs
+
+
+class UndefinedGrad:
+    """`UndefinedGrad()(x)` returns a copy of `x` whose gradient reaches `x` as None. For testing backward code."""
+
+    def __init__(self) -> None:
+        pass
+
+    def __call__(self, *inputs: Tensor | None) -> Any:
+        _check_inputs("UndefinedGrad", inputs, 1)
+        copies = [None if each is None else each.detach().clone() for each in inputs]
+        return behind_node(new(UndefinedGradBackward), edges_of(inputs), copies)[0]
+
+
+def _check_inputs(name: str, inputs: Sequence[object], count: int) -> None:
+    if len(inputs) != count or not all(each is None or isinstance(each, Tensor) for each in inputs):
+        found = ", ".join(type(each).__name__ for each in inputs)
+        raise TypeError(f"{name} takes {count} argument(s), each a Tensor or None; got ({found})")

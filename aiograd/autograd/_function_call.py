@@ -1,0 +1,180 @@
+"""One call of a custom Function: what happens before its `forward`, and how its outputs join the graph."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+from aiograd._base import TensorBase, alias, edge_of, new, requires_grad, set_history
+from aiograd._device import CPU
+from aiograd._graph.node import Node, OutputSpec
+from aiograd._interrupt import check_cancelled
+from aiograd._mode import changed_mode, current_mode
+from aiograd._ops.core.inplace import check_writable, prepare_rebase, writing
+from aiograd._ops.core.op_node import pack
+from aiograd._ops.core.tangents import zeros_for
+from aiograd._ops.core.view_link import FUNCTION, link_view, restriction_of
+from aiograd._tensor import Tensor
+from aiograd.autograd._function_node import Declarations, FunctionCtx, Saved
+
+
+def _among(tensor: object, others: Sequence[object]) -> bool:
+    return any(tensor is other for other in others)
+
+
+class FunctionCall:
+    view_restriction = FUNCTION
+
+    def __init__(self, node_class: type[FunctionCtx], args: Sequence[Any]) -> None:
+        check_cancelled()
+        self.mode = mode = current_mode()
+        if mode.substitute is not None:
+            args = [mode.substitute(arg) if isinstance(arg, TensorBase) else arg for arg in args]
+        self.args = args
+        self.inputs: list[Tensor] = [arg for arg in args if isinstance(arg, Tensor)]
+        self.edges = tuple(edge_of(tensor) if mode.records else None for tensor in self.inputs)
+        self.records = any(self.edges)
+        # As they are now: `forward` may await or take long, and meanwhile an array may be replaced or written to.
+        self.before = {id(tensor): (alias(tensor), tensor._writes.begun) for tensor in self.inputs}
+        self.ctx = ctx = new(node_class)
+        ctx._link((), None, None, self.inputs[0]._device if self.inputs else CPU)
+        ctx._declared = Declarations(tuple(isinstance(arg, Tensor) and requires_grad(arg) for arg in args))
+        ctx._declared.tensor_positions = [position for position, arg in enumerate(args) if isinstance(arg, Tensor)]
+        self.name: str = node_class._forward_cls.__name__
+        self.own_writes: list[Any] = []
+
+    def inside_forward(self) -> AbstractContextManager[None]:
+        return changed_mode(grad=False, dual_level=None, own_writes=self.own_writes)
+
+    def finish(self, result: Any) -> Any:
+        """Connect what `forward` returned, and return it."""
+        ctx, declared = self.ctx, self.ctx._declared
+        if self.mode.own_writes is not None:
+            self.mode.own_writes.extend(self.own_writes)
+        raw = list(result) if isinstance(result, tuple) else [result]
+        self._check_dirty(raw)
+        outputs = [self._own(value, raw[:index]) for index, value in enumerate(raw)]
+        differentiable = [
+            isinstance(value, Tensor) and self._takes_gradient(value) and not _among(value, declared.non_differentiable)
+            for value in raw
+        ]
+        declared.output_specs = [
+            OutputSpec(each._data.shape, each.dtype, each.device) if isinstance(each, Tensor) else None for each in raw
+        ]
+        if self.mode.dual_level is not None:
+            self._push_forward(outputs, differentiable)
+        if self.records:
+            self._connect(outputs, differentiable)
+            ctx._kept = [self._save(tensor, raw, outputs, differentiable) for tensor in declared.to_save]
+            ctx._guards = () if ctx._kept else None
+        declared.to_save = declared.dirty = declared.non_differentiable = ()
+        declared.for_jvp, declared.in_forward = None, False
+        if not isinstance(result, tuple):
+            return outputs[0]
+        return type(result)._make(outputs) if hasattr(result, "_make") else tuple(outputs)  # type: ignore[attr-defined]
+
+    def _takes_gradient(self, output: Tensor) -> bool:
+        return output.is_floating_point()
+
+    def _check_dirty(self, raw: list[Any]) -> None:
+        for tensor in self.ctx._declared.dirty:
+            if not _among(tensor, self.inputs) or not _among(tensor, raw):
+                raise RuntimeError(
+                    f"{self.name}: a tensor given to mark_dirty must be an input that forward modified, and forward "
+                    "must return it"
+                )
+            check_writable(self.name, tensor, self.records)
+            if self.records and tensor._is_view() and sum(isinstance(value, Tensor) for value in raw) > 1:
+                raise RuntimeError(f"{self.name}: a Function that modifies a view inplace can return only that view")
+        for tensor in self.ctx._declared.dirty:
+            with writing(tensor):  # the write may have gone through NumPy, uncounted
+                pass
+
+    def _own(self, value: Any, earlier: list[Any]) -> Any:
+        """The tensor that the caller gets: never one whose history belongs to somebody else."""
+        if not isinstance(value, Tensor) or _among(value, self.ctx._declared.dirty):
+            return value
+        restriction = restriction_of(self.mode, self.view_restriction)
+        link = value._state and value._state.view
+        if _among(value, self.inputs) or _among(value, earlier) or (link is None and requires_grad(value)):
+            source, value = value, alias(value)
+            value.__class__ = source._result_class
+            link_view(value, source, restriction)
+            link = value._state and value._state.view
+        if link is not None and value._state is not None:
+            if any(value._writes is tensor._writes for tensor in self.inputs) or requires_grad(link.base):
+                link.restriction, link.tangent_base, link.seen_version = restriction, None, value._writes.begun
+                if _among(value, self.ctx._declared.non_differentiable):
+                    value._state.view = None
+            else:  # a view of a temporary, which nobody else can write to
+                value._state.view = None
+        return value
+
+    def _connect(self, outputs: list[Any], differentiable: list[bool]) -> None:
+        ctx, declared = self.ctx, self.ctx._declared
+        specs = [spec if flows else None for spec, flows in zip(declared.output_specs, differentiable)]
+        first = next((spec for spec in specs if spec is not None), None)
+        cost = sum(tensor._data.size for tensor in (*self.inputs, *outputs) if isinstance(tensor, Tensor))
+        extras = ctx._ensure_extras()
+        # Linked again, so that the node is newer than any that was made while `forward` ran.
+        ctx._link(self.edges, *(first or (None, None, ctx._out_device)), cost)
+        ctx._extras = extras
+        if len(outputs) > 1:
+            ctx._declare_outputs(specs)
+        if self.mode.anomaly:
+            ctx._note_call_site()
+        for index in reversed(range(len(outputs))):
+            output = outputs[index]
+            edge: Node | None = ctx._edge_of_output(index) if differentiable[index] else None
+            if _among(output, declared.dirty):
+                prepare_rebase(output)(edge)
+            elif isinstance(output, Tensor):
+                set_history(output, edge)
+                if edge is None and output._state is not None:
+                    output._state.view = None
+
+    def _save(self, tensor: Tensor | None, raw: list[Any], outputs: list[Any], flows: list[bool]) -> Saved | None:
+        if tensor is None:
+            return None
+        is_input = id(tensor) in self.before and not _among(tensor, self.ctx._declared.dirty)
+        position = None if is_input else next((at for at, value in enumerate(raw) if value is tensor), None)
+        if is_input:
+            value, begun = self.before[id(tensor)]
+            expected = min(begun + self.own_writes.count(value._writes), value._writes.ended)
+            edge = next(edge for each, edge in zip(self.inputs, self.edges) if each is tensor)
+        else:
+            value, expected = alias(tensor), tensor._writes.ended
+            edge = edge_of(tensor) if position is None else None
+        if self.mode.dual_level is not None:
+            tangent = self.mode.dual_level.tangent_of(tensor if position is None else outputs[position])
+            self.mode.dual_level.attach(value, tangent)
+        output = position if position is not None and flows[position] else None
+        if self.mode.saved_hooks is not None:
+            return Saved(pack(value, self.mode), None, edge, output, value._writes, expected)
+        return Saved(value, tensor if position is None else None, edge, output, value._writes, expected)
+
+    def _push_forward(self, outputs: list[Any], differentiable: list[bool]) -> None:
+        level, ctx = self.mode.dual_level, self.ctx
+        tangents = [level.tangent_of(arg) for arg in self.args]
+        if all(tangent is None for tangent in tangents):
+            return
+        if ctx._declared.materialize:
+            tangents = [
+                zeros_for(arg) if tangent is None and isinstance(arg, Tensor) and arg.is_floating_point() else tangent
+                for arg, tangent in zip(self.args, tangents)
+            ]
+        with changed_mode(dual_level=None):
+            result = ctx._forward_cls.jvp(ctx, *tangents)
+        results = result if isinstance(result, tuple) else (result,)
+        if len(results) != len(outputs):
+            raise RuntimeError(
+                f"{self.name}.jvp returned {len(results)} tangents; return {len(outputs)}, one an output"
+            )
+        for output, tangent, flows in zip(outputs, results, differentiable):
+            if not flows or tangent is None:
+                continue
+            if not isinstance(tangent, Tensor) or tangent.shape != output.shape:
+                found = tuple(tangent.shape) if isinstance(tangent, Tensor) else type(tangent).__name__
+                raise RuntimeError(f"{self.name}.jvp returned {found}; return a tangent of shape {output._data.shape}")
+            level.overwrite(output, tangent)

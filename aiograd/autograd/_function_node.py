@@ -1,0 +1,216 @@
+"""The node of a custom Function, which is also its `ctx`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from aiograd._base import TensorBase, wrap
+from aiograd._dtypes import Array
+from aiograd._engine.gradients import for_user, from_user
+from aiograd._graph.node import Edges, Gradients, Node, OutputSpec
+from aiograd._graph.saved import Freed, Packed, modified_error
+from aiograd._graph.steps import Steps, UserCall, place_for, run_here
+from aiograd._graph.version import Version
+from aiograd._mode import change_mode
+from aiograd._ops.core.op_node import checked_unpacked, reattach
+from aiograd._tensor import Tensor
+
+
+class Saved(NamedTuple):
+    """A tensor from `save_for_backward`, as it was then."""
+
+    value: Tensor | Packed  # an alias with no history, so that it keeps the array if the tensor's is replaced
+    original: Tensor | None  # None for an output, which would make a cycle
+    edge: Node | None
+    output: int | None
+    version: Version
+    expected: int
+
+
+class _Running:
+    """One call of `backward`. What varies by pass is here and never on the node, which passes may share."""
+
+    def __init__(self, node: FunctionCtx, needs: tuple[bool, ...]) -> None:
+        self.node = node
+        self.needs = needs
+        self.kept = node._kept
+        self.unpacked: tuple[Tensor | None, ...] | None = None
+        self.was_read = False
+        self.own_writes: list[Version] = []
+
+    def enter(self) -> None:
+        _running.set(self)
+        change_mode(own_writes=self.own_writes)
+
+
+_running: ContextVar[_Running | None] = ContextVar("aiograd.function", default=None)
+
+
+class Declarations:
+    """What `forward` has told its `ctx`."""
+
+    def __init__(self, requires_grad: tuple[bool, ...]) -> None:
+        self.requires_grad = requires_grad
+        self.tensor_positions: list[int] = []
+        self.to_save: Sequence[Tensor | None] = ()
+        self.for_jvp: Sequence[Tensor | None] | None = None
+        self.dirty: Sequence[Tensor] = ()
+        self.non_differentiable: Sequence[Tensor] = ()
+        self.materialize = True
+        self.in_forward = True
+        self.output_specs: list[OutputSpec | None] = []  # None for what is not a tensor
+
+
+class FunctionCtx(Node):
+    """What a Function's `forward` and `backward` share. Set any attribute on it; keep tensors with `save_for_backward`."""
+
+    _forward_cls: ClassVar[Any]
+    _declared: Declarations
+
+    def save_for_backward(self, *tensors: Tensor | None) -> None:
+        """Keep tensors for `backward`, which reads them from `saved_tensors`."""
+        self._declared.to_save = self._tensors("save_for_backward", tensors, allow_none=True)
+
+    def save_for_forward(self, *tensors: Tensor | None) -> None:
+        """Keep tensors for `jvp`, which reads them from `saved_tensors`."""
+        self._declared.for_jvp = self._tensors("save_for_forward", tensors, allow_none=True)
+
+    def mark_dirty(self, *tensors: Tensor) -> None:
+        """Say that `forward` has changed these inputs in place. It must return them."""
+        self._declared.dirty = self._tensors("mark_dirty", tensors)
+
+    def mark_non_differentiable(self, *tensors: Tensor) -> None:
+        """Say that no gradient flows through these outputs."""
+        self._declared.non_differentiable = self._tensors("mark_non_differentiable", tensors)
+
+    def set_materialize_grads(self, value: bool) -> None:
+        """Whether `backward` gets zeros (the default) or None for an output that has no gradient."""
+        self._declared.materialize = value
+
+    def _tensors(self, op: str, values: Sequence[Any], allow_none: bool = False) -> Sequence[Any]:
+        for position, value in enumerate(values):
+            if not isinstance(value, TensorBase) and not (allow_none and value is None):
+                raise TypeError(
+                    f"{self._forward_cls.__name__}: {op} takes only tensors, but argument {position} is "
+                    f"{type(value).__name__}; keep other values as attributes of ctx"
+                )
+        return values
+
+    def _running(self) -> _Running | None:
+        running = _running.get()
+        return running if running is not None and running.node is self else None
+
+    @property
+    def needs_input_grad(self) -> tuple[bool, ...]:
+        """For each argument of `forward`, whether a gradient is wanted; in `backward`, by this very pass."""
+        running = self._running()
+        return self._declared.requires_grad if running is None else running.needs
+
+    @property
+    def saved_tensors(self) -> tuple[Any, ...]:
+        """What `save_for_backward` was given."""
+        declared, running = self._declared, self._running()
+        if declared.in_forward:
+            return tuple(declared.to_save if declared.for_jvp is None else declared.for_jvp)
+        kept = self._kept if running is None else running.kept
+        if isinstance(kept, Freed):
+            raise kept.error(type(self).__name__)
+        if running is None or running.unpacked is None:
+            tensors = run_here(self._unpack(kept), f"reading what {type(self).__name__} saved")
+        else:
+            tensors = running.unpacked
+        if running is not None:
+            running.unpacked, running.was_read = tensors, True
+        self._check_unmodified(kept, tensors, [] if running is None else running.own_writes)
+        return tensors
+
+    def _unpack(self, kept: Sequence[Saved | None] | None) -> Steps[tuple[Tensor | None, ...]]:
+        tensors: list[Tensor | None] = []
+        for saved in kept or ():
+            if saved is None:
+                tensors.append(None)
+                continue
+            value, original = saved.value, saved.original
+            if isinstance(value, Packed):
+                value = checked_unpacked((yield UserCall(value.unpack, value.payload)), self)
+            if original is not None and original._data is value._data and original._writes is value._writes:
+                tensors.append(original)
+            else:
+                edge = saved.edge if saved.output is None else self._edge_of_output(saved.output)
+                tensors.append(reattach(value, edge))
+        return tuple(tensors)
+
+    def _check_unmodified(
+        self, kept: Sequence[Saved | None] | None, tensors: Sequence[Tensor | None], own_writes: list[Version]
+    ) -> None:
+        for position, (saved, tensor) in enumerate(zip(kept or (), tensors)):
+            # A copy that a pack hook made cannot have been changed by a write to the original.
+            if saved is None or tensor is None or tensor._writes is not saved.version:
+                continue
+            if saved.version.begun != saved.expected + own_writes.count(saved.version):
+                what = f"saved tensor {position} (a {tensor.dtype} tensor of shape {tensor._data.shape})"
+                raise modified_error(type(self).__name__, what, saved.version, saved.expected)
+
+    def _backward_function(self) -> Callable[..., Any]:
+        return self._forward_cls._backward_function()  # type: ignore[no-any-return]
+
+    def _user_code(self) -> Iterator[object]:
+        yield from super()._user_code()
+        yield self._backward_function()
+        yield from (value.unpack for value in self._packed_values())
+
+    def _packed_values(self) -> list[Packed]:
+        kept = self._kept if isinstance(self._kept, list) else []
+        return [saved.value for saved in kept if saved is not None and isinstance(saved.value, Packed)]
+
+    def _steps(self, grad: Array | None, needs: Edges, as_tensors: bool) -> Steps[Gradients]:
+        declared = self._declared
+        wanted = {position for position, edge in zip(declared.tensor_positions, needs) if edge is not None}
+        running = _Running(self, tuple(position in wanted for position in range(len(declared.requires_grad))))
+        if self._packed_values():  # now, since an unpack hook may be async and `saved_tensors` cannot await
+            running.unpacked = yield from self._unpack(running.kept)
+        yield place_for(self._cost)
+        grads = [self._grad_for_user(each, spec) for each, spec in zip(self._split(grad), declared.output_specs)]
+        result = yield UserCall(self._backward_function(), self, *grads, prepare=running.enter)
+        if running.was_read:  # again, for a write that came while it computed
+            self._check_unmodified(running.kept, running.unpacked or (), running.own_writes)
+        running.kept = running.unpacked = None  # a task that the backward started may keep its context
+        return [from_user(each, as_tensors) for each in self._checked_gradients(result, needs)]
+
+    def _grad_for_user(self, grad: Array | None, spec: OutputSpec | None) -> Tensor | None:
+        if spec is None:
+            return None
+        if grad is None and self._declared.materialize:
+            return wrap(np.zeros(spec.shape, spec.dtype), spec.device)
+        return for_user(grad, spec.device)
+
+    def _checked_gradients(self, result: Any, needs: Edges) -> list[Tensor | None]:
+        name, declared = type(self).__name__, self._declared
+        grads, count = list(result) if isinstance(result, tuple) else [result], len(declared.requires_grad)
+        if len(grads) < count or any(extra is not None for extra in grads[count:]):
+            raise RuntimeError(
+                f"{name} returned an incorrect number of gradients: expected {count}, got {len(grads)}. "
+                "Return one for each argument of forward, with None for those that have none."
+            )
+        edges = dict(zip(declared.tensor_positions, needs))
+        for position, grad in enumerate(grads):
+            if grad is None:
+                continue
+            if position not in edges:
+                raise RuntimeError(
+                    f"{name} returned a gradient at index {position}, but that argument of forward was not a "
+                    "Tensor; return None there"
+                )
+            if not isinstance(grad, TensorBase):
+                raise TypeError(f"{name} returned {type(grad).__name__} at index {position}; return a Tensor or None")
+            edge = edges[position]
+            if edge is not None and grad._device is not edge._out_device and grad._data.ndim:
+                raise RuntimeError(
+                    f"{name} returned an invalid gradient at index {position}: it is on device {grad._device}, but "
+                    f"that input is on {edge._out_device}; move it with .to(device)"
+                )
+        return [None if edge is None else grads[position] for position, edge in edges.items()]

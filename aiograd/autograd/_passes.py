@@ -1,0 +1,120 @@
+"""Starting a pass: blocking, awaited, or as a `GraphTask`; into `.grad`, or returning the gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from aiograd._engine.backward_pass import current_pass
+from aiograd._engine.blocking_driver import BlockingDriver, async_code_error
+from aiograd._engine.graph_task import GraphTask
+from aiograd._engine.run import drive, open_pass, run_blocking
+from aiograd._graph.steps import is_async
+from aiograd._tensor import Tensor
+from aiograd._tensor.requests import Endpoints, GivenGradients, backward_request, grad_request
+
+
+def backward(
+    tensors: Endpoints,
+    grad_tensors: GivenGradients = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    *,
+    inputs: Endpoints | None = None,
+) -> None:
+    """Add the gradients of `tensors` to the `.grad` of their leaves, or of `inputs`, blocking until done."""
+    run_blocking(backward_request("backward", tensors, grad_tensors, retain_graph, create_graph, inputs))
+
+
+async def backward_async(
+    tensors: Endpoints,
+    grad_tensors: GivenGradients = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    *,
+    inputs: Endpoints | None = None,
+    priority: float = 0,
+) -> None:
+    """`backward`, with the loop alive meanwhile. If it fails or is cancelled, no `.grad` has changed."""
+    request = backward_request("backward_async", tensors, grad_tensors, retain_graph, create_graph, inputs, priority)
+    del tensors  # so that a graph which only this call holds is freed piece by piece
+    await drive(open_pass(request))
+
+
+def start_backward(
+    tensors: Endpoints,
+    grad_tensors: GivenGradients = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    *,
+    inputs: Endpoints | None = None,
+    priority: float = 0,
+) -> GraphTask[None]:
+    """Start `backward_async` and return its `GraphTask`."""
+    request = backward_request("start_backward", tensors, grad_tensors, retain_graph, create_graph, inputs, priority)
+    return GraphTask(open_pass(request))
+
+
+def grad(
+    outputs: Endpoints,
+    inputs: Endpoints,
+    grad_outputs: GivenGradients = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    *,
+    allow_unused: bool | None = None,
+    materialize_grads: bool = False,
+) -> tuple[Tensor, ...]:
+    """The gradients of `outputs` with respect to `inputs`, leaving `.grad` alone. Blocks until done.
+
+    An input that the outputs do not depend on is an error; with `allow_unused` its gradient is None, and with
+    `materialize_grads` zeros. A dict of inputs gives a dict of gradients.
+    """
+    options = (retain_graph, create_graph, allow_unused, materialize_grads)
+    return run_blocking(grad_request("grad", outputs, inputs, grad_outputs, *options))  # type: ignore[no-any-return]
+
+
+async def grad_async(
+    outputs: Endpoints,
+    inputs: Endpoints,
+    grad_outputs: GivenGradients = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    *,
+    allow_unused: bool | None = None,
+    materialize_grads: bool = False,
+    priority: float = 0,
+) -> tuple[Tensor, ...]:
+    """`grad`, with the loop alive meanwhile."""
+    options = (retain_graph, create_graph, allow_unused, materialize_grads, priority)
+    request = grad_request("grad_async", outputs, inputs, grad_outputs, *options)
+    del outputs
+    return await drive(open_pass(request))  # type: ignore[no-any-return]
+
+
+def start_grad(
+    outputs: Endpoints,
+    inputs: Endpoints,
+    grad_outputs: GivenGradients = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    *,
+    allow_unused: bool | None = None,
+    materialize_grads: bool = False,
+    priority: float = 0,
+) -> GraphTask[tuple[Tensor, ...]]:
+    """Start `grad_async` and return its `GraphTask`."""
+    options = (retain_graph, create_graph, allow_unused, materialize_grads, priority)
+    return GraphTask(open_pass(grad_request("start_grad", outputs, inputs, grad_outputs, *options)))
+
+
+def queue_callback(callback: Callable[[], Any]) -> None:
+    """From inside a pass: call `callback()`, a def or async def, after the commit. A failed pass drops it."""
+    run = current_pass()
+    if run is None:
+        raise RuntimeError("queue_callback: no backward pass is running here; call it from a hook or a backward")
+    if not callable(callback):
+        raise TypeError(f"queue_callback: expected a function (def or async def), got {callback!r}")
+    if is_async(callback) and isinstance(run.driver, BlockingDriver) and run.driver.blocks_a_loop:
+        raise async_code_error(callback)
+    run.callbacks.append(callback)

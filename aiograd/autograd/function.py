@@ -1,0 +1,136 @@
+"""Custom differentiable functions, whose `forward` and `backward` may each be `def` or `async def`."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, ClassVar, TypeVar, cast
+
+from aiograd._base import requires_grad
+from aiograd._engine.offload import offload
+from aiograd._graph.steps import abandon, is_async
+from aiograd._mode import changed_mode, current_mode
+from aiograd._tensor import Tensor
+from aiograd.autograd._error_nodes import delay_error, edges_of
+from aiograd.autograd._function_call import FunctionCall
+from aiograd.autograd._function_node import FunctionCtx
+
+__all__ = ["Function", "FunctionCtx", "once_differentiable"]
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Function:
+    """Subclass this with static methods `forward(ctx, *args)` and `backward(ctx, *grad_outputs)`.
+
+    Call it with `apply`, or with `await apply_async` (which an `async def forward` needs). If the subclass defines
+    `setup_context(ctx, inputs, output)`, its `forward` takes no `ctx`. `jvp(ctx, *tangents)` adds forward mode.
+    """
+
+    _backward_cls: ClassVar[type[FunctionCtx]]
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        namespace = {"_forward_cls": cls, "__module__": cls.__module__}
+        cls._backward_cls = type(f"{cls.__name__}Backward", (FunctionCtx,), namespace)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        name = type(self).__name__
+        raise RuntimeError(f"{name} is used through its class and is not instantiated; call {name}.apply(...)")
+
+    @staticmethod
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        """Compute the outputs. Ops in here record nothing."""
+        raise NotImplementedError("this Function has no forward; define it as a static method")
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> Any:
+        """Fill in `ctx` after a `forward` that takes none."""
+
+    @staticmethod
+    def backward(ctx: Any, *grad_outputs: Any) -> Any:
+        """Return a gradient, or None, for each argument of `forward`."""
+        raise NotImplementedError(f"{ctx._forward_cls.__name__} has no backward; define it as a static method")
+
+    vjp = backward
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        """Return a tangent for each output, given one for each argument of `forward`."""
+        raise NotImplementedError(f"{ctx._forward_cls.__name__} has no jvp, which forward mode needs; define one")
+
+    @classmethod
+    def _backward_function(cls) -> Callable[..., Any]:
+        if cls.vjp is Function.vjp:
+            return cls.backward
+        if cls.backward is not Function.backward:
+            raise RuntimeError(f"{cls.__name__} defines both backward and vjp, which mean the same; keep one")
+        return cls.vjp
+
+    @classmethod
+    def apply(cls, *args: Any, **kwargs: Any) -> Any:
+        """Run `forward` here and now, and record the call."""
+        if is_async(cls.forward):
+            raise cls._needs_await()
+        call, forward = cls._prepare(args, kwargs)
+        with call.inside_forward():
+            result = forward()
+            if inspect.isawaitable(result):
+                abandon(result)
+                raise cls._needs_await()
+            cls.setup_context(call.ctx, tuple(call.args), result)
+        return call.finish(result)
+
+    @classmethod
+    async def apply_async(cls, *args: Any, **kwargs: Any) -> Any:
+        """Await `forward` and record the call. An `async def` runs on this loop, a plain `def` off it."""
+        call, forward = cls._prepare(args, kwargs)
+        with call.inside_forward():
+            result = forward() if is_async(cls.forward) else await offload(forward, device=call.ctx._out_device)
+            if inspect.isawaitable(result):
+                result = await result
+            cls.setup_context(call.ctx, tuple(call.args), result)
+        return call.finish(result)
+
+    @classmethod
+    def _needs_await(cls) -> RuntimeError:
+        return RuntimeError(f"{cls.__name__}.forward is async; call it as `await {cls.__name__}.apply_async(...)`")
+
+    @classmethod
+    def _prepare(cls, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[FunctionCall, Callable[[], Any]]:
+        takes_ctx = cls.setup_context is Function.setup_context
+        if kwargs or not takes_ctx:
+            bound = inspect.signature(cls.forward).bind(*[None] * takes_ctx, *args, **kwargs)
+            bound.apply_defaults()
+            args, kwargs = bound.args[takes_ctx:], bound.kwargs
+            for name, value in kwargs.items():
+                if isinstance(value, Tensor) and requires_grad(value):
+                    raise TypeError(f"{cls.__name__}: keyword-only {name!r} can get no gradient; make it positional")
+        call = FunctionCall(cls._backward_cls, args)
+        return call, functools.partial(cls.forward, *[call.ctx] * takes_ctx, *call.args, **kwargs)
+
+
+def once_differentiable(backward: F) -> F:
+    """Mark a `backward` (def or async def) as not differentiable itself, so that a second order is an error."""
+
+    def guarded(ctx: Any, result: Any, grad_outputs: tuple[Any, ...]) -> Any:
+        if not current_mode().records:
+            return result
+        message = f"{type(ctx).__name__} is marked @once_differentiable, so it cannot be differentiated twice"
+        # The error leads to all that the result may depend on, so that no pass can miss it and lose a gradient.
+        edges = (*edges_of(grad_outputs), *ctx._edges)
+        grads = delay_error(message, result if isinstance(result, tuple) else (result,), edges)
+        return grads if isinstance(result, tuple) else grads[0]
+
+    def wrapper(ctx: Any, *grad_outputs: Any) -> Any:
+        with changed_mode(grad=False):
+            result = backward(ctx, *grad_outputs)
+        return guarded(ctx, result, grad_outputs)
+
+    async def async_wrapper(ctx: Any, *grad_outputs: Any) -> Any:
+        with changed_mode(grad=False):
+            result = await backward(ctx, *grad_outputs)
+        return guarded(ctx, result, grad_outputs)
+
+    return cast(F, functools.wraps(backward)(async_wrapper if is_async(backward) else wrapper))

@@ -1,0 +1,5 @@
+"""Layers, losses and containers for models."""
+
+from aiograd.nn import functional
+
+__all__ = ["functional"]
