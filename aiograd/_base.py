@@ -37,6 +37,9 @@ class TensorState:
     tangent: Tensor | None = None  # in forward mode, valid for `tangent_level` only
     tangent_level: Any = None
 
+    def live_accumulator(self) -> AccumulateGrad | None:
+        return None if self.accumulator is None else self.accumulator()
+
 
 class TensorBase:
     __slots__ = ("__dict__", "__weakref__", "_data", "_device", "_edge", "_state", "_writes")
@@ -75,6 +78,11 @@ def state_of(tensor: TensorBase) -> TensorState:
     return tensor._state
 
 
+def link_of(tensor: TensorBase) -> ViewLink | None:
+    """How a view is tied to its base; None for other tensors."""
+    return None if tensor._state is None else tensor._state.view
+
+
 def history_of(tensor: Any) -> Node | None:
     """The edge to the op that made `tensor`; None for a leaf."""
     state = tensor._state
@@ -98,7 +106,7 @@ def edge_of(tensor: Any) -> Node | None:
     edge: Node | None = tensor._edge if state.view is None else history_of(tensor)
     if edge is not None or not (state.requires_grad or requires_grad(tensor)):
         return edge
-    return (state.accumulator and state.accumulator()) or _make_accumulator(tensor, state)
+    return state.live_accumulator() or _make_accumulator(tensor, state)
 
 
 def _make_accumulator(leaf: Tensor, state: TensorState) -> AccumulateGrad:
@@ -108,7 +116,7 @@ def _make_accumulator(leaf: Tensor, state: TensorState) -> AccumulateGrad:
     if state.hooks is not None:
         made._ensure_extras().tensor_hooks = state.hooks
     with LOCK:
-        rival = state.accumulator and state.accumulator()
+        rival = state.live_accumulator()
         if rival is None:
             state.accumulator = weakref.ref(made)  # weak, or leaf and node would form a cycle
     return rival or made

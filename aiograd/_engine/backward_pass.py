@@ -106,7 +106,7 @@ class Pass(Work):
         if self.instruments:
             self.step_by_step = True
             outer = current_pass()
-            self.info = PassInfo(self.id, self.request.op, self.priority, outer and outer.id)
+            self.info = PassInfo(self.id, self.request.op, self.priority, None if outer is None else outer.id)
             tell(self.instruments, "pass_started", self.info)
 
     def leave(self, error: BaseException | None) -> None:

@@ -43,7 +43,7 @@ class _PrivateLoop:
 class BlockingDriver:
     def __init__(self, work: Work) -> None:
         self.work = work
-        outer = work.parent and work.parent.driver
+        outer = None if work.parent is None else work.parent.driver
         self.loop = outer.loop if outer is not None else None
         self.blocks_a_loop = asyncio._get_running_loop() is not None
         self._private: _PrivateLoop | None = None

@@ -99,7 +99,7 @@ class Scheduler:
 
         Only with those of their own loop: another loop may be blocked or closed.
         """
-        turn = self._commit_turn and self._commit_turn()
+        turn = None if self._commit_turn is None else self._commit_turn()
         if turn is None:
             turn = asyncio.Lock()
             self._commit_turn = weakref.ref(turn)  # weak, because a lock that was waited on holds its loop

@@ -83,10 +83,7 @@ class LoopDriver:
             return all(perf_counter() < deadline for _ in pieces)
 
         cancel_while_freeing = await outlast_cancels(all_freed, partial(asyncio.sleep, 0))
-        if not isinstance(reason, asyncio.CancelledError):
-            outcome = cancel or cancel_while_freeing or reason
-        else:
-            outcome = reason
+        outcome = reason if isinstance(reason, asyncio.CancelledError) else cancel or cancel_while_freeing or reason
         if work.error is not None and outcome is not work.error:
             outcome.__context__ = work.error
         return outcome

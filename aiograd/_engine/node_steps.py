@@ -28,7 +28,7 @@ def node_steps(run: Pass, lane: PassLane, node: Node, grad: Array | None) -> Ste
     yield place_for(max(node._cost, size_of(grad)))
     for hook in extras.tensor_hooks:
         grad = yield from _tensor_hook(run, hook, node, grad)
-    retained = extras.retained and extras.retained()
+    retained = None if extras.retained is None else extras.retained()
     if retained is not None and grad is not None:
         run.commit.stage(retained, grad)
     if run.captured is not None and node in run.captured:

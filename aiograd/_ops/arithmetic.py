@@ -15,12 +15,17 @@ from aiograd._ops.core.promotion import Operand, promote
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
 
+
+def _scaled(value: Any, factor: Number) -> Any:
+    return value * factor
+
+
 _add = pointwise("add", np.add, x=lambda g: g, y=lambda g: g)
 
 
 def add(input: Operand, other: Operand, *, alpha: Number = 1) -> Tensor:
     """`input + alpha * other`."""
-    return _add(input, other if alpha == 1 else other * alpha)
+    return _add(input, other if alpha == 1 else _scaled(other, alpha))
 
 
 _sub = pointwise("sub", np.subtract, x=lambda g: g, y=lambda g: -g)
@@ -28,7 +33,7 @@ _sub = pointwise("sub", np.subtract, x=lambda g: g, y=lambda g: -g)
 
 def sub(input: Operand, other: Operand, *, alpha: Number = 1) -> Tensor:
     """`input - alpha * other`."""
-    return _sub(input, other if alpha == 1 else other * alpha)
+    return _sub(input, other if alpha == 1 else _scaled(other, alpha))
 
 
 _mul = pointwise("mul", np.multiply, x=lambda g, y: g * y, y=lambda g, x: g * x)

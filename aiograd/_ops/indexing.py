@@ -43,7 +43,8 @@ def _slicing(name: str) -> ViewOp:
 
 # Zeros of `shape` with `values` at `key`, which is a basic index that ends in `...`.
 embed: Op = Op("slice_backward", _embed, values=lambda g, key: _slice(g, key), linear=True)
-_slice, _select = _slicing("slice"), _slicing("select")
+_slice: ViewOp = _slicing("slice")
+_select = _slicing("select")
 
 
 def _key(pattern: tuple[bool, ...], indices: Sequence[Array]) -> tuple[Any, ...]:
@@ -166,7 +167,7 @@ def _split_key(x: Tensor, key: Any) -> tuple[tuple[Any, ...], tuple[bool, ...], 
             pattern += [] if type(entry) is int else [False]
     while pattern and not pattern[-1]:
         pattern.pop()
-    return (*basic, ...), tuple(pattern), indices  # type: ignore[return-value]
+    return (*basic, ...), tuple(pattern), indices
 
 
 def _basic_view(x: Tensor, key: tuple[Any, ...], *, unless_whole: bool) -> Tensor:

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self
 
-from aiograd._base import TensorBase, grad_dtype_of, history_of, requires_grad, set_history, state_of, wrap
+from aiograd._base import TensorBase, grad_dtype_of, history_of, link_of, requires_grad, set_history, state_of, wrap
 from aiograd._dtypes import DType, DTypeLike, as_dtype
 from aiograd._engine.graph_task import GraphTask
 from aiograd._engine.run import drive, open_pass, run_blocking
@@ -78,7 +78,7 @@ class Differentiable(TensorBase):
 
     @property
     def _base(self) -> Tensor | None:
-        link = self._state and self._state.view
+        link = link_of(self)
         return None if link is None else link.base
 
     def _is_view(self) -> bool:
@@ -148,7 +148,7 @@ class Differentiable(TensorBase):
                     "set .grad to None first"
                 )
             state.has_grad_dtype, state.grad_dtype = True, chosen
-            if (accumulator := state.accumulator and state.accumulator()) is not None:
+            if (accumulator := state.live_accumulator()) is not None:
                 accumulator._out_dtype = chosen
 
     def _require_leaf(self, op: str) -> None:
@@ -157,9 +157,7 @@ class Differentiable(TensorBase):
 
     def _require_grad(self, op: str) -> None:
         if not requires_grad(self):
-            raise RuntimeError(
-                f"{op}: this tensor does not require grad, so it gets none; call .requires_grad_() first"
-            )
+            raise RuntimeError(f"{op}: this tensor does not require grad, so it gets none; call .requires_grad_()")
 
     @property
     def data(self) -> Tensor:
@@ -236,7 +234,7 @@ class Differentiable(TensorBase):
         with LOCK:
             if state.hooks is None:
                 state.hooks = Hooks()
-                if (accumulator := state.accumulator and state.accumulator()) is not None:
+                if (accumulator := state.live_accumulator()) is not None:
                     accumulator._ensure_extras().tensor_hooks = state.hooks
             return state.hooks
 

@@ -92,9 +92,7 @@ def _roots(op: str, outputs: Any, gradients: Any) -> tuple[list[Node], list[Tens
         gradients = [None] * len(roots)
     gradients = list(gradients) if isinstance(gradients, list | tuple | Iterator) else [gradients]
     if len(gradients) != len(roots):
-        raise RuntimeError(
-            f"{op}: got {len(roots)} outputs and {len(gradients)} gradients; pass one (or None) for each"
-        )
+        raise RuntimeError(f"{op}: got {len(roots)} outputs and {len(gradients)} gradients; pass one for each")
     return roots, [_root_gradient(op, position, *pair) for position, pair in enumerate(zip(roots, gradients))]
 
 

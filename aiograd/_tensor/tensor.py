@@ -42,6 +42,7 @@ class Tensor(Values):
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         """`Tensor(data)` gives the default float dtype; `Tensor(2, 3)` unset values; `Tensor(tensor)` an alias."""
+        made: Tensor
         if args and isinstance(args[0], Tensor):
             made = args[0].as_subclass(cls)
         elif args and all(type(arg) is int for arg in args):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-from aiograd._base import TensorBase, alias, edge_of, new, requires_grad, set_history
+from aiograd._base import TensorBase, alias, edge_of, link_of, new, requires_grad, set_history
 from aiograd._device import CPU
 from aiograd._graph.node import Node, OutputSpec
 from aiograd._interrupt import check_cancelled
@@ -72,7 +72,7 @@ class FunctionCall:
         declared.for_jvp, declared.in_forward = None, False
         if not isinstance(result, tuple):
             return outputs[0]
-        return type(result)._make(outputs) if hasattr(result, "_make") else tuple(outputs)  # type: ignore[attr-defined]
+        return type(result)._make(outputs) if hasattr(result, "_make") else tuple(outputs)
 
     def _takes_gradient(self, output: Tensor) -> bool:
         return output.is_floating_point()
@@ -96,12 +96,12 @@ class FunctionCall:
         if not isinstance(value, Tensor) or _among(value, self.ctx._declared.dirty):
             return value
         restriction = restriction_of(self.mode, self.view_restriction)
-        link = value._state and value._state.view
+        link = link_of(value)
         if _among(value, self.inputs) or _among(value, earlier) or (link is None and requires_grad(value)):
             source, value = value, alias(value)
             value.__class__ = source._result_class
             link_view(value, source, restriction)
-            link = value._state and value._state.view
+            link = link_of(value)
         if link is not None and value._state is not None:
             if any(value._writes is tensor._writes for tensor in self.inputs) or requires_grad(link.base):
                 link.restriction, link.tangent_base, link.seen_version = restriction, None, value._writes.begun
@@ -118,7 +118,8 @@ class FunctionCall:
         cost = sum(tensor._data.size for tensor in (*self.inputs, *outputs) if isinstance(tensor, Tensor))
         extras = ctx._ensure_extras()
         # Linked again, so that the node is newer than any that was made while `forward` ran.
-        ctx._link(self.edges, *(first or (None, None, ctx._out_device)), cost)
+        shape, dtype, device = first or (None, None, ctx._out_device)
+        ctx._link(self.edges, shape, dtype, device, cost)
         ctx._extras = extras
         if len(outputs) > 1:
             ctx._declare_outputs(specs)
@@ -168,9 +169,7 @@ class FunctionCall:
             result = ctx._forward_cls.jvp(ctx, *tangents)
         results = result if isinstance(result, tuple) else (result,)
         if len(results) != len(outputs):
-            raise RuntimeError(
-                f"{self.name}.jvp returned {len(results)} tangents; return {len(outputs)}, one an output"
-            )
+            raise RuntimeError(f"{self.name}.jvp returned {len(results)} tangents for {len(outputs)} outputs")
         for output, tangent, flows in zip(outputs, results, differentiable):
             if not flows or tangent is None:
                 continue

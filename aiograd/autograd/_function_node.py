@@ -66,7 +66,7 @@ class Declarations:
 
 
 class FunctionCtx(Node):
-    """What a Function's `forward` and `backward` share. Set any attribute on it; keep tensors with `save_for_backward`."""
+    """What a Function's `forward` and `backward` share. It takes any attribute; tensors go to `save_for_backward`."""
 
     _forward_cls: ClassVar[Any]
     _declared: Declarations

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
 
-from aiograd._base import TensorBase, edge_of, history_of, requires_grad, set_history, wrap
+from aiograd._base import TensorBase, edge_of, history_of, link_of, requires_grad, set_history, wrap
 from aiograd._dtypes import can_cast
 from aiograd._graph.node import Node
 from aiograd._graph.version import INFERENCE
@@ -104,8 +104,8 @@ def writing(target: TensorBase) -> Iterator[None]:
         writes.end_write()
 
 
-def _link_of(tensor: Tensor) -> ViewLink | None:
-    link = tensor._state and tensor._state.view
+def _current_link(tensor: Tensor) -> ViewLink | None:
+    link = link_of(tensor)
     return link if link is not None and link.is_current(tensor) else None
 
 
@@ -123,10 +123,13 @@ def check_writable(op: str, target: Tensor, records: bool) -> None:
         raise RuntimeError(f"{op}: this tensor's memory is a read-only NumPy array; write to its .clone()")
     if not records:
         return
-    link = _link_of(target)
+    link = _current_link(target)
     if link is not None:
         link.refuse_if_restricted(target, f"{op} would modify it inplace with grad mode on")
-    for tensor, subject in ((link and link.base, "a view of a leaf tensor"), (target, "a leaf tensor")):
+    for tensor, subject in (
+        (None if link is None else link.base, "a view of a leaf tensor"),
+        (target, "a leaf tensor"),
+    ):
         if tensor is not None and tensor._edge is None and tensor._state is not None and tensor._state.requires_grad:
             raise RuntimeError(
                 f"{op}: {subject} that requires grad cannot be used in an in-place operation; "
@@ -136,7 +139,7 @@ def check_writable(op: str, target: Tensor, records: bool) -> None:
 
 def prepare_rebase(target: Tensor) -> Callable[[Node | None], None]:
     """Call before a write. What it returns gives the target, and its base, the history of the new values."""
-    link = _link_of(target)
+    link = _current_link(target)
     if link is None:
         return lambda edge: set_history(target, edge)
     base, window = link.base, window_of(link.base._data, target._data)

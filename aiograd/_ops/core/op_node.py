@@ -113,7 +113,7 @@ class OpNode(Node):
 
 def each_guard(guards: Guards | None) -> Iterator[tuple[Version, int, int]]:
     """In the order of saving."""
-    found = []
+    found: list[tuple[Version, int, int]] = []
     while guards:
         found.append(guards[:3])
         guards = guards[3]

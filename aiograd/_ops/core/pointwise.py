@@ -97,8 +97,8 @@ def pointwise(
 ) -> PointwiseFunction:
     """Declare an elementwise op. With `to_float`, integer operands give a float result."""
     parameters = _OPERANDS[: kernel.nin] if isinstance(kernel, np.ufunc) else parameters_of(kernel)
-    options: dict[str, Any] = {"node": node, "parameters": parameters}
-    op = PointwiseOp(name, kernel, **options, **rules)
+    options: dict[str, Any] = {"node": node, "parameters": parameters, **rules}
+    op = PointwiseOp(name, kernel, **options)
     op.to_float = to_float
 
     def as_operator(x: Tensor, y: Any) -> Any:

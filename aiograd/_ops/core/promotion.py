@@ -22,7 +22,7 @@ _convert = Op("to", lambda x, dtype: x.astype(dtype), node="ToCopyBackward0", x=
 
 def cast(tensor: Array, dtype: DType) -> Tensor:
     """A Tensor or, in a rule, an array with the given dtype; itself if it has it already."""
-    return tensor if tensor.dtype == dtype else _convert(tensor, dtype)  # type: ignore[no-any-return]
+    return tensor if tensor.dtype == dtype else _convert(tensor, dtype)
 
 
 def promote(op: str, *operands: Any, to_float: bool = False, exact_numbers: bool = False) -> list[Any]:

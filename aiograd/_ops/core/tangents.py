@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from aiograd._base import TensorBase, TensorState, alias, requires_grad, state_of, wrap
+from aiograd._base import TensorBase, TensorState, alias, link_of, requires_grad, state_of, wrap
 from aiograd._dtypes import Array
 from aiograd._mode import changed_mode, current_mode
 from aiograd._ops.core.declare import Op
@@ -41,7 +41,7 @@ class DualLevel:
 
     def _holder(self, tensor: Tensor) -> Tensor:
         """A view has no tangent of its own, so that a write through any alias is seen by all."""
-        link = tensor._state and tensor._state.view
+        link = link_of(tensor)
         if link is None or link.tangent_base is None or link.tangent_base._writes is not tensor._writes:
             return tensor
         return link.tangent_base
@@ -107,7 +107,7 @@ class DualLevel:
             elif args[position] is not None:
                 args[position] = zeros_for(args[position]) if isinstance(args[position], TensorBase) else 0
         result = op.apply(args, output._device)
-        return result if op.several else [result]  # type: ignore[no-any-return]
+        return result if op.several else [result]
 
     @staticmethod
     def _through_pointwise(

@@ -19,7 +19,7 @@ SEVERAL = ("is one of several views returned by one op", "use the out-of-place o
 NO_GRAD = ("was made in no_grad mode", "make the view and the write both inside no_grad or both outside it")
 INFERENCE_MODE = (
     "was made in inference mode",
-    "make the view and the write both inside inference_mode or both outside",
+    "make the view and the write both in inference_mode or both outside it",
 )
 FUNCTION = ("was returned by a custom Function, whose backward the write would bypass", "write to its .clone()")
 NO_DERIVATIVE = ("was returned by an op that has no derivative", "write to its .clone()")

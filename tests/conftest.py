@@ -1,0 +1,42 @@
+"""Every `async def` test runs on asyncio's loop and on uvloop, and fails if the loop logs an error."""
+
+import asyncio
+import importlib.util
+import inspect
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
+settings.load_profile("seeded")
+
+
+def eager_loop():
+    loop = asyncio.new_event_loop()
+    loop.set_task_factory(asyncio.eager_task_factory)
+    return loop
+
+
+LOOPS = {"asyncio": asyncio.new_event_loop}
+if importlib.util.find_spec("uvloop"):
+    import uvloop
+
+    LOOPS["uvloop"] = uvloop.new_event_loop
+if hasattr(asyncio, "eager_task_factory"):
+    LOOPS["eager"] = eager_loop
+
+
+def pytest_asyncio_loop_factories(config, item):
+    return {"asyncio": LOOPS["asyncio"]} if item.get_closest_marker("one_loop") else LOOPS
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "one_loop: a slow async test that runs on asyncio's own loop only")
+
+
+@pytest.fixture(autouse=True)
+def loop_logs_no_error(request, caplog):
+    yield
+    if inspect.iscoroutinefunction(request.function):
+        records = [record for record in caplog.get_records("call") if record.name == "asyncio"]
+        assert not [record.getMessage() for record in records if record.levelname == "ERROR"]
