@@ -1,0 +1,1 @@
+"""The ops behind `aiograd.nn.functional`, a file per family."""

@@ -1,0 +1,26 @@
+"""float16 ops that sum many terms work in float32, where NumPy is also many times faster."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from aiograd._dtypes import float16, float32
+from aiograd._ops.core.declare import Op
+from aiograd._ops.core.promotion import cast
+
+if TYPE_CHECKING:
+    from aiograd._tensor import Tensor
+
+
+def widened(value: Any) -> Any:
+    """A float16 Tensor or array as float32; anything else as it is."""
+    return cast(value, float32) if hasattr(value, "dtype") and value.dtype == float16 else value
+
+
+class WideOp(Op):
+    """An op whose kernel and rules never see float16. The result has the dtype of the first argument."""
+
+    def __call__(self, *args: Any) -> Tensor:
+        if args[0].dtype != float16:
+            return self.apply(args)  # type: ignore[no-any-return]
+        return cast(self.apply([widened(arg) for arg in args]), float16)

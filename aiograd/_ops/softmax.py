@@ -1,0 +1,116 @@
+"""Softmax and its logarithms. Each subtracts the largest value first, so that no logit overflows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from aiograd._dtypes import Array, DTypeLike, Shape, as_dtype, get_default_dtype
+from aiograd._ops.core.arguments import Dims, as_dim, as_dims, data_of, float_data_of
+from aiograd._ops.core.promotion import cast
+from aiograd._ops.nn.precision import WideOp
+from aiograd._ops.nn.slabs import around, empty, slabs
+from aiograd._ops.reductions import keep_dims
+
+if TYPE_CHECKING:
+    from aiograd._tensor import Tensor
+
+
+def _along(step: Callable[..., None], axis: int, *arrays: Array) -> Array:
+    """Call `step(result, *arrays)` on slabs that have `axis` as their axis 1."""
+    result = empty(arrays[0], *arrays[0].shape)
+    if result.size:
+        parts = [around(array, axis) for array in (result, *arrays)]
+        for rows in slabs(parts[0]):
+            step(*[part[rows] for part in parts])
+    return result
+
+
+def _total(x: Any, axis: int) -> Any:
+    return np.sum(x, axis, keepdims=True) if x.ndim else x
+
+
+def _softmax_into(out: Array, x: Array) -> None:
+    np.subtract(x, x.max(1, keepdims=True), out=out)
+    np.exp(out, out=out)
+    out /= out.sum(1, keepdims=True)
+
+
+def _softmax_grad_into(grad: Array, g: Array, out: Array) -> None:
+    np.multiply(g, out, out=grad)
+    np.subtract(g, grad.sum(1, keepdims=True), out=grad)
+    grad *= out
+
+
+# For rules too; the axis counts from 0.
+softmax_op = WideOp(
+    "softmax",
+    lambda x, axis: _along(_softmax_into, axis, x),
+    x=lambda g, out, axis: out * (g - _total(g * out, axis)),
+    fused=lambda g, needs, out, axis: (_along(_softmax_grad_into, axis, g, out),),
+    cost=lambda x, axis: 3 * x.size,
+)
+
+
+def _log_softmax_into(out: Array, x: Array) -> None:
+    np.subtract(x, x.max(1, keepdims=True), out=out)
+    out -= np.log(np.exp(out).sum(1, keepdims=True))
+
+
+def _log_softmax_grad_into(grad: Array, g: Array, out: Array) -> None:
+    np.exp(out, out=grad)
+    grad *= g.sum(1, keepdims=True)
+    np.subtract(g, grad, out=grad)
+
+
+_log_softmax = WideOp(
+    "log_softmax",
+    lambda x, axis: _along(_log_softmax_into, axis, x),
+    x=lambda g, out, axis: g - np.exp(out) * _total(g, axis),
+    fused=lambda g, needs, out, axis: (_along(_log_softmax_grad_into, axis, g, out),),
+    cost=lambda x, axis: 4 * x.size,
+)
+
+
+def _operands(op: str, input: Tensor, dim: int, dtype: DTypeLike | None) -> tuple[Tensor, int]:
+    if dtype is not None:
+        data_of(input, op)
+        input = cast(input, as_dtype(dtype, op))
+    return input, as_dim(dim, float_data_of(input, op).ndim, op)
+
+
+def softmax(input: Tensor, dim: int, dtype: DTypeLike | None = None) -> Tensor:
+    """`exp(input)`, scaled to sum to 1 along `dim`. A row that is all `-inf` gives NaN."""
+    return softmax_op(*_operands("softmax", input, dim, dtype))
+
+
+def log_softmax(input: Tensor, dim: int, dtype: DTypeLike | None = None) -> Tensor:
+    """The logarithm of `softmax`, accurate where that would round to 0."""
+    return _log_softmax(*_operands("log_softmax", input, dim, dtype))
+
+
+def _log_of_summed_exp(x: Array, dims: Shape, keepdim: bool) -> Array:
+    peak: Any = 0.0
+    if x.size:
+        peak = x.max(dims, keepdims=True)
+        peak = np.where(np.isinf(peak), 0, peak)  # subtracting an infinity from itself would give NaN
+    result = np.log(np.exp(x - peak).sum(dims, keepdims=True)) + peak
+    return result if keepdim else result.squeeze(dims)
+
+
+_logsumexp = WideOp(
+    "logsumexp",
+    _log_of_summed_exp,
+    x=lambda g, x, out, dims: keep_dims(g, x.shape, dims) * np.exp(x - keep_dims(out, x.shape, dims)),
+    cost=lambda x, dims, keepdim: 4 * x.size,
+)
+
+
+def logsumexp(input: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
+    """`log(sum(exp(input)))` over `dim`, without overflow."""
+    data = data_of(input, "logsumexp")
+    if data.dtype.kind != "f":
+        input = cast(input, get_default_dtype())
+    return _logsumexp(input, as_dims(dim, data.ndim, "logsumexp"), keepdim)
