@@ -30,5 +30,5 @@ bench: .venv-parity/installed
 .venv-parity/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-parity
 	.venv-parity/bin/pip install -q torch==2.13.0
-	.venv-parity/bin/pip install -q -e '.[test]' expecttest scipy transformers
+	.venv-parity/bin/pip install -q -e '.[test]' expecttest transformers
 	touch $@

@@ -1,6 +1,9 @@
 """Autograd for async Python: NumPy tensors whose backward pass can be awaited and cancelled."""
 
-from aiograd import autograd, nn
+import importlib
+from typing import TYPE_CHECKING
+
+from aiograd import autograd
 from aiograd._device import device
 from aiograd._dtypes import bool_ as bool
 from aiograd._dtypes import (
@@ -58,6 +61,21 @@ from aiograd.autograd.grad_mode import (
     no_grad,
     set_grad_enabled,
 )
+
+if TYPE_CHECKING:
+    from aiograd import nn
+else:
+    # Loaded on first use, which keeps `import aiograd` quick.
+    _SUBMODULES = {"asgi", "diagnostics", "distributed", "library", "linalg", "nn", "optim", "stochastic", "utils"}
+    _FROM_SERIALIZATION = {"load", "load_async", "save", "save_async"}
+
+    def __getattr__(name):
+        if name in _SUBMODULES:
+            return importlib.import_module(f"aiograd.{name}")
+        if name in _FROM_SERIALIZATION:
+            return getattr(importlib.import_module("aiograd.serialization"), name)
+        raise AttributeError(f"module 'aiograd' has no attribute {name!r}")
+
 
 __version__ = "0.1.0"
 

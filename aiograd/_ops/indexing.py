@@ -132,7 +132,7 @@ def _as_entry(entry: Any, x: Tensor) -> Any:
         raise IndexError(f"index: an index tensor must hold integers or bools, got {index.dtype}; use .long()")
     if not index.ndim and index.dtype.kind != "b":
         return int(index)
-    tensor = move(entry, x._device) if isinstance(entry, TensorBase) else wrap(index, x._device)  # type: ignore[arg-type]
+    tensor = move(entry, x._device) if isinstance(entry, TensorBase) else wrap(index, x._device)
     # PyTorch reads a uint8 tensor as a mask.
     is_mask = index.dtype.kind == "b" or (index.dtype == np.uint8 and isinstance(entry, TensorBase))
     return cast(tensor, np.dtype(bool) if is_mask else int64)
@@ -152,7 +152,7 @@ def _split_key(x: Tensor, key: Any) -> tuple[tuple[Any, ...], tuple[bool, ...], 
         raise IndexError(f"index: too many indices for a tensor of shape {x._data.shape}; {-spare} must go")
     basic: list[Any] = []
     pattern: list[bool] = []
-    indices = []
+    indices: list[Any] = []
     for entry in entries:
         if isinstance(entry, TensorBase):
             basic += [_ALL] * _dimensions_used(entry)

@@ -1,0 +1,78 @@
+"""Small graphs and gates that the engine tests share."""
+
+import asyncio
+
+import numpy as np
+
+import aiograd as ag
+
+PATIENCE = 20  # seconds; reached only when a promise is broken
+
+
+def leaf(*values, **options):
+    return ag.tensor(np.array(values, dtype=np.float64), requires_grad=True, **options)
+
+
+def grad_of(tensor):
+    return None if tensor.grad is None else tensor.grad.detach().numpy().copy()
+
+
+def calling(action, x):
+    """Identity on x; its plain `def backward` calls action()."""
+
+    class Calling(ag.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * 1.0
+
+        @staticmethod
+        def backward(ctx, grad):
+            action()
+            return grad
+
+    return Calling.apply(x)
+
+
+def awaiting(action, x):
+    """Identity on x; its `async def backward` awaits action()."""
+
+    class Awaiting(ag.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * 1.0
+
+        @staticmethod
+        async def backward(ctx, grad):
+            await action()
+            return grad
+
+    return Awaiting.apply(x)
+
+
+def chain(x, length):
+    for _ in range(length):
+        x = x * 1.0
+    return x
+
+
+async def until(condition):
+    async with asyncio.timeout(PATIENCE):
+        while not condition():
+            await asyncio.sleep(0.001)
+
+
+class Gate:
+    """An awaited step that stays open until released, and notes whether it was unwound."""
+
+    def __init__(self):
+        self.reached, self.release, self.left = asyncio.Event(), asyncio.Event(), False
+
+    async def __call__(self):
+        self.reached.set()
+        try:
+            await self.release.wait()
+        finally:
+            self.left = True
+
+    async def wait_reached(self):
+        await asyncio.wait_for(self.reached.wait(), PATIENCE)
