@@ -21,6 +21,12 @@ if TYPE_CHECKING:
 new = object.__new__
 
 
+class RetainedRef(weakref.ref["Tensor"]):
+    """A node's reference to the tensor that retains its gradient; a class of its own, to tell it from users'."""
+
+    __slots__ = ()
+
+
 class TensorState:
     """What most intermediate results never need. The defaults live on the class, so a new one costs little."""
 
@@ -134,5 +140,5 @@ def set_history(tensor: Tensor, edge: Node | None) -> None:
         if old is not None:
             old._ensure_extras().retained = None
         if edge is not None:
-            edge._ensure_extras().retained = weakref.ref(tensor)
+            edge._ensure_extras().retained = RetainedRef(tensor)
     tensor._edge = edge

@@ -24,6 +24,7 @@ from aiograd._engine.state import DeviceState, PassState
 from aiograd._engine.work import Lane, Work, current_work
 from aiograd._errors import Cancelled
 from aiograd._graph.accumulator import AccumulateGrad
+from aiograd._graph.hooks import Hooks
 from aiograd._graph.node import Edges, Gradients, Node
 from aiograd._graph.saved import Freed, modified_error
 from aiograd._graph.steps import HEAVY, Place, Steps, UserCall, place_for
@@ -55,10 +56,13 @@ class Request:
 
 
 def current_pass() -> Pass | None:
-    work = current_work()
+    return _nearest_pass(current_work())
+
+
+def _nearest_pass(work: Work | None) -> Pass | None:
     while work is not None and not isinstance(work, Pass):
         work = work.parent
-    return work
+    return None if work is None or work.finished else work
 
 
 class Pass(Work):
@@ -105,7 +109,7 @@ class Pass(Work):
         self.instruments = self.engine._instruments
         if self.instruments:
             self.step_by_step = True
-            outer = current_pass()
+            outer = self.enclosing_pass()
             self.info = PassInfo(self.id, self.request.op, self.priority, None if outer is None else outer.id)
             tell(self.instruments, "pass_started", self.info)
 
@@ -118,8 +122,18 @@ class Pass(Work):
         if self.instruments:
             tell(self.instruments, "pass_finished", self.info, self.outcome, error)
 
+    def enclosing_pass(self) -> Pass | None:
+        return _nearest_pass(self.parent)
+
+    def calls_hooks(self, hooks: Hooks | None) -> bool:
+        """Whether this pass reaches the node that has these tensor hooks."""
+        if Hooks not in self.scratch:
+            self.scratch[Hooks] = {node._ensure_extras().tensor_hooks for node in self.state.with_extras}
+        return hooks in self.scratch[Hooks]
+
     def user_mode(self) -> Mode:
-        return self.mode.replace(grad=self.request.create_graph, inference=False, watched=True, own_writes=None)
+        grad = self.request.create_graph
+        return self.mode.replace(grad=grad, inference=False, watched=True, own_writes=None, substitute=None)
 
     def kernel_context(self) -> contextvars.Context:
         if not self.as_tensors:
@@ -193,10 +207,13 @@ class Pass(Work):
             publish(actions)
         return True
 
-    def hand_over(self, outer: Pass) -> None:
-        """Leave the commit, and all that follows it, to an enclosing pass."""
-        with LOCK:
-            self.commit.hand_over(outer.commit)
+    def hand_over(self, outer: Pass, withholding: Sequence[Tensor]) -> None:
+        """Leave the commit, and all that follows it, to an enclosing pass.
+
+        The gradients of the leaves in `withholding` become this pass's result instead, by the leaves' ids.
+        """
+        self.result = {id(leaf): for_user(self.commit.withdraw(leaf), leaf._device) for leaf in withholding}
+        self.commit.hand_over(outer.commit)
         outer.hooked_leaves.extend(self.hooked_leaves)
         outer.callbacks.extend(self.callbacks)
         self.committed = True

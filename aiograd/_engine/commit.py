@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import threading
 from collections import deque
 from collections.abc import Iterable
 from itertools import starmap
@@ -57,9 +58,12 @@ class Commit:
         self._create_graph = create_graph
         self._updates: dict[int, _Update] = {}  # both by the tensor's id
         self._staged: dict[int, Array] = {}
+        self.adopted: Commit | None = None  # what checkpoints have handed over
+        self._adopting = threading.Lock()
         self.replaced: list[Array] = []  # old arrays, for the caller to free where that does no harm
 
     def stage(self, tensor: Tensor, grad: Array) -> None:
+        """Called only by the lane of the tensor's device, so it needs no lock."""
         key = id(tensor)
         if key in self._staged:
             grad = add_to(self._staged, key, grad)
@@ -67,10 +71,26 @@ class Commit:
             self._updates[key] = _Update(tensor)
         self._staged[key] = grad
 
+    def withdraw(self, tensor: Tensor) -> Array | None:
+        self._updates.pop(id(tensor), None)
+        return self._staged.pop(id(tensor), None)
+
     def hand_over(self, other: Commit) -> None:
-        while self._staged:
-            key, grad = self._staged.popitem()
-            other.stage(self._updates.pop(key).tensor, grad)
+        """From any thread. The gradients are set aside, and join the other's own once its lanes have ended."""
+        with other._adopting:
+            other.adopted = other.adopted or Commit(self._create_graph)
+            while self._staged:
+                key, grad = self._staged.popitem()
+                other.adopted.stage(self._updates.pop(key).tensor, grad)
+
+    def merge_adopted(self) -> Steps[None]:
+        adopted, self.adopted = self.adopted, None
+        while adopted is not None and adopted._staged:
+            yield Place.KERNEL_THREAD
+            key, grad = adopted._staged.popitem()
+            self.stage(adopted._updates.pop(key).tensor, grad)
+            del grad
+            yield Place.LOOP
 
     def discard_one(self) -> bool:
         """Drop one staged gradient. False when none is left."""

@@ -9,8 +9,8 @@ import math
 import sys
 import threading
 import time
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from aiograd._engine.backward_pass import Pass, Request
 from aiograd._engine.blocking_driver import BlockingDriver, async_code_error
@@ -21,6 +21,9 @@ from aiograd._engine.waiting import running_loop
 from aiograd._engine.work import current_work
 from aiograd._graph.steps import HEAVY, Place, Steps, is_async, run_here
 from aiograd._interrupt import check_cancelled, this_thread, watching
+
+if TYPE_CHECKING:
+    from aiograd._tensor import Tensor
 
 T = TypeVar("T")
 
@@ -55,6 +58,8 @@ async def drive(driver: LoopDriver) -> Any:
                 await driver.run(run.collect_result())
             else:
                 run_here(run.collect_result(), run.request.op)
+        if run.commit.adopted is not None:
+            await driver.run(run.commit.merge_adopted())
         # From a commit to the return there is no await, unless there are hooks or callbacks to run.
         if not run.try_commit(HEAVY):
             await _commit_off_loop(run, driver)
@@ -119,10 +124,11 @@ def close_pass(driver: LoopDriver | BlockingDriver, error: BaseException | None)
         driver.close()
 
 
-def run_blocking(request: Request, *, hand_over_to: Pass | None = None) -> Any:
+def run_blocking(request: Request, *, inside: Pass | None = None, withholding: Sequence[Tensor] = ()) -> Any:
+    """With `inside`, the pass does not commit but hands over to that one; see `Pass.hand_over`."""
     check_cancelled()
     if current_work() is not None and _stack_is_nearly_full():
-        return _on_fresh_thread(lambda: run_blocking(request, hand_over_to=hand_over_to))
+        return _on_fresh_thread(lambda: run_blocking(request, inside=inside, withholding=withholding))
     run = Pass(request, blocking=True)
     driver = BlockingDriver(run)
     try:
@@ -130,8 +136,10 @@ def run_blocking(request: Request, *, hand_over_to: Pass | None = None) -> Any:
         driver.run(_plan_blocking(run))
         if run.captured is not None:
             run_here(run.collect_result(), request.op)
-        if hand_over_to is not None:
-            run.hand_over(hand_over_to)
+        if run.commit.adopted is not None:
+            driver.run(run.commit.merge_adopted())
+        if inside is not None:
+            run.hand_over(inside, withholding)
         else:
             _commit_blocking(run, driver)
             if run.hooked_leaves or run.callbacks:

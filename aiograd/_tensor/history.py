@@ -3,11 +3,20 @@
 from __future__ import annotations
 
 import warnings
-import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self
 
-from aiograd._base import TensorBase, grad_dtype_of, history_of, link_of, requires_grad, set_history, state_of, wrap
+from aiograd._base import (
+    RetainedRef,
+    TensorBase,
+    grad_dtype_of,
+    history_of,
+    link_of,
+    requires_grad,
+    set_history,
+    state_of,
+    wrap,
+)
 from aiograd._dtypes import DType, DTypeLike, as_dtype
 from aiograd._engine.graph_task import GraphTask
 from aiograd._engine.run import drive, open_pass, run_blocking
@@ -208,7 +217,7 @@ class Differentiable(TensorBase):
         edge = history_of(self)
         if edge is not None:
             state_of(self).retains_grad = True
-            edge._ensure_extras().retained = weakref.ref(self)  # type: ignore[arg-type]
+            edge._ensure_extras().retained = RetainedRef(self)  # type: ignore[arg-type]
 
     def register_hook(self, hook: Callable[[Tensor], Any]) -> RemovableHandle:
         """Call `hook(grad)`, a def or async def, on this tensor's gradient. It may return one to use instead."""

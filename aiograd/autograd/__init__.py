@@ -1,6 +1,8 @@
 """Backward passes, custom Functions, modes and gradient checks."""
 
-from aiograd.autograd import anomaly_mode, function, functions, grad_mode
+from aiograd.autograd import anomaly_mode, forward_ad, function, functional, functions, grad_mode, graph
+from aiograd.autograd._checkpoint import is_checkpoint_valid
+from aiograd.autograd._gradcheck import GradcheckError, gradcheck, gradcheck_async, gradgradcheck
 from aiograd.autograd._passes import (
     backward,
     backward_async,
@@ -16,17 +18,25 @@ from aiograd.autograd.grad_mode import enable_grad, inference_mode, no_grad, set
 
 __all__ = [
     "Function",
+    "GradcheckError",
     "anomaly_mode",
     "backward",
     "backward_async",
     "detect_anomaly",
     "enable_grad",
+    "forward_ad",
     "function",
+    "functional",
     "functions",
     "grad",
     "grad_async",
     "grad_mode",
+    "gradcheck",
+    "gradcheck_async",
+    "gradgradcheck",
+    "graph",
     "inference_mode",
+    "is_checkpoint_valid",
     "no_grad",
     "queue_callback",
     "set_detect_anomaly",

@@ -44,8 +44,8 @@ class UndefinedGradBackward(Node):
         return [None] * len(needs)
 
 
-def behind_node(node: Node, edges: Edges, values: Sequence[Any]) -> tuple[Any, ...]:
-    """Aliases of the float tensors among `values`, as the outputs of a new, unlinked node."""
+def attach_outputs(node: Node, edges: Edges, values: Sequence[Any]) -> list[Node | None]:
+    """Link a new node whose outputs are the float tensors among `values`. Returns the edge for each value."""
     specs = [
         OutputSpec(value._data.shape, value.dtype, value.device)
         if isinstance(value, Tensor) and value.is_floating_point()
@@ -54,14 +54,17 @@ def behind_node(node: Node, edges: Edges, values: Sequence[Any]) -> tuple[Any, .
     ]
     first = next((spec for spec in specs if spec is not None), None)
     if first is None or not any(edges) or not current_mode().records:
-        return tuple(alias(value) if isinstance(value, Tensor) else value for value in values)
+        return [None] * len(values)
     node._link(edges, *first)
     if len(values) > 1:
         node._declare_outputs(specs)
-    return tuple(
-        value if spec is None else alias(value, node._edge_of_output(index))
-        for index, (value, spec) in enumerate(zip(values, specs))
-    )
+    return [node._edge_of_output(index) for index in range(len(values))]
+
+
+def behind_node(node: Node, edges: Edges, values: Sequence[Any]) -> tuple[Any, ...]:
+    """Aliases of the tensors among `values`, as the outputs of a new node."""
+    attached = zip(values, attach_outputs(node, edges, values))
+    return tuple(alias(value, edge) if isinstance(value, Tensor) else value for value, edge in attached)
 
 
 def edges_of(values: Sequence[Any]) -> Edges:

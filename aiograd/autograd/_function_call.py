@@ -88,8 +88,9 @@ class FunctionCall:
             if self.records and tensor._is_view() and sum(isinstance(value, Tensor) for value in raw) > 1:
                 raise RuntimeError(f"{self.name}: a Function that modifies a view inplace can return only that view")
         for tensor in self.ctx._declared.dirty:
-            with writing(tensor):  # the write may have gone through NumPy, uncounted
-                pass
+            if tensor._writes not in self.own_writes:  # it went through NumPy, uncounted
+                with writing(tensor):
+                    pass
 
     def _own(self, value: Any, earlier: list[Any]) -> Any:
         """The tensor that the caller gets: never one whose history belongs to somebody else."""

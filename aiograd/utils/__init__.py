@@ -1,1 +1,6 @@
-"""Checkpoints and other helpers."""
+"""Checkpoints, and swapping tensors."""
+
+from aiograd._tensor.swap import swap_tensors
+from aiograd.utils import checkpoint
+
+__all__ = ["checkpoint", "swap_tensors"]

@@ -1,0 +1,227 @@
+"""Checkpoints: save a function's inputs instead of its intermediate results, and run it again in backward."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+from aiograd._base import alias, edge_of, wrap
+from aiograd._dtypes import Array
+from aiograd._engine.backward_pass import current_pass
+from aiograd._engine.run import run_blocking
+from aiograd._graph.saved import modified_error
+from aiograd._graph.version import INFERENCE, Version
+from aiograd._mode import changed_mode, current_mode
+from aiograd._ops.core.generator import DrawRecorder, DrawReplayer
+from aiograd._ops.factories import zeros
+from aiograd._tensor import Tensor
+from aiograd._tensor.requests import backward_request
+from aiograd.autograd.function import Function
+
+
+class CheckpointError(RuntimeError):
+    """A checkpointed function did something else when it was run again."""
+
+
+def is_checkpoint_valid() -> bool:
+    """Whether a reentrant checkpoint can run here: not under `grad` or `inputs=`, whose wishes it cannot see."""
+    run = current_pass()
+    while run is not None:
+        if run.state.wanted is not None:
+            return False
+        run = run.enclosing_pass()
+    return True
+
+
+class _Read(NamedTuple):
+    tensor: weakref.ref[Tensor]
+    array: Array
+    version: Version
+    expected: int
+
+
+class _Conditions:
+    """What a function met the first time and must meet again: its random draws, and the arrays of what it read."""
+
+    def __init__(self, replay_draws: bool) -> None:
+        self._draws = DrawRecorder(current_mode().draws) if replay_draws else None
+        self._reads: dict[int, _Read] = {}
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        outer, this = current_mode(), weakref.ref(self)
+
+        def forget(key: int, _: object) -> None:
+            if (conditions := this()) is not None:
+                conditions._reads.pop(key, None)
+
+        def note(tensor: Tensor) -> Tensor:
+            used = tensor if outer.substitute is None else outer.substitute(tensor)
+            key, writes, conditions = id(tensor), used._writes, this()
+            if conditions is not None and key not in conditions._reads and writes is not INFERENCE:
+                # Forgotten when the tensor dies, which is how intermediate results drop out.
+                reference = weakref.ref(tensor, partial(forget, key))
+                conditions._reads[key] = _Read(reference, used._data, writes, writes.ended)
+            return used
+
+        own_writes: list[Version] = []
+        with changed_mode(substitute=note, draws=self._draws or outer.draws, own_writes=own_writes):
+            yield
+        if outer.own_writes is not None:
+            outer.own_writes.extend(own_writes)
+        # What the function itself writes to, such as running statistics, cannot be held to its first value.
+        self._reads = {key: read for key, read in self._reads.copy().items() if read.version not in own_writes}
+
+    @contextmanager
+    def replaying(self) -> Iterator[None]:
+        reads, used = self._reads, []
+
+        def as_first_read(tensor: Tensor) -> Tensor:
+            read = reads.get(id(tensor))
+            if read is None or read.tensor() is not tensor:
+                return tensor
+            used.append(read)
+            # Always a stand-in, since the tensor's array may be replaced at any moment.
+            return wrap(read.array, tensor._device, edge_of(tensor), read.version)
+
+        draws = None if self._draws is None else DrawReplayer(self._draws)
+        try:
+            with changed_mode(grad=True, substitute=as_first_read, draws=draws):
+                yield
+        finally:
+            for read in used:
+                if read.version.begun != read.expected:
+                    what = f"a tensor of shape {read.array.shape} that its function reads"
+                    raise modified_error("checkpoint", what, read.version, read.expected)
+
+
+class _Reentrant(Function):
+    """Runs the function without recording; its backward runs it again, and a nested pass through the result."""
+
+    @staticmethod
+    def forward(ctx: Any, function: Callable[..., Any], replay_draws: bool, anchor: Tensor, *args: Any) -> Any:
+        ctx.function, ctx.conditions = function, _Conditions(replay_draws)
+        ctx.others = [None if isinstance(arg, Tensor) else arg for arg in args]
+        ctx.save_for_backward(*[arg if isinstance(arg, Tensor) else None for arg in args])
+        ctx.set_materialize_grads(False)
+        with ctx.conditions.recording():
+            return function(*args)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> Any:
+        outer = current_pass()
+        if outer is None or not is_checkpoint_valid() or outer.request.create_graph:
+            raise RuntimeError(
+                "checkpoint with use_reentrant=True works only under a plain backward(), not with grad(), inputs= or "
+                "create_graph; pass use_reentrant=False"
+            )
+        args = [
+            other if saved is None else saved.detach().requires_grad_(needed)
+            for saved, other, needed in zip(ctx.saved_tensors, ctx.others, ctx.needs_input_grad[3:])
+        ]
+        with ctx.conditions.replaying():
+            outputs = ctx.function(*args)
+        pairs = [
+            (output, grad)
+            for output, grad in zip(outputs if isinstance(outputs, tuple) else (outputs,), grads)
+            if grad is not None and isinstance(output, Tensor) and output.requires_grad
+        ]
+        found: dict[int, Tensor | None] = {}
+        if pairs:
+            roots, weights = zip(*pairs)
+            request = backward_request("checkpoint", roots, weights, outer.request.retain_graph, False, None)
+            found = run_blocking(request, inside=outer, withholding=[arg for arg in args if isinstance(arg, Tensor)])
+        return None, None, None, *(found.get(id(arg)) for arg in args)
+
+
+def reentrant_checkpoint(function: Callable[..., Any], args: Sequence[Any], replay_draws: bool) -> Any:
+    # The anchor gives the result a history even if only the function's own parameters require grad.
+    return _Reentrant.apply(function, replay_draws, zeros((), requires_grad=not current_mode().inference), *args)
+
+
+class _EnoughRecomputed(BaseException):
+    """Ends a recomputation once it has made the last tensor that was saved."""
+
+
+class _Slot:
+    """What a node keeps in place of a saved tensor."""
+
+    __slots__ = ("__weakref__", "description", "frame")
+
+    def __init__(self, frame: _Frame, tensor: Tensor) -> None:
+        self.frame = frame
+        self.description = _describe(tensor)
+
+
+def _describe(tensor: Tensor) -> str:
+    return f"{tensor.dtype} of shape {tuple(tensor.shape)} on {tensor.device}"
+
+
+class _Frame:
+    """One call of a function whose graph is recorded as usual, but with a slot for each saved tensor."""
+
+    def __init__(self, function: Callable[..., Any], args: Sequence[Any], replay_draws: bool) -> None:
+        self.conditions = _Conditions(replay_draws)
+        self._function = function
+        self._args = args
+        self._slots: list[weakref.ref[_Slot]] = []
+
+    def pack(self, tensor: Tensor) -> _Slot:
+        slot = _Slot(self, tensor)
+        self._slots.append(weakref.ref(slot))
+        return slot
+
+    def unpack(self, slot: _Slot) -> Tensor:
+        # Per pass, so that passes which share the graph do not take each other's tensors.
+        run = current_pass()
+        recomputed = {} if run is None else run.scratch.setdefault(self, {})
+        if slot not in recomputed:
+            recomputed.update(self._recompute())
+        tensor, expected = recomputed.pop(slot)
+        if tensor._writes.begun != expected:
+            what = f"a saved tensor ({slot.description})"
+            raise modified_error("checkpoint", what, tensor._writes, expected)
+        return tensor  # type: ignore[no-any-return]
+
+    def _recompute(self) -> dict[_Slot, tuple[Tensor, int]]:
+        made: dict[_Slot, tuple[Tensor, int]] = {}
+        remaining = self._slots[::-1]
+
+        def keep(tensor: Tensor) -> Tensor:
+            slot = remaining.pop()() if remaining else None
+            if slot is not None:
+                if _describe(tensor) != slot.description:
+                    raise _differs(f"saved a {_describe(tensor)} in place of a {slot.description}")
+                made[slot] = alias(tensor), tensor._writes.ended
+            if not remaining:
+                raise _EnoughRecomputed
+            return tensor  # for a backward pass inside the function
+
+        with suppress(_EnoughRecomputed), self.conditions.replaying(), changed_mode(saved_hooks=(keep, _same)):
+            self._function(*self._args)
+        if remaining:
+            raise _differs(f"saved {len(self._slots) - len(remaining)} tensors, not {len(self._slots)}")
+        return made
+
+
+def _same(tensor: Tensor) -> Tensor:
+    return tensor
+
+
+def _differs(how: str) -> CheckpointError:
+    return CheckpointError(f"checkpoint: when run again, the function {how}; make it do the same both times")
+
+
+def recording_checkpoint(function: Callable[..., Any], args: Sequence[Any], replay_draws: bool) -> Any:
+    if not current_mode().records:
+        return function(*args)
+    frame = _Frame(function, args, replay_draws)
+    with frame.conditions.recording(), changed_mode(saved_hooks=(frame.pack, _unpack_slot)):
+        return function(*args)
+
+
+def _unpack_slot(slot: _Slot) -> Tensor:
+    return slot.frame.unpack(slot)

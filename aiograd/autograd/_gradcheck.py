@@ -1,0 +1,267 @@
+"""Checks of derivatives against finite differences.
+
+The check is written once, as a coroutine over two operations (call the function, take a gradient). The blocking
+form gives it operations that never suspend, and so can run it without a loop.
+"""
+
+from __future__ import annotations
+
+import inspect
+import warnings
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from aiograd._dtypes import Array, float64
+from aiograd._engine.offload import offload
+from aiograd._graph.steps import abandon, is_async
+from aiograd._ops.factories import tensor, zeros_like
+from aiograd._tensor import Tensor
+from aiograd.autograd._error_nodes import UndefinedGrad
+from aiograd.autograd._passes import grad, grad_async
+from aiograd.autograd.forward_ad import dual_level, make_dual, unpack_dual
+from aiograd.autograd.grad_mode import enable_grad
+
+Jacobians: TypeAlias = dict[tuple[int, int], Array]  # by (output, input): output elements x input elements
+
+
+class GradcheckError(RuntimeError):
+    """A derivative does not agree with finite differences."""
+
+
+def _as_tuple(values: Any) -> tuple[Any, ...]:
+    return tuple(values) if isinstance(values, tuple | list) else (values,)
+
+
+def _is_float(value: object) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point()
+
+
+def _flat(value: Tensor) -> Array:
+    return value.detach().cpu().numpy().astype(float64).reshape(-1)
+
+
+@dataclass
+class _Check:
+    call: Callable[..., Awaitable[Any]]
+    take_grad: Callable[..., Awaitable[Sequence[Tensor | None]]]
+    inputs: tuple[Any, ...]
+    eps: float
+    atol: float
+    rtol: float
+    nondet_tol: float
+
+    async def run(self, raise_exception: bool, backward: bool, forward: bool, undefined: bool) -> bool:
+        self.checked = [at for at, each in enumerate(self.inputs) if isinstance(each, Tensor) and each.requires_grad]
+        if not self.checked:
+            raise ValueError("gradcheck: no input requires grad, so there is nothing to check; set requires_grad=True")
+        if not (backward or forward):
+            raise ValueError("gradcheck: check_backward_ad and check_forward_ad are both False; turn one on")
+        for position in self.checked:
+            if self.inputs[position].dtype != float64:
+                message = f"gradcheck: input {position} is not float64, so rounding will probably fail the check"
+                warnings.warn(message, stacklevel=4)
+        try:
+            with enable_grad():
+                outputs = _as_tuple(await self.call(*self.inputs))
+                # An output marked non-differentiable is skipped, unless none is differentiable at all.
+                floats = [at for at, each in enumerate(outputs) if _is_float(each)]
+                self.compared = [at for at in floats if outputs[at].requires_grad] or floats
+                numerical = await self._by_columns(outputs, self._difference)
+                if backward:
+                    analytical = await self._by_rows(outputs)
+                    self._compare("backward", numerical, analytical, self.atol, self.rtol)
+                    self._compare_repeat(analytical, await self._by_rows(outputs))
+                if forward:
+                    tangents = await self._by_columns(outputs, self._tangents)
+                    self._compare("forward mode", numerical, tangents, self.atol, self.rtol)
+                if backward and undefined:
+                    await self._check_undefined(outputs)
+        except GradcheckError:
+            if raise_exception:
+                raise
+            return False
+        return True
+
+    def _zeros(self, outputs: Sequence[Tensor]) -> Jacobians:
+        pairs = [(output, position) for output in self.compared for position in self.checked]
+        return {(out, at): np.zeros((outputs[out].numel(), self.inputs[at].numel())) for out, at in pairs}
+
+    async def _by_columns(
+        self, outputs: Sequence[Tensor], column: Callable[[int, tuple[int, ...]], Awaitable[list[Array]]]
+    ) -> Jacobians:
+        jacobians = self._zeros(outputs)
+        for position in self.checked:
+            for element, index in enumerate(np.ndindex(*self.inputs[position].shape)):
+                for output, values in zip(self.compared, await column(position, index)):
+                    jacobians[output, position][:, element] = values
+        return jacobians
+
+    async def _difference(self, position: int, index: tuple[int, ...]) -> list[Array]:
+        # The input itself is nudged, uncounted, since the function may reach it other than by its arguments.
+        data, sides = self.inputs[position]._data, []
+        if 0 in data.strides and any(step == 0 and size > 1 for step, size in zip(data.strides, data.shape)):
+            raise RuntimeError(f"gradcheck: input {position} is expanded, so one element cannot move; .clone() it")
+        original = data[index].copy()
+        try:
+            for step in (self.eps, -self.eps):
+                data[index] = original + step
+                outputs = _as_tuple(await self.call(*self.inputs))
+                sides.append([_flat(outputs[output]) for output in self.compared])
+        finally:
+            data[index] = original
+        with np.errstate(all="ignore"):
+            return [(above - below) / (2 * self.eps) for above, below in zip(*sides)]
+
+    async def _tangents(self, position: int, index: tuple[int, ...]) -> list[Array]:
+        direction = zeros_like(self.inputs[position])
+        direction._data[index] = 1
+        with dual_level():
+            dual = make_dual(self.inputs[position].detach().clone(), direction)
+            outputs = _as_tuple(await self.call(*(dual if x is self.inputs[position] else x for x in self.inputs)))
+            tangents = [unpack_dual(outputs[output]).tangent for output in self.compared]
+        return [0 if tangent is None else _flat(tangent) for tangent in tangents]
+
+    async def _by_rows(self, outputs: Sequence[Tensor]) -> Jacobians:
+        jacobians, wanted = self._zeros(outputs), [self.inputs[position] for position in self.checked]
+        for output in self.compared:
+            for element, index in enumerate(
+                np.ndindex(*outputs[output].shape) if outputs[output].requires_grad else ()
+            ):
+                # Neither 1 nor positive, so that a backward which ignores its gradient is caught.
+                probe = zeros_like(outputs[output])
+                probe._data[index] = -2
+                grads = await self.take_grad(outputs[output], wanted, probe, retain_graph=True, allow_unused=True)
+                for position, found in zip(self.checked, grads):
+                    jacobians[output, position][element] = 0 if found is None else _flat(found) / -2
+        return jacobians
+
+    @staticmethod
+    def _compare(mode: str, numerical: Jacobians, analytical: Jacobians, atol: float, rtol: float) -> None:
+        for (output, position), expected in numerical.items():
+            if not np.allclose(analytical[output, position], expected, rtol, atol):
+                raise GradcheckError(
+                    f"Jacobian mismatch for output {output} with respect to input {position} in {mode} (a row for "
+                    f"each output element).\nfinite differences:\n{expected}\n{mode}:\n{analytical[output, position]}"
+                )
+
+    def _compare_repeat(self, first: Jacobians, second: Jacobians) -> None:
+        for (output, position), expected in first.items():
+            if not np.allclose(second[output, position], expected, 0, self.nondet_tol, equal_nan=True):
+                raise GradcheckError(
+                    f"backward is not reentrant: run twice, it gave different gradients of output {output} with "
+                    f"respect to input {position}; if that is expected, raise nondet_tol from {self.nondet_tol}"
+                )
+
+    async def _check_undefined(self, outputs: Sequence[Tensor]) -> None:
+        wanted = [self.inputs[position] for position in self.checked]
+        roots = [UndefinedGrad()(outputs[output]) for output in self.compared if outputs[output].requires_grad]
+        if not roots:
+            return
+        remedy = "make backward treat None as zeros, or pass check_undefined_grad=False"
+        try:
+            grads = await self.take_grad(roots, wanted, list(map(zeros_like, roots)), allow_unused=True)
+        except (RuntimeError, TypeError, AttributeError) as error:
+            raise GradcheckError(f"backward failed on undefined output gradients; {remedy}") from error
+        if any(found is not None and _flat(found).any() for found in grads):
+            raise GradcheckError(f"backward gave a nonzero gradient for undefined output gradients; {remedy}")
+
+
+def _run_without_loop(coroutine: Coroutine[Any, Any, bool]) -> bool:
+    try:
+        coroutine.send(None)
+    except StopIteration as end:
+        return bool(end.value)
+    raise AssertionError("the blocking check suspended")
+
+
+def gradcheck(
+    func: Callable[..., Any],
+    inputs: Tensor | Sequence[Any],
+    *,
+    eps: float = 1e-6,
+    atol: float = 1e-5,
+    rtol: float = 1e-3,
+    raise_exception: bool = True,
+    nondet_tol: float = 0.0,
+    check_undefined_grad: bool = True,
+    check_forward_ad: bool = False,
+    check_backward_ad: bool = True,
+    fast_mode: bool = False,
+) -> bool:
+    """Compare the derivatives of `func(*inputs)` with finite differences, for float64 inputs that require grad.
+
+    The whole Jacobian is checked whatever `fast_mode` says.
+    """
+
+    async def call(*args: Any) -> Any:
+        result = func(*args)
+        if inspect.isawaitable(result):
+            abandon(result)
+            raise TypeError("gradcheck: the function is async; use `await gradcheck_async(...)`")
+        return result
+
+    async def take_grad(*args: Any, **kwargs: Any) -> Sequence[Tensor | None]:
+        return grad(*args, **kwargs)
+
+    check = _Check(call, take_grad, _as_tuple(inputs), eps, atol, rtol, nondet_tol)
+    return _run_without_loop(check.run(raise_exception, check_backward_ad, check_forward_ad, check_undefined_grad))
+
+
+async def gradcheck_async(
+    func: Callable[..., Any],
+    inputs: Tensor | Sequence[Any],
+    *,
+    eps: float = 1e-6,
+    atol: float = 1e-5,
+    rtol: float = 1e-3,
+    raise_exception: bool = True,
+    nondet_tol: float = 0.0,
+    check_undefined_grad: bool = True,
+    check_forward_ad: bool = False,
+    check_backward_ad: bool = True,
+) -> bool:
+    """`gradcheck` for a function that is async, or whose backward is."""
+
+    async def call(*args: Any) -> Any:
+        result = func(*args) if is_async(func) else await offload(func, *args)
+        return await result if inspect.isawaitable(result) else result
+
+    check = _Check(call, grad_async, _as_tuple(inputs), eps, atol, rtol, nondet_tol)
+    return await check.run(raise_exception, check_backward_ad, check_forward_ad, check_undefined_grad)
+
+
+def gradgradcheck(
+    func: Callable[..., Any],
+    inputs: Tensor | Sequence[Any],
+    grad_outputs: Tensor | Sequence[Tensor] | None = None,
+    *,
+    check_fwd_over_rev: bool = False,
+    check_rev_over_rev: bool = True,
+    **options: Any,
+) -> bool:
+    """`gradcheck` on the backward pass of `func`, which checks second derivatives. It takes the same options."""
+    arguments = _as_tuple(inputs)
+    checked = [at for at, each in enumerate(arguments) if isinstance(each, Tensor) and each.requires_grad]
+    with enable_grad():
+        example = _as_tuple(func(*arguments))
+    flowing = [at for at, each in enumerate(example) if _is_float(each) and each.requires_grad]
+    if grad_outputs is None:
+        source = np.random.default_rng(0)  # its own, so that checking moves nobody's stream
+        grad_outputs = [
+            tensor(source.uniform(-1, 1, each.shape), dtype=each.dtype, device=each.device, requires_grad=True)
+            for each in (example[at] for at in flowing)
+        ]
+
+    def first_order(*values: Any) -> tuple[Tensor, ...]:
+        args = values[: len(arguments)]
+        for position in checked:
+            args[position].requires_grad_()  # forward mode passes copies
+        outputs = _as_tuple(func(*args))
+        roots, wanted = [outputs[at] for at in flowing], [args[at] for at in checked]
+        return grad(roots, wanted, values[len(arguments) :], create_graph=True, materialize_grads=True)
+
+    modes = {"check_forward_ad": check_fwd_over_rev, "check_backward_ad": check_rev_over_rev}
+    return gradcheck(first_order, (*arguments, *_as_tuple(grad_outputs)), **modes, **options)

@@ -1,0 +1,157 @@
+"""Records a call whose inside is unknown, with Tensors anywhere in nested arguments and results."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from aiograd._base import link_of, new, set_history
+from aiograd._graph.steps import is_async
+from aiograd._mode import current_mode
+from aiograd._ops.core.inplace import prepare_rebase
+from aiograd._ops.core.view_link import restriction_of
+from aiograd._tensor import Tensor
+from aiograd.autograd._error_nodes import NotImplemented, attach_outputs, edges_of
+from aiograd.autograd._function_call import FunctionCall
+from aiograd.autograd._function_node import FunctionCtx
+from aiograd.autograd.function import Function
+
+
+def replace_leaves(value: Any, change: Callable[[Any], Any], kinds: type | tuple[type, ...] = Tensor) -> Any:
+    """A copy of nested lists, tuples and dicts with `change` applied to each value of the given kinds."""
+    if isinstance(value, kinds):
+        return change(value)
+    if isinstance(value, dict):
+        return {key: replace_leaves(each, change, kinds) for key, each in value.items()}
+    if type(value) in (list, tuple) or hasattr(value, "_make"):
+        return getattr(value, "_make", type(value))([replace_leaves(each, change, kinds) for each in value])
+    return value
+
+
+def leaves_of(value: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    replace_leaves(value, found.append)
+    return found
+
+
+def refill(structure: Any, values: Iterator[Any], kinds: type = Tensor) -> Any:
+    return replace_leaves(structure, lambda _: next(values), kinds)
+
+
+class _Hole:
+    """Marks where a Tensor was, in a structure that must not keep it alive."""
+
+
+class Derivative:
+    """A user's backward on nested arguments, as a Function on the flat list of their Tensors."""
+
+    def __init__(self, name: str, backward: Callable[..., Any], setup_context: Callable[..., Any] | None) -> None:
+        self.setup_context = setup_context
+
+        def call(ctx: Any, *flat: Tensor | None) -> Any:
+            grads = refill(ctx._output_holes, iter(flat), _Hole)
+            return backward(_NestedCtx(ctx), *(grads if isinstance(grads, tuple) else (grads,)))
+
+        async def call_async(ctx: Any, *flat: Tensor | None) -> Any:
+            return _flatten_gradients(name, ctx._input_holes, await call(ctx, *flat))
+
+        def call_sync(ctx: Any, *flat: Tensor | None) -> Any:
+            return _flatten_gradients(name, ctx._input_holes, call(ctx, *flat))
+
+        namespace = {"backward": staticmethod(call_async if is_async(backward) else call_sync)}
+        self.node_class: type[FunctionCtx] = type(name, (Function,), namespace)._backward_cls  # type: ignore[attr-defined]
+
+
+class _NestedCtx:
+    """The node as a custom op's code sees it: `needs_input_grad` has an entry per argument, not per Tensor."""
+
+    def __init__(self, ctx: FunctionCtx) -> None:
+        self.__dict__["_ctx"] = ctx
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "needs_input_grad":
+            needs = refill(self._ctx._input_holes, iter(self._ctx.needs_input_grad), _Hole)
+            return tuple(need if leaves else False for need, leaves in zip(needs, map(_holes_in, self._input_holes)))
+        return getattr(self._ctx, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._ctx, name, value)
+
+
+def _holes_in(structure: Any) -> int:
+    found: list[_Hole] = []
+    replace_leaves(structure, found.append, _Hole)
+    return len(found)
+
+
+def _flatten_gradients(name: str, holes: Sequence[Any], result: Any) -> tuple[Any, ...]:
+    grads = result if isinstance(result, tuple) else (result,)
+    if len(grads) > len(holes) or any(map(_holes_in, holes[len(grads) :])):
+        raise RuntimeError(f"the backward of {name} returned {len(grads)} gradients; return one for each argument")
+    flat: list[Any] = []
+    for position, (hole, grad) in enumerate(zip(holes, grads)):
+        count = _holes_in(hole)
+        found: list[Any] = []
+        replace_leaves(grad, found.append, (Tensor, type(None)))
+        if grad is not None and len(found) != count:
+            raise RuntimeError(
+                f"the backward of {name} returned {type(grad).__name__} for argument {position}, which has {count} "
+                "Tensor(s); return Tensors or None in the same structure"
+            )
+        flat += [None] * count if grad is None else found
+    return tuple(flat)
+
+
+def record_opaque(
+    name: str,
+    run: Callable[[], Any],
+    bound: inspect.BoundArguments,
+    mutated: list[Tensor],
+    derivative: Derivative | None,
+    view_restriction: tuple[str, str],
+) -> Any:
+    """Call `run`, and give its float outputs and the tensors that it mutated a history."""
+    mode = current_mode()
+    arguments = (*bound.args, *bound.kwargs.values())
+    inputs = leaves_of(arguments)
+    if derivative is not None:
+        return _record_with(derivative, run, arguments, inputs, mutated)
+    edges = edges_of(inputs) if mode.records else ()
+    result = run()
+    fresh = [output for output in leaves_of(result) if not any(output is tensor for tensor in mutated)]
+    for link in filter(None, map(link_of, fresh)):
+        link.restriction = restriction_of(mode, view_restriction)
+    if any(edges):
+        node = new(NotImplemented)
+        node._message = f"the derivative of {name} is not implemented; add one with register_autograd, or detach()"
+        new_edges = attach_outputs(node, edges, [*fresh, *mutated])
+        for output, edge in zip(fresh, new_edges):
+            set_history(output, edge)
+        for tensor, edge in zip(mutated, new_edges[len(fresh) :]):
+            if edge is not None:
+                prepare_rebase(tensor)(edge)
+    return result
+
+
+def _record_with(
+    derivative: Derivative,
+    run: Callable[[], Any],
+    arguments: tuple[Any, ...],
+    inputs: list[Tensor],
+    mutated: list[Tensor],
+) -> Any:
+    call = FunctionCall(derivative.node_class, inputs)
+    ctx: Any = call.ctx
+    with call.inside_forward():
+        result = run()
+        outputs = leaves_of(result)
+        # A mutated argument that is not returned is an output all the same, after the returned ones.
+        hidden = [tensor for tensor in mutated if not any(tensor is output for output in outputs)]
+        shown = () if result is None else result if isinstance(result, tuple) else (result,)
+        ctx._input_holes = replace_leaves(arguments, lambda _: _Hole())
+        ctx._output_holes = replace_leaves((*shown, *hidden), lambda _: _Hole())
+        if derivative.setup_context is not None:
+            derivative.setup_context(_NestedCtx(ctx), arguments, result)
+    ctx.mark_dirty(*mutated)
+    return refill(result, iter(call.finish((*outputs, *hidden))))

@@ -1,0 +1,184 @@
+"""Wrap any NumPy function as an op. It needs no derivative until a backward pass reaches it."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from typing import Any, overload
+
+import numpy as np
+
+from aiograd._base import requires_grad, wrap
+from aiograd._dtypes import Array, as_dtype
+from aiograd._graph.steps import is_async
+from aiograd._mode import current_mode
+from aiograd._ops.core.arguments import common_device
+from aiograd._ops.core.inplace import check_writable, writing
+from aiograd._ops.core.view_link import FUNCTION, NO_DERIVATIVE, link_view
+from aiograd._tensor import Tensor
+from aiograd.autograd._opaque_call import Derivative, leaves_of, record_opaque, replace_leaves
+
+__all__ = ["CustomOp", "custom_op", "debug_mode", "register_autograd"]
+
+_debug: ContextVar[bool] = ContextVar("aiograd.library.debug", default=False)
+
+
+@contextmanager
+def debug_mode(enabled: bool = True) -> Iterator[None]:
+    """Inside, every custom op is checked to mutate and alias only what it declared. This copies its inputs."""
+    previous = _debug.get()
+    _debug.set(enabled)
+    try:
+        yield
+    finally:
+        _debug.set(previous)
+
+
+class CustomOp:
+    """What `custom_op` returns. Call it like the function, with Tensors where the function takes arrays."""
+
+    def __init__(self, name: str, function: Callable[..., Any], mutates_args: Iterable[str], view_of: str | None):
+        if is_async(function) or not callable(function):
+            raise TypeError(
+                f"custom_op {name!r}: expected a plain def, got {function!r}; for async code use a Function"
+            )
+        if isinstance(mutates_args, str):
+            raise TypeError(f"custom_op {name!r}: mutates_args is a collection of names; pass ({mutates_args!r},)")
+        self.name = name
+        self._function = function
+        self._mutates = tuple(mutates_args)
+        self._returns_view = view_of is not None
+        self._derivative: Derivative | None = None
+        try:
+            self._signature = inspect.signature(function)
+        except ValueError:  # a function written in C
+            self._signature = inspect.signature(lambda *args, **kwargs: None)
+        parameters = list(self._signature.parameters)
+        for unknown in (each for each in self._mutates if each not in parameters):
+            raise ValueError(f"custom_op {name!r}: mutates_args names {unknown!r}, but the parameters are {parameters}")
+        if view_of is not None and (parameters[:1] != [view_of] or view_of in self._mutates):
+            raise ValueError(
+                f"custom_op {name!r}: the only aliasing supported is a first output that is a view of a first "
+                f"argument which is not mutated, not of {view_of!r}; reorder the parameters, or return a copy"
+            )
+        functools.update_wrapper(self, function)
+
+    def __repr__(self) -> str:
+        return f"<CustomOp {self.name}>"
+
+    def register_autograd(
+        self, backward: Callable[..., Any], *, setup_context: Callable[..., Any] | None = None
+    ) -> None:
+        """Add a derivative: `backward(ctx, *grad_outputs)`, a def or async def, as in a Function.
+
+        It returns a gradient for each argument (a list for a list). `setup_context(ctx, inputs, output)` saves
+        what it needs.
+        """
+        if not callable(backward):
+            raise TypeError(f"register_autograd: backward must be a function (def or async def), got {backward!r}")
+        self._derivative = Derivative(self.name, backward, setup_context)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        bound = self._signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        mode = current_mode()
+        if mode.substitute is not None:
+            bound.arguments.update(replace_leaves(bound.arguments, mode.substitute))
+        inputs = leaves_of(bound.arguments)
+        mutated = leaves_of([bound.arguments[name] for name in self._mutates])
+        if mode.dual_level is not None and any(mode.dual_level.tangent_of(each) is not None for each in inputs):
+            raise NotImplementedError(f"{self.name} does not support forward mode; wrap it in a Function with a jvp")
+        records = mode.records and any(map(requires_grad, inputs))
+        for tensor in mutated:
+            check_writable(self.name, tensor, records)
+        run = functools.partial(self._run, bound, inputs, mutated)
+        restriction = NO_DERIVATIVE if self._derivative is None else FUNCTION
+        return record_opaque(self.name, run, bound, mutated, self._derivative, restriction)
+
+    def _run(self, bound: inspect.BoundArguments, inputs: list[Tensor], mutated: list[Tensor]) -> Any:
+        device = common_device(self.name, inputs)
+        arrays = inspect.BoundArguments(self._signature, replace_leaves(bound.arguments, lambda each: each._data))
+        untouched = [each for each in inputs if _debug.get() and not any(each._writes is m._writes for m in mutated)]
+        copies = [each._data.copy() for each in untouched]
+        with ExitStack() as writes:
+            for tensor in mutated:
+                writes.enter_context(writing(tensor))
+            result = self._function(*arrays.args, **arrays.kwargs)
+        for tensor, before in zip(untouched, copies):
+            if tensor._data.tobytes() != before.tobytes():
+                with writing(tensor):  # counted, so that nodes which saved it refuse to run
+                    pass
+                raise RuntimeError(f"{self.name} mutated an argument that it did not declare; add it to mutates_args")
+
+        outputs: list[Tensor] = []
+
+        def as_output(array: Array) -> Tensor:
+            outputs.append(self._as_output(array, wrap(array, device), inputs, mutated, outputs))
+            return outputs[-1]
+
+        return replace_leaves(result, as_output, (np.ndarray, np.generic))
+
+    def _as_output(
+        self, array: Array, output: Tensor, inputs: list[Tensor], mutated: list[Tensor], earlier: list[Tensor]
+    ) -> Tensor:
+        for tensor in mutated:
+            if array is tensor._data:
+                return tensor
+        array = np.asarray(array)
+        output._data = array = array.astype(as_dtype(array.dtype, self.name), copy=False)
+        shared = [each for each in (*inputs, *earlier) if np.may_share_memory(array, each._data)]
+        if self._returns_view and not earlier and inputs:
+            if shared and shared[0] is inputs[0] and array.dtype == inputs[0].dtype:
+                output._data = array.view()
+                link_view(output, inputs[0], None)
+                return output
+            if _debug.get() and array.size:
+                raise RuntimeError(f"{self.name} declares a view, but its first output is none; remove view_of")
+        if shared and _debug.get() and any(np.shares_memory(array, each._data) for each in shared):
+            raise RuntimeError(f"{self.name} returned an alias that it did not declare; return a copy, or use view_of")
+        if shared:  # an alias that no version counter knows of could give a wrong gradient
+            output._data = array.copy()
+        return output
+
+
+@overload
+def custom_op(
+    name: str | None = ..., fn: None = ..., /, *, mutates_args: Iterable[str] = ..., view_of: str | None = ...
+) -> Callable[[Callable[..., Any]], CustomOp]: ...
+@overload
+def custom_op(
+    name: str, fn: Callable[..., Any], /, *, mutates_args: Iterable[str] = ..., view_of: str | None = ...
+) -> CustomOp: ...
+@overload
+def custom_op(
+    name: Callable[..., Any], /, *, mutates_args: Iterable[str] = ..., view_of: str | None = ...
+) -> CustomOp: ...
+def custom_op(
+    name: Any = None, fn: Any = None, /, *, mutates_args: Iterable[str] = (), view_of: str | None = None
+) -> Any:
+    """Make an op of a function on NumPy arrays, as a decorator or by a call. Tensors in lists count too.
+
+    Args:
+        name: for errors; by default the function's.
+        mutates_args: the parameters whose arrays the function writes to.
+        view_of: the first parameter's name, if the first output is a view of it.
+    """
+    if callable(name):
+        name, fn = None, name
+
+    def declare(function: Callable[..., Any]) -> CustomOp:
+        return CustomOp(name or getattr(function, "__name__", "custom_op"), function, mutates_args, view_of)
+
+    return declare if fn is None else declare(fn)
+
+
+def register_autograd(
+    op: CustomOp, backward: Callable[..., Any], /, *, setup_context: Callable[..., Any] | None = None
+) -> None:
+    """`op.register_autograd(backward, setup_context=...)`."""
+    if not isinstance(op, CustomOp):
+        raise TypeError(f"register_autograd: expected what custom_op returned, got {op!r}")
+    op.register_autograd(backward, setup_context=setup_context)

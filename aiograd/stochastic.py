@@ -1,0 +1,189 @@
+"""Samples that a backward pass can cross by the score-function (REINFORCE) estimator.
+
+A pass maximises the reward: it gives the parameters the gradient of `-reward * log p(sample)`, so that a
+descending optimizer makes rewarded samples more likely. A sample's node needs no incoming gradient, so a sample of
+any dtype and shape is a root, and any gradient that does reach it is ignored, as the draw has no derivative.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+from collections.abc import Awaitable, Iterator
+from typing import Any
+
+import numpy as np
+
+from aiograd._base import alias, edge_of, new, wrap
+from aiograd._dtypes import Array, int64
+from aiograd._graph.node import Edges, Gradients, Node
+from aiograd._graph.saved import Freed, modified_error
+from aiograd._graph.steps import Steps, UserCall, abandon, place_for
+from aiograd._lock import LOCK
+from aiograd._mode import current_mode
+from aiograd._ops.core.arguments import common_device, float_data_of
+from aiograd._ops.core.generator import Generator, draw
+from aiograd._ops.core.promotion import Operand, promote
+from aiograd._ops.factories import tensor
+from aiograd._ops.random import normal_array, uniform_array
+from aiograd._tensor import Tensor
+
+__all__ = ["Sample", "bernoulli", "categorical", "normal"]
+
+
+class Sample(Tensor):
+    """A drawn tensor, waiting for its reward."""
+
+    __slots__ = ()
+    _gives_plain_results = True
+
+    def reinforce(self, reward: Operand | Awaitable[Operand]) -> None:
+        """Give the reward, once: a number, a tensor that broadcasts to the sample, or an awaitable of either.
+
+        A pass that reaches the sample waits for an awaitable. That is awaited once and kept, and a cancel of the
+        pass does not cancel it, so the pass can be tried again.
+        """
+        node = self._edge
+        if not isinstance(node, _Stochastic):
+            abandon(reward)
+            raise RuntimeError("reinforce: this sample has no history; draw it from tensors that require grad")
+        node._take_reward(reward)
+
+
+class _Stochastic(Node):
+    __slots__ = ("_reward",)
+    _reward: Any
+    _needs_gradient = False
+
+    def _scores(self, sample: Any, *parameters: Any) -> list[Any]:
+        """The derivative of log p(sample) by each parameter, of shape (*sample.shape, ...)."""
+        raise NotImplementedError
+
+    def _take_reward(self, reward: Any) -> None:
+        with LOCK:
+            if self._reward is not None:
+                abandon(reward)
+                raise RuntimeError("reinforce: this sample already has a reward; add the rewards up and call it once")
+            self._reward = reward if inspect.isawaitable(reward) else self._checked(reward)
+
+    def _checked(self, reward: Any) -> Array:
+        if not isinstance(reward, Tensor | int | float | np.ndarray | np.generic | list):
+            raise TypeError(f"reinforce: the reward must be a number or a tensor, got {type(reward).__name__}")
+        values, shape = tensor(reward, dtype=np.float64, device=self._out_device)._data, self._out_shape or ()
+        if values.ndim > len(shape) or any(a not in (1, b) for a, b in zip(values.shape[::-1], shape[::-1])):
+            raise ValueError(f"reinforce: a reward of shape {values.shape} does not broadcast to the sample's {shape}")
+        return values
+
+    async def _await_reward(self) -> Any:
+        with LOCK:
+            if not inspect.isawaitable(self._reward):
+                return self._reward
+            pending = self._reward = asyncio.ensure_future(self._reward)
+        reward = self._reward = self._checked(pending.result() if pending.done() else await asyncio.shield(pending))
+        return reward
+
+    def _user_code(self) -> Iterator[object]:
+        yield from super()._user_code()
+        if inspect.isawaitable(self._reward):
+            yield self._await_reward
+
+    def _steps(self, grad: Array | None, needs: Edges, as_tensors: bool) -> Steps[Gradients]:
+        name, reward = type(self).__name__, self._reward
+        if reward is None:
+            raise RuntimeError(f"{name}: this sample has no reward; call sample.reinforce(reward) before backward")
+        if inspect.isawaitable(reward):
+            reward = yield UserCall(self._await_reward)
+        yield place_for(self._cost)
+        if isinstance(self._kept, Freed):
+            raise self._kept.error(name)
+        sample, *parameters = self._kept
+        values = [alias(each, edge) if as_tensors else each._data for each, edge in zip(parameters, self._edges)]
+        grads = []
+        for score, edge in zip(self._scores(sample, *values), needs):
+            weight = np.reshape(-reward, reward.shape + (1,) * (score.ndim - sample.ndim)).astype(score.dtype)
+            grads.append(None if edge is None else score * weight)
+        for each, expected in zip(parameters, self._guards):
+            if each._writes.begun != expected:
+                raise modified_error(name, f"a parameter of shape {each._data.shape}", each._writes, expected)
+        return grads
+
+
+def _sample(node_class: type[_Stochastic], values: Array, *parameters: Tensor) -> Sample:
+    device = common_device(node_class.__name__, parameters)
+    sample: Any = wrap(np.asarray(values) if isinstance(values, np.generic) else values, device)
+    sample.__class__ = Sample
+    edges = tuple(map(edge_of, parameters)) if current_mode().records else ()
+    if any(edges):
+        node = sample._edge = new(node_class)
+        node._link(edges, values.shape, None, device, max(values.size, *(each._data.size for each in parameters)))
+        node._ensure_extras()
+        node._reward = None
+        node._kept = [sample._data.copy(), *map(alias, parameters)]
+        node._guards = [each._writes.ended for each in parameters]
+    return sample  # type: ignore[no-any-return]
+
+
+class BernoulliBackward(_Stochastic):
+    __slots__ = ()
+
+    def _scores(self, sample: Any, *parameters: Any) -> list[Any]:
+        return [1 / (parameters[0] + (sample - 1))]  # 1 / p for a one, -1 / (1 - p) for a zero
+
+
+def bernoulli(probs: Tensor, *, generator: Generator | None = None) -> Sample:
+    """Ones with the given probabilities, else zeros."""
+    data = float_data_of(probs, "bernoulli", "probs")
+    if not ((data >= 0) & (data <= 1)).all():
+        raise RuntimeError(f"bernoulli: probs must be from 0 to 1, got values from {data.min()} to {data.max()}")
+    uniform = _beside(probs, uniform_array(data.shape, data.dtype, generator))
+    return _sample(BernoulliBackward, (uniform < data).astype(data.dtype), probs)
+
+
+class CategoricalBackward(_Stochastic):
+    __slots__ = ()
+
+    def _scores(self, sample: Any, *parameters: Any) -> list[Any]:
+        (probs,) = parameters
+        chosen = np.arange(probs.shape[-1], like=sample) == sample[..., None]
+        picked = np.sum(np.where(chosen, probs, 0), axis=-1, keepdims=True)
+        return [np.where(chosen, 1 / picked, 0) - 1 / np.sum(probs, axis=-1, keepdims=True)]
+
+
+def categorical(probs: Tensor, *, generator: Generator | None = None) -> Sample:
+    """An int64 index for each row of `probs`, drawn in proportion to the weights in its last dimension."""
+    data = float_data_of(probs, "categorical", "probs")
+    if not data.ndim or not (np.isfinite(data).all() and (data >= 0).all() and (data.sum(-1) > 0).all()):
+        raise RuntimeError(
+            f"categorical: each row of probs (shape {data.shape}) must be finite, non-negative and not all zero; "
+            "apply softmax to logits"
+        )
+    cumulative = data.cumsum(-1, np.float64)
+    point = _beside(probs, draw(generator, lambda source: source.random((*data.shape[:-1], 1))))
+    return _sample(CategoricalBackward, (cumulative / cumulative[..., -1:] <= point).sum(-1, int64), probs)
+
+
+class NormalBackward(_Stochastic):
+    __slots__ = ()
+
+    def _scores(self, sample: Any, *parameters: Any) -> list[Any]:
+        mean, std = parameters
+        z = (sample - mean) / std
+        return [z / std, (z * z - 1) / std]
+
+
+def normal(mean: Operand, std: Operand = 1.0, *, generator: Generator | None = None) -> Sample:
+    """Normal draws, with `mean` and `std` broadcast together."""
+    promoted = promote("normal", mean, std, to_float=True)
+    like = next(each for each in promoted if isinstance(each, Tensor))
+    mean, std = (
+        each if isinstance(each, Tensor) else tensor(each, dtype=like.dtype, device=like.device) for each in promoted
+    )
+    if not (std._data > 0).all():
+        raise RuntimeError(f"normal: std must be positive, got values down to {std._data.min()}")
+    noise = _beside(like, normal_array((mean.detach() + std.detach())._data.shape, like.dtype, generator))
+    return _sample(NormalBackward, mean._data + std._data * noise, mean, std)
+
+
+def _beside(other: Tensor, host_array: Array) -> Array:
+    """Random numbers, which are drawn on the host, in the kind of memory that `other` has."""
+    return np.asarray(host_array, like=other._data)
