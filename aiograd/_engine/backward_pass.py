@@ -5,29 +5,28 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import itertools
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from heapq import heappop
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
-from aiograd._base import TensorBase, state_of, wrap
-from aiograd._device import Device
+from aiograd._base import TensorBase, wrap
+from aiograd._device import CPU, Device
 from aiograd._dtypes import Array
-from aiograd._engine.commit import Commit, publish
+from aiograd._engine.commit import publish
 from aiograd._engine.engine import current_engine
 from aiograd._engine.gradients import as_array, for_user, is_sole_holder, size_of
 from aiograd._engine.instruments import Instrument, PassInfo, tell
+from aiograd._engine.ledger import Ledger
 from aiograd._engine.node_steps import node_steps, observed
 from aiograd._engine.state import DeviceState, PassState
 from aiograd._engine.work import Lane, Work, current_work
 from aiograd._errors import Cancelled
-from aiograd._graph.accumulator import AccumulateGrad
 from aiograd._graph.hooks import Hooks
 from aiograd._graph.node import Edges, Gradients, Node
 from aiograd._graph.saved import Freed, modified_error
-from aiograd._graph.steps import HEAVY, Place, Steps, UserCall, place_for
+from aiograd._graph.steps import HEAVY, Place, Steps, place_for
 from aiograd._graph.version import INFERENCE
 from aiograd._lock import LOCK
 from aiograd._mode import Mode, set_mode
@@ -37,6 +36,7 @@ if TYPE_CHECKING:
     from aiograd._tensor import Tensor
 
 _ids = itertools.count(1)
+_SPENT = Ledger()
 
 
 @dataclass(slots=True)
@@ -53,6 +53,11 @@ class Request:
     priority: float = 0
     # Turns the gradients of `inputs` into the call's result. It runs before the commit, so it may refuse.
     make_result: Callable[[list[Tensor | None]], Any] | None = None
+    # If set, the pass does not commit but leaves that to this ledger's owner. Its result is then the gradients of
+    # the `withheld` leaves, which are not handed over.
+    hand_over_to: Ledger | None = None
+    withheld: Sequence[Tensor] = ()
+    is_prepared: bool = False  # only the commit of a prepared transaction is left, which nothing may refuse
 
 
 def current_pass() -> Pass | None:
@@ -70,7 +75,7 @@ class Pass(Work):
     lanes: list[PassLane]  # type: ignore[assignment]
 
     def __init__(self, request: Request, *, blocking: bool) -> None:
-        engine, home = current_engine(), request.roots[0]._out_device
+        engine, home = current_engine(), request.roots[0]._out_device if request.roots else CPU
         wanted = None if request.inputs is None else set(request.inputs)
         self.state = PassState(home, wanted, split_by_device=not blocking, deterministic=engine.deterministic)
         super().__init__(engine, home, request.priority)
@@ -80,10 +85,8 @@ class Pass(Work):
         self.instruments: tuple[Instrument, ...] = ()
         self.step_by_step = self.as_tensors or self.mode.anomaly
         self.freed = None if request.retain_graph else Freed()
-        self.commit = Commit(request.create_graph)
+        self.ledger = Ledger(request.create_graph)
         self.captured: dict[Node, Array | None] | None = None if request.accumulates else dict.fromkeys(wanted or ())
-        self.callbacks: deque[Callable[[], Any]] = deque()
-        self.hooked_leaves: list[tuple[AccumulateGrad, Array | None]] = []
         self.scratch: dict[object, Any] = {}  # for hooks and nodes that keep something per pass
         self.result: Any = None
         self.planned = False
@@ -104,7 +107,7 @@ class Pass(Work):
 
     def enter(self, loop: asyncio.AbstractEventLoop | None) -> None:
         """Become known to the engine, which may refuse, and to the enclosing work."""
-        self.engine._enter(self, loop, self.request.op)
+        self.engine._enter(self, loop, self.request.op, exempt=self.request.is_prepared)
         self.join_parent()
         self.instruments = self.engine._instruments
         if self.instruments:
@@ -161,15 +164,6 @@ class Pass(Work):
         if self.freed is not None and node._guards is not None:
             node._kept = self.freed
 
-    def accumulate(self, node: AccumulateGrad, grad: Array | None) -> None:
-        leaf = node.variable
-        if not state_of(leaf).requires_grad:  # frozen since the forward pass
-            return
-        if grad is not None:
-            self.commit.stage(leaf, grad)
-        if node._extras is not None:
-            self.hooked_leaves.append((node, grad if node._extras.post_hooks else None if grad is None else True))
-
     def result_cost(self) -> int:
         captured = self.captured or {}
         return sum(1_000 if is_sole_holder(captured, node) else 1_000 + size_of(captured[node]) for node in captured)
@@ -200,51 +194,34 @@ class Pass(Work):
             if writes.begun != expected:
                 raise modified_error(self.request.op, "the gradient that it was given", writes, expected)
         with LOCK:
-            actions = None if self.stopped else self.commit.actions(budget)
+            actions = None if self.stopped else self.ledger.commit.actions(budget)
             if actions is None:
                 return False
             actions.append((setattr, self, "committed", True))
             publish(actions)
         return True
 
-    def hand_over(self, outer: Pass, withholding: Sequence[Tensor]) -> None:
-        """Leave the commit, and all that follows it, to an enclosing pass.
-
-        The gradients of the leaves in `withholding` become this pass's result instead, by the leaves' ids.
-        """
-        self.result = {id(leaf): for_user(self.commit.withdraw(leaf), leaf._device) for leaf in withholding}
-        self.commit.hand_over(outer.commit)
-        outer.hooked_leaves.extend(self.hooked_leaves)
-        outer.callbacks.extend(self.callbacks)
-        self.committed = True
-
-    def after_commit(self) -> Steps[None]:
-        called = set()  # a checkpoint can report a leaf that the outer pass reaches too
-        for node, grad in self.hooked_leaves:
-            if grad is not None and id(node.variable) not in called:
-                called.add(id(node.variable))
-                for hook in state_of(node.variable).post_accumulate_hooks or ():
-                    if (yield UserCall(hook, node.variable)) is not None:
-                        raise RuntimeError(f"post-accumulate hook {hook!r} returned a value; it must return None")
-            for hook in node._ensure_extras().post_hooks:
-                yield UserCall(hook, (), (for_user(None if grad is True else grad, node._out_device),))
-        while self.callbacks:
-            yield UserCall(self.callbacks.popleft())
+    def hand_over(self, outer: Ledger) -> None:
+        """Leave the commit, and all that follows it, to somebody else."""
+        withdraw = self.ledger.commit.withdraw
+        self.result = [for_user(withdraw(leaf), leaf._device) for leaf in self.request.withheld]
+        self.ledger.hand_over(outer)
 
     def discard(self) -> Iterator[None]:
         self.request.roots, self.request.grads, self.result = [], [], None
         self.captured = None
         yield from super().discard()
         yield from self.state.discard()
-        while self.commit.discard_one():
+        while self.ledger.commit.discard_one():
             yield
 
     def finish(self) -> None:
         self._done_in_closed_lanes = self.done
         # A GraphTask or a stray task's context may keep this object for long.
-        self.commit, self.hooked_leaves, self.scratch, self.result = Commit(False), [], {}, None
-        self.request.inputs = self.request.make_result = self.state.wanted = None
-        self.callbacks.clear()
+        self.ledger, self.scratch, self.result = _SPENT, {}, None
+        request = self.request
+        request.inputs = request.make_result = request.hand_over_to = self.state.wanted = None
+        request.withheld = ()
         self.state.with_extras.clear()
         super().finish()
 
@@ -296,7 +273,7 @@ class PassLane(Lane):
                 if captured is not None and node in captured:
                     captured[node] = grad
                 elif not needs and captured is None:
-                    run.accumulate(node, grad)  # type: ignore[arg-type]
+                    run.ledger.accumulate(node, grad)  # type: ignore[arg-type]
                 if needs and (not skips_edges or any(needs)):
                     grads = node._backward(grad, needs)
                     if node._guards is not None and freed is not None:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import asyncio
+import concurrent.futures
 import contextvars
 import math
 import queue
 import threading
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Coroutine
 from time import perf_counter
 from typing import Any
 
@@ -106,13 +107,28 @@ class BlockingDriver:
         if self.blocks_a_loop:
             abandon(call)
             raise async_code_error(call.function if isinstance(call, UserCall) else call)
+        if self._calls is None:
+            wakeups = self._wakeups
+            self._calls = AsyncCalls(self.work, self._some_loop(), lambda: wakeups.put(None))
+        self._calls.submit(strand, call, context)
+
+    def _some_loop(self) -> asyncio.AbstractEventLoop:
         if self.loop is None:
             self._private = _PrivateLoop()
             self.loop = self._private.loop
-        if self._calls is None:
-            wakeups = self._wakeups
-            self._calls = AsyncCalls(self.work, self.loop, lambda: wakeups.put(None))
-        self._calls.submit(strand, call, context)
+        return self.loop
+
+    def wait_for(self, coroutine: Coroutine[Any, Any, None]) -> None:
+        """Run a coroutine on the loop to its end, even if the work has stopped."""
+        loop = self._some_loop()
+        if self.blocks_a_loop or loop.is_closed():
+            coroutine.close()
+            raise async_code_error(coroutine)
+        future = asyncio.run_coroutine_threadsafe(coroutine, loop)
+        while not concurrent.futures.wait([future], _CLOSED_LOOP_CHECK_SECONDS).done:
+            if loop.is_closed():
+                raise RuntimeError("the event loop was closed before the pass's participants had answered")
+        future.result()
 
     def close(self) -> None:
         try:

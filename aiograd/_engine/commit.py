@@ -71,6 +71,9 @@ class Commit:
             self._updates[key] = _Update(tensor)
         self._staged[key] = grad
 
+    def cost(self) -> int:
+        return sum(_COST_PER_TENSOR + size_of(grad) for grad in self._staged.values())
+
     def withdraw(self, tensor: Tensor) -> Array | None:
         self._updates.pop(id(tensor), None)
         return self._staged.pop(id(tensor), None)

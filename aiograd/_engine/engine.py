@@ -192,13 +192,14 @@ class Engine:
         if self._closed:
             raise RuntimeError(f"{op}: this Engine has been closed; make a new one")
 
-    def _enter(self, work: Work, loop: asyncio.AbstractEventLoop | None, op: str) -> None:
+    def _enter(self, work: Work, loop: asyncio.AbstractEventLoop | None, op: str, exempt: bool = False) -> None:
         """Count work as in flight, in the queue for a slot if it needs one."""
-        limited = self.max_passes is not None and work.is_pass and loop is not None and work.parent is None
+        exempt = exempt or work.parent is not None
+        limited = self.max_passes is not None and work.is_pass and loop is not None and not exempt
         if limited and len(self._holding_slots) >= (self.max_passes or 0):
             self._drop_work_of_closed_loops()
         with LOCK:
-            if work.parent is None:
+            if not exempt:
                 self._refuse_if_closed(op)
             if limited and loop is not None:
                 self._take_or_await_slot(work, loop, op)

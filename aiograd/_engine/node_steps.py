@@ -30,7 +30,7 @@ def node_steps(run: Pass, lane: PassLane, node: Node, grad: Array | None) -> Ste
         grad = yield from _tensor_hook(run, hook, node, grad)
     retained = None if extras.retained is None else extras.retained()
     if retained is not None and grad is not None:
-        run.commit.stage(retained, grad)
+        run.ledger.commit.stage(retained, grad)
     if run.captured is not None and node in run.captured:
         run.captured[node] = grad
 
@@ -38,7 +38,7 @@ def node_steps(run: Pass, lane: PassLane, node: Node, grad: Array | None) -> Ste
     if isinstance(node, AccumulateGrad):
         if run.captured is None:
             grad = yield from _pre_hooks(run, node, extras, grad)
-            run.accumulate(node, grad)
+            run.ledger.accumulate(node, grad)
     elif any(needs) or run.state.wanted is None:
         grad = yield from _pre_hooks(run, node, extras, grad)
         grads = yield from node._steps(grad, needs, run.as_tensors)

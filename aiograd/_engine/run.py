@@ -9,21 +9,20 @@ import math
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from aiograd._engine.backward_pass import Pass, Request
 from aiograd._engine.blocking_driver import BlockingDriver, async_code_error
 from aiograd._engine.gradients import size_of
+from aiograd._engine.ledger import Ledger
 from aiograd._engine.loop_driver import LoopDriver
+from aiograd._engine.participants import Participant, settle, tell_all
 from aiograd._engine.threads import Job
 from aiograd._engine.waiting import running_loop
 from aiograd._engine.work import current_work
-from aiograd._graph.steps import HEAVY, Place, Steps, is_async, run_here
+from aiograd._graph.steps import HEAVY, Place, Steps, UserCall, is_async, run_here
 from aiograd._interrupt import check_cancelled, this_thread, watching
-
-if TYPE_CHECKING:
-    from aiograd._tensor import Tensor
 
 T = TypeVar("T")
 
@@ -58,15 +57,26 @@ async def drive(driver: LoopDriver) -> Any:
                 await driver.run(run.collect_result())
             else:
                 run_here(run.collect_result(), run.request.op)
-        if run.commit.adopted is not None:
-            await driver.run(run.commit.merge_adopted())
-        # From a commit to the return there is no await, unless there are hooks or callbacks to run.
-        if not run.try_commit(HEAVY):
-            await _commit_off_loop(run, driver)
-        if run.commit.replaced:
-            _free_off_loop(run)
-        if run.hooked_leaves or run.callbacks:
-            await driver.run(run.after_commit())
+        ledger = run.ledger
+        if ledger.commit.adopted is not None:
+            await driver.run(ledger.commit.merge_adopted())
+        if run.request.hand_over_to is not None:
+            if ledger.commit.cost() > HEAVY:
+                await driver.run(_handing_over(run, run.request.hand_over_to))
+            else:
+                run.hand_over(run.request.hand_over_to)
+        else:
+            if ledger.participants and not run.request.is_prepared:
+                await driver.run(_preparing_participants(run))
+            # From a commit to the return there is no await, unless there are participants, hooks or callbacks.
+            if not run.try_commit(HEAVY):
+                await _commit_off_loop(run, driver)
+            if ledger.commit.replaced:
+                _free_off_loop(run)
+            if ledger.participants:
+                await settle(_take_participants(run), "commit")
+            if ledger.has_user_code():
+                await driver.run(ledger.after_commit())
     except GeneratorExit:  # the loop was closed under the pass
         run.stop()
         close_pass(driver, asyncio.CancelledError())
@@ -75,6 +85,13 @@ async def drive(driver: LoopDriver) -> Any:
         outcome: BaseException = reason
         try:
             outcome = await driver.unwind(reason)
+            if run.ledger.participants:
+                try:
+                    await settle(_take_participants(run), "commit" if run.committed else "abort")
+                except asyncio.CancelledError as cancel:
+                    cancel.__context__, outcome = outcome, cancel
+                except Exception as error:
+                    outcome.add_note(f"telling a participant of the outcome failed with {error!r}")
         finally:
             close_pass(driver, outcome)
         if outcome is reason:
@@ -90,19 +107,34 @@ async def drive(driver: LoopDriver) -> Any:
         del outcome  # or the traceback would hold a cycle, and with it the pass's tensors
 
 
+def _handing_over(run: Pass, outer: Ledger) -> Steps[None]:
+    yield Place.KERNEL_THREAD
+    run.hand_over(outer)
+
+
+def _preparing_participants(run: Pass) -> Steps[None]:
+    yield UserCall(tell_all, list(run.ledger.participants.values()), "prepare")
+
+
+def _take_participants(run: Pass) -> list[Participant]:
+    """So that each hears one outcome, once."""
+    participants, run.ledger.participants = run.ledger.participants, {}
+    return list(participants.values())
+
+
 async def _commit_off_loop(run: Pass, driver: LoopDriver) -> None:
     driver.raise_if_stopped()
     async with driver.scheduler.commit_turn():
         attempts = 0
         while True:
-            await driver.run(run.commit.prepare())
+            await driver.run(run.ledger.commit.prepare())
             attempts += 1
             if run.try_commit(HEAVY if attempts < _OPTIMISTIC_COMMITS else math.inf):
                 return
 
 
 def _free_off_loop(run: Pass) -> None:
-    replaced = run.commit.replaced
+    replaced = run.ledger.commit.replaced
 
     def free() -> None:
         while replaced:
@@ -124,30 +156,37 @@ def close_pass(driver: LoopDriver | BlockingDriver, error: BaseException | None)
         driver.close()
 
 
-def run_blocking(request: Request, *, inside: Pass | None = None, withholding: Sequence[Tensor] = ()) -> Any:
-    """With `inside`, the pass does not commit but hands over to that one; see `Pass.hand_over`."""
+def run_blocking(request: Request) -> Any:
     check_cancelled()
     if current_work() is not None and _stack_is_nearly_full():
-        return _on_fresh_thread(lambda: run_blocking(request, inside=inside, withholding=withholding))
+        return _on_fresh_thread(lambda: run_blocking(request))
     run = Pass(request, blocking=True)
-    driver = BlockingDriver(run)
+    driver, ledger = BlockingDriver(run), run.ledger
     try:
         run.enter(None)
         driver.run(_plan_blocking(run))
         if run.captured is not None:
             run_here(run.collect_result(), request.op)
-        if run.commit.adopted is not None:
-            driver.run(run.commit.merge_adopted())
-        if inside is not None:
-            run.hand_over(inside, withholding)
+        if ledger.commit.adopted is not None:
+            driver.run(ledger.commit.merge_adopted())
+        if request.hand_over_to is not None:
+            run.hand_over(request.hand_over_to)
         else:
+            if ledger.participants:
+                driver.run(_preparing_participants(run))
             _commit_blocking(run, driver)
-            if run.hooked_leaves or run.callbacks:
-                driver.run(run.after_commit())
+            if ledger.participants:
+                driver.wait_for(settle(_take_participants(run), "commit"))
+            if ledger.has_user_code():
+                driver.run(ledger.after_commit())
         result = run.result
     except BaseException as error:
         try:
             driver.unwind()
+            if ledger.participants:
+                driver.wait_for(settle(_take_participants(run), "commit" if run.committed else "abort"))
+        except Exception as later:
+            error.add_note(f"telling a participant of the outcome failed with {later!r}")
         finally:
             close_pass(driver, error)
         raise
@@ -171,7 +210,7 @@ def _commit_blocking(run: Pass, driver: BlockingDriver) -> None:
         if attempts > _OPTIMISTIC_COMMITS:
             time.sleep(0)  # only a write in progress on another thread is left to wait for
         driver.raise_if_stopped()
-        driver.run(run.commit.prepare())
+        driver.run(run.ledger.commit.prepare())
         attempts += 1
 
 

@@ -32,6 +32,12 @@ def current_work() -> Work | None:
     return None if work is None or work.finished else work
 
 
+def context_outside_work() -> contextvars.Context:
+    context = contextvars.copy_context()
+    context.run(_current.set, None)
+    return context
+
+
 class Driver(Protocol):
     """Moves work forward: from an event loop, or from the thread that called it."""
 

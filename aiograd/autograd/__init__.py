@@ -1,5 +1,6 @@
 """Backward passes, custom Functions, modes and gradient checks."""
 
+from aiograd._engine.participants import Participant
 from aiograd.autograd import anomaly_mode, forward_ad, function, functional, functions, grad_mode, graph
 from aiograd.autograd._checkpoint import is_checkpoint_valid
 from aiograd.autograd._gradcheck import GradcheckError, gradcheck, gradcheck_async, gradgradcheck
@@ -12,6 +13,7 @@ from aiograd.autograd._passes import (
     start_backward,
     start_grad,
 )
+from aiograd.autograd._transaction import join_pass
 from aiograd.autograd.anomaly_mode import detect_anomaly, set_detect_anomaly
 from aiograd.autograd.function import Function
 from aiograd.autograd.grad_mode import enable_grad, inference_mode, no_grad, set_grad_enabled
@@ -19,6 +21,7 @@ from aiograd.autograd.grad_mode import enable_grad, inference_mode, no_grad, set
 __all__ = [
     "Function",
     "GradcheckError",
+    "Participant",
     "anomaly_mode",
     "backward",
     "backward_async",
@@ -37,6 +40,7 @@ __all__ = [
     "graph",
     "inference_mode",
     "is_checkpoint_valid",
+    "join_pass",
     "no_grad",
     "queue_callback",
     "set_detect_anomaly",

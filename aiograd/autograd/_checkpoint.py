@@ -129,12 +129,13 @@ class _Reentrant(Function):
             for output, grad in zip(outputs if isinstance(outputs, tuple) else (outputs,), grads)
             if grad is not None and isinstance(output, Tensor) and output.requires_grad
         ]
-        found: dict[int, Tensor | None] = {}
-        if pairs:
-            roots, weights = zip(*pairs)
-            request = backward_request("checkpoint", roots, weights, outer.request.retain_graph, False, None)
-            found = run_blocking(request, inside=outer, withholding=[arg for arg in args if isinstance(arg, Tensor)])
-        return None, None, None, *(found.get(id(arg)) for arg in args)
+        if not pairs:
+            return (None,) * (3 + len(args))
+        roots, weights = zip(*pairs)
+        request = backward_request("checkpoint", roots, weights, outer.request.retain_graph, False, None)
+        request.hand_over_to, request.withheld = outer.ledger, [arg for arg in args if isinstance(arg, Tensor)]
+        found = iter(run_blocking(request))
+        return None, None, None, *(next(found) if isinstance(arg, Tensor) else None for arg in args)
 
 
 def reentrant_checkpoint(function: Callable[..., Any], args: Sequence[Any], replay_draws: bool) -> Any:

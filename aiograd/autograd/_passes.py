@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from aiograd._engine.backward_pass import current_pass
 from aiograd._engine.blocking_driver import BlockingDriver, async_code_error
 from aiograd._engine.graph_task import GraphTask
 from aiograd._engine.run import drive, open_pass, run_blocking
 from aiograd._graph.steps import is_async
 from aiograd._tensor import Tensor
 from aiograd._tensor.requests import Endpoints, GivenGradients, backward_request, grad_request
+from aiograd.autograd._transaction import running_pass
 
 
 def backward(
@@ -110,11 +110,9 @@ def start_grad(
 
 def queue_callback(callback: Callable[[], Any]) -> None:
     """From inside a pass: call `callback()`, a def or async def, after the commit. A failed pass drops it."""
-    run = current_pass()
-    if run is None:
-        raise RuntimeError("queue_callback: no backward pass is running here; call it from a hook or a backward")
+    run = running_pass("queue_callback")
     if not callable(callback):
         raise TypeError(f"queue_callback: expected a function (def or async def), got {callback!r}")
     if is_async(callback) and isinstance(run.driver, BlockingDriver) and run.driver.blocks_a_loop:
         raise async_code_error(callback)
-    run.callbacks.append(callback)
+    run.ledger.callbacks.append(callback)

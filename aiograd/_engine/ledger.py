@@ -1,0 +1,59 @@
+"""What a pass has put off until it is known to have succeeded."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from aiograd._base import state_of
+from aiograd._dtypes import Array
+from aiograd._engine.commit import Commit
+from aiograd._engine.gradients import for_user
+from aiograd._engine.participants import Participant
+from aiograd._graph.accumulator import AccumulateGrad
+from aiograd._graph.steps import Steps, UserCall
+
+
+class Ledger:
+    def __init__(self, create_graph: bool = False) -> None:
+        self.commit = Commit(create_graph)
+        self.callbacks: deque[Callable[[], Any]] = deque()
+        self.participants: dict[Hashable, Participant] = {}
+        self._hooked_leaves: list[tuple[AccumulateGrad, bool, Array | None]] = []
+
+    def accumulate(self, node: AccumulateGrad, grad: Array | None) -> None:
+        leaf = node.variable
+        if not state_of(leaf).requires_grad:  # frozen since the forward pass
+            return
+        if grad is not None:
+            self.commit.stage(leaf, grad)
+        if node._extras is not None:
+            # The gradient is kept only if a hook will want it, since the commit can take over one that is not.
+            self._hooked_leaves.append((node, grad is not None, grad if node._extras.post_hooks else None))
+
+    def hand_over(self, other: Ledger) -> None:
+        self.commit.hand_over(other.commit)
+        other._hooked_leaves.extend(self._hooked_leaves)
+        other.callbacks.extend(self.callbacks)
+        for key, participant in self.participants.items():
+            if other.participants.setdefault(key, participant) is not participant:
+                other.participants[key, id(participant)] = participant
+        self._hooked_leaves, self.callbacks, self.participants = [], deque(), {}
+
+    def has_user_code(self) -> bool:
+        return bool(self._hooked_leaves or self.callbacks)
+
+    def after_commit(self) -> Steps[None]:
+        called = set()  # a checkpoint can report a leaf that the outer pass reaches too
+        for node, got_gradient, grad in self._hooked_leaves:
+            leaf = node.variable
+            if got_gradient and id(leaf) not in called:
+                called.add(id(leaf))
+                for hook in state_of(leaf).post_accumulate_hooks or ():
+                    if (yield UserCall(hook, leaf)) is not None:
+                        raise RuntimeError(f"post-accumulate hook {hook!r} returned a value; it must return None")
+            for hook in node._ensure_extras().post_hooks:
+                yield UserCall(hook, (), (for_user(grad, node._out_device),))
+        while self.callbacks:
+            yield UserCall(self.callbacks.popleft())

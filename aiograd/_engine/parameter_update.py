@@ -1,0 +1,359 @@
+"""Changing many parameters at once: compute the new values aside, then publish all of them or none.
+
+Nothing is locked while a step computes. It notes what it read, and computes again if any of that has moved by the
+time it comes to publish. So a step never waits for another loop, which may be blocked or closed.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import itertools
+import math
+import operator
+import time
+import weakref
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+from aiograd._base import state_of, wrap
+from aiograd._device import CPU, Device
+from aiograd._dtypes import Array
+from aiograd._engine.async_calls import call_on
+from aiograd._engine.commit import Action, Commit, count_write, publish
+from aiograd._engine.fair_queue import FairQueue
+from aiograd._engine.gradients import as_array
+from aiograd._engine.loop_driver import LoopDriver
+from aiograd._engine.offload import open_work
+from aiograd._engine.threads import Job
+from aiograd._engine.waiting import outlast_cancels, resolve
+from aiograd._graph.steps import HEAVY, Place, Steps, place_for, run_here
+from aiograd._graph.version import Version
+from aiograd._interrupt import uninterrupted
+from aiograd._lock import LOCK
+from aiograd._mode import current_mode
+from aiograd._quiet import quiet
+
+if TYPE_CHECKING:
+    from aiograd._tensor import Tensor
+
+Group: TypeAlias = dict[str, Any]
+State: TypeAlias = dict[str, Array]
+# (parameter, gradient, state, group) to a new parameter array and the state entries that change. It writes to nothing.
+Rule: TypeAlias = Callable[[Array, Array, State, Group], tuple[Array, State]]
+
+# After losing this many races to other threads, a step computes under the lock.
+_OPTIMISTIC_ATTEMPTS = 8
+# One NumPy call on a tiny array, in elements.
+_COST_PER_CALL = 1_000
+
+
+class _Seen(NamedTuple):
+    """A tensor's memory at one moment."""
+
+    tensor: Tensor
+    array: Array
+    writes: Version
+    count: int  # type: ignore[assignment]
+
+    @classmethod
+    def now(cls, tensor: Tensor) -> _Seen:
+        with LOCK:
+            writes = tensor._writes
+            return cls(tensor, tensor._data, writes, writes.begun and writes.ended)  # inference tensors have no `ended`
+
+    def is_current(self) -> bool:
+        return self.tensor._data is self.array and self.tensor._writes is self.writes and self.is_unwritten()
+
+    def is_unwritten(self) -> bool:
+        return self.writes.begun == self.count
+
+
+class _Proposal:
+    """What one parameter and its optimizer state are to become, and what that was computed from."""
+
+    __slots__ = ("new_array", "new_state", "parameter", "state")
+
+    def __init__(self, parameter: _Seen, state: dict[str, _Seen], new_array: Array, new_state: State) -> None:
+        self.parameter = parameter
+        self.state = state
+        self.new_array = as_array(new_array)
+        device = parameter.tensor._device
+        self.new_state = {name: wrap(as_array(array), device, writes=Version()) for name, array in new_state.items()}
+
+    def is_current(self, state: dict[str, Any]) -> bool:
+        if not self.parameter.is_current() or any(name in state and name not in self.state for name in self.new_state):
+            return False
+        return all(state.get(name) is seen.tensor and seen.is_current() for name, seen in self.state.items())
+
+
+class Step:
+    """One step of an optimizer.
+
+    Args:
+        op: the public name, for errors.
+        groups: each parameter's settings, which are read when the step computes.
+        states: the optimizer's state by parameter. Steps on the same one queue behind each other.
+        passes: about how often `rule` goes over a parameter.
+    """
+
+    def __init__(
+        self, op: str, groups: dict[Tensor, Group], states: dict[Tensor, dict[str, Any]], rule: Rule, passes: int
+    ) -> None:
+        self._op = op
+        self._groups = groups
+        self._states = states
+        self._rule = rule
+        self._passes = passes
+        self._grads: dict[Tensor, _Seen] = {}
+        self._taken: dict[Tensor, Tensor] = {}  # the `.grad`s that are owed back unless the step is published
+        self._proposals: list[_Proposal] = []
+
+    def apply_in_place(self) -> None:
+        """Apply each `.grad`, writing to the parameters' own memory."""
+        with uninterrupted():
+            for attempt in itertools.count():
+                with LOCK if attempt >= _OPTIMISTIC_ATTEMPTS else contextlib.nullcontext():
+                    self._use(self._current_grads())
+                    self._compute_here()
+                    if self._try_publish(_overwriting):
+                        return
+                time.sleep(0)
+
+    async def apply_async(self, grads: dict[Tensor, Tensor] | None, priority: float) -> None:
+        """Apply `grads`, or take and apply each `.grad`, giving the parameters new memory."""
+        device = next((parameter._device for parameter in self._groups), CPU)
+        async with open_work(self._op, device, priority) as driver:
+            try:
+                self._use(self._take_grads() if grads is None else grads)
+                async with _turn(self._states, driver):
+                    await self._compute_and_publish(driver)
+            except GeneratorExit:  # the loop was closed under the step
+                self._give_back(self._owed())
+                raise
+            except BaseException:
+                driver.work.stop()
+                await self._give_back_off_loop(driver, device)
+                raise
+            # From the publishing to the return there is no await.
+            if self._cost() > 64 * HEAVY:
+                _run_aside(driver, device, Job(self._free_old_arrays))
+
+    async def _compute_and_publish(self, driver: LoopDriver) -> None:
+        for attempt in itertools.count(1):
+            await driver.run(self._compute())
+            with LOCK:
+                driver.raise_if_stopped()
+                self._check_grads_unwritten()
+                if self._try_publish(_replacing):
+                    return
+                if attempt >= _OPTIMISTIC_ATTEMPTS:
+                    self._compute_here()
+                    if self._try_publish(_replacing):
+                        return
+
+    def _use(self, grads: dict[Tensor, Tensor]) -> None:
+        self._grads = {parameter: _Seen.now(grad) for parameter, grad in grads.items()}
+
+    def _cost(self) -> float:
+        return self._passes * sum(grad.array.size + _COST_PER_CALL for grad in self._grads.values())
+
+    def _compute_here(self) -> None:
+        quiet().run(run_here, self._compute(), self._op)
+
+    def _compute(self) -> Steps[None]:
+        place = place_for(self._cost())
+        yield place
+        self._proposals = []
+        # Copies, so that a schedule which moves meanwhile cannot give one group two rates in one step.
+        settings = {key: group.copy() for key, group in {id(group): group for group in self._groups.values()}.items()}
+        for tensor, grad in self._grads.items():
+            with LOCK:
+                parameter = _Seen.now(tensor)
+                entries = self._states.get(tensor, {}).items()
+                state = {name: _Seen.now(value) for name, value in entries if hasattr(value, "_writes")}
+            self._check_fit(parameter.array, grad.array)
+            arrays = {name: seen.array for name, seen in state.items()}
+            result = self._rule(parameter.array, grad.array, arrays, settings[id(self._groups[tensor])])
+            self._proposals.append(_Proposal(parameter, state, *result))
+            yield place
+
+    def _check_fit(self, parameter: Array, grad: Array) -> None:
+        if grad.shape != parameter.shape or grad.dtype.kind != "f" or parameter.dtype.kind != "f":
+            raise RuntimeError(
+                f"{self._op}: a {grad.dtype} gradient of shape {grad.shape} does not fit its parameter, "
+                f"{parameter.dtype} of shape {parameter.shape}; give each parameter a float gradient of its own shape"
+            )
+
+    def _check_grads_unwritten(self) -> None:
+        for grad in self._grads.values():
+            if not grad.is_unwritten():
+                raise RuntimeError(
+                    f"{self._op}: a gradient of shape {grad.array.shape} was modified in place while the step was "
+                    "using it, so nothing was applied; pass a .clone(), or leave it alone until the step returns"
+                )
+
+    def _try_publish(self, write: Callable[[Sequence[tuple[Tensor, Array]]], list[Action]]) -> bool:
+        with LOCK:
+            actions: list[Action] = [(self._taken.clear,)]
+            for proposal in self._proposals:
+                tensor = proposal.parameter.tensor
+                state = self._states.get(tensor)
+                if not proposal.is_current(state or {}):
+                    return False
+                if state is not None:
+                    actions.append((state.update, proposal.new_state))
+                elif proposal.new_state:
+                    actions.append((operator.setitem, self._states, tensor, proposal.new_state))
+            publish(write([(each.parameter.tensor, each.new_array) for each in self._proposals]) + actions)
+        return True
+
+    def _free_old_arrays(self) -> None:
+        self._groups = {}
+        while self._proposals:
+            self._proposals.pop()
+            self._grads.popitem()
+            time.sleep(0)
+
+    def _current_grads(self) -> dict[Tensor, Tensor]:
+        with LOCK:
+            return {tensor: grad for tensor in self._groups if (grad := state_of(tensor).grad) is not None}
+
+    def _take_grads(self) -> dict[Tensor, Tensor]:
+        with LOCK:
+            grads = self._current_grads()
+            publish([*((setattr, state_of(tensor), "grad", None) for tensor in grads), (self._taken.update, grads)])
+        return grads
+
+    def _owed(self) -> Commit:
+        """Put back each taken `.grad` whose place is still empty. The others are to be added by the commit."""
+        commit = Commit(create_graph=False)
+        with LOCK:
+            for tensor, grad in list(self._taken.items()):
+                state = state_of(tensor)
+                if state.grad is None:
+                    publish([(setattr, state, "grad", grad), (self._taken.pop, tensor)])
+                else:
+                    commit.stage(tensor, grad._data)
+        return commit
+
+    def _give_back(self, commit: Commit) -> None:
+        while self._taken:
+            with LOCK:
+                actions = quiet().run(commit.actions, math.inf)
+                if actions is not None:
+                    publish([*actions, (self._taken.clear,)])
+                    return
+            time.sleep(0)  # another thread is writing to a `.grad`
+
+    async def _give_back_off_loop(self, driver: LoopDriver, device: Device) -> None:
+        """The work has stopped, so this goes to a thread by itself, and no cancel cuts it short."""
+        commit, done, cancel = self._owed(), asyncio.Event(), None
+
+        def add_up() -> None:
+            with contextlib.suppress(Exception):  # the commit meets the same error, and raises it
+                quiet().run(run_here, commit.prepare(), self._op)
+
+        def report() -> None:
+            call_on(driver.loop, done.set)
+
+        try:
+            heavy = sum(grad._data.size for grad in self._taken.values()) > HEAVY
+            if heavy and _run_aside(driver, device, Job(add_up, report, math.inf)):
+                cancel = await outlast_cancels(done.is_set, done.wait)
+        finally:
+            self._give_back(commit)
+        if cancel is not None:
+            raise cancel
+
+
+def _run_aside(driver: LoopDriver, device: Device, job: Job) -> bool:
+    """False if no thread is to be had."""
+    try:
+        driver.work.engine._pool(device, Place.KERNEL_THREAD).submit(job)
+    except RuntimeError:
+        return False
+    return True
+
+
+def clear_grads(parameters: Iterable[Tensor], set_to_none: bool) -> None:
+    """Drop every `.grad`, or zero it. A pass that commits meanwhile does so wholly before or after."""
+    states = [state_of(parameter) for parameter in parameters]
+    with uninterrupted(), LOCK:
+        grads = [state.grad for state in states if state.grad is not None]  # also keeps their freeing out of the lock
+        if set_to_none:
+            publish([(setattr, state, "grad", None) for state in states])
+            return
+        for grad in grads:
+            (grad if grad._is_view() else grad.detach_()).detach().zero_()
+
+
+def overwrite_together(values: Sequence[tuple[Tensor, Array]]) -> None:
+    """Write each array into its tensor, which has been checked to take it. Nothing can come between the writes."""
+    with LOCK:
+        publish(_overwriting(values))
+
+
+def _overwriting(values: Sequence[tuple[Tensor, Array]]) -> list[Action]:
+    written = Counter(tensor._writes for tensor, _ in values if not tensor.is_inference())
+    own_writes = current_mode().own_writes
+    if own_writes is not None:
+        own_writes.extend(written)
+    counts = [count_write(writes, times) for writes, times in written.items()]
+    copies = [(operator.setitem, tensor._data, ..., array) for tensor, array in values]
+    return [*(begin for begin, _ in counts), *copies, *(end for _, end in counts)]
+
+
+def _replacing(values: Sequence[tuple[Tensor, Array]]) -> list[Action]:
+    actions: list[Action] = []
+    for tensor, array in values:
+        # A counter of its own, because graphs and views that have the old memory go on with the old one.
+        writes = Version()
+        writes.begun = writes.ended = tensor._writes.begun + 1
+        # Ops read the array and then the counter without a lock. In this order none can guard the new array with
+        # the old counter, and so miss a later write to it.
+        actions += [(setattr, tensor, "_writes", writes), (setattr, tensor, "_data", array)]
+        actions.append((setattr, state_of(tensor), "view", None))
+    return actions
+
+
+class _Waiter(NamedTuple):
+    priority: float
+    granted: asyncio.Future[None]
+
+
+class _Line:
+    """The steps of one optimizer on one loop, which would otherwise keep redoing each other's work."""
+
+    def __init__(self) -> None:
+        self.waiting: FairQueue[_Waiter] = FairQueue()
+        self.first: _Waiter | None = None
+
+    def advance(self) -> None:
+        self.first = self.waiting.popleft() if self.waiting else None
+        if self.first is not None and not self.first.granted.get_loop().is_closed():
+            resolve(self.first.granted)
+
+
+# A line lives as long as a step is in it, and that step keeps alive the two objects whose ids are the key.
+_lines: weakref.WeakValueDictionary[tuple[int, int], _Line] = weakref.WeakValueDictionary()
+
+
+@contextlib.asynccontextmanager
+async def _turn(owner: object, driver: LoopDriver) -> AsyncIterator[None]:
+    with LOCK:
+        line = _lines.setdefault((id(owner), id(driver.loop)), _Line())
+    waiter = _Waiter(driver.work.priority, driver.loop.create_future())
+    try:
+        if line.first is None:
+            line.first = waiter
+        else:
+            line.waiting.append(waiter)
+            await driver.wait_for(waiter.granted)
+        yield
+    finally:
+        if line.first is waiter:
+            line.advance()
+        else:
+            line.waiting.remove(waiter)
