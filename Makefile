@@ -18,6 +18,9 @@ lint: .venv/installed
 demo: .venv/installed
 	.venv/bin/python examples/digits_service.py
 
+soak: .venv/installed
+	.venv/bin/python -m tests.soak
+
 bench: .venv-parity/installed
 	.venv-parity/bin/python benchmarks/speed.py
 	.venv-parity/bin/python benchmarks/service.py

@@ -33,7 +33,6 @@ class TensorState:
     requires_grad = False  # of a leaf
     accumulator: weakref.ref[AccumulateGrad] | None = None
     grad: Tensor | None = None
-    assigned_as_grad = 0  # how often the user has made this tensor some `.grad`
     has_grad_dtype = False
     grad_dtype: DType | None = None
     hooks: Hooks | None = None  # of a leaf; other tensors keep theirs on their node

@@ -1,6 +1,11 @@
 """Small graphs and gates that the engine tests share."""
 
 import asyncio
+import subprocess
+import sys
+import textwrap
+import threading
+from pathlib import Path
 
 import numpy as np
 
@@ -76,3 +81,31 @@ class Gate:
 
     async def wait_reached(self):
         await asyncio.wait_for(self.reached.wait(), PATIENCE)
+
+
+class Blocker:
+    """A `def` step that holds its thread until released."""
+
+    def __init__(self):
+        self.entered, self.release, self.left = threading.Event(), threading.Event(), False
+
+    def __call__(self):
+        self.entered.set()
+        assert self.release.wait(PATIENCE)
+        self.left = True
+
+    async def wait_entered(self):
+        await until(self.entered.is_set)
+
+
+async def turns(count):
+    for _ in range(count):
+        await asyncio.sleep(0)
+
+
+def run_program(source):
+    """Run a program in a process of its own, and return what it printed."""
+    command = [sys.executable, "-W", "error", "-W", "ignore::DeprecationWarning", "-c", textwrap.dedent(source)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=4 * PATIENCE, cwd=Path(__file__).parents[1])
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()

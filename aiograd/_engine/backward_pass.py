@@ -186,7 +186,7 @@ class Pass(Work):
         self.result = request.make_result([results[node] for node in request.inputs])
 
     def try_commit(self, budget: float) -> bool:
-        """Publish every `.grad`, unless the pass has stopped or more than `budget` of sums is left to do."""
+        """Publish every `.grad`, unless the pass is halted or more than `budget` of sums is left to do."""
         return self.kernel_context().run(self._try_commit, budget)
 
     def _try_commit(self, budget: float) -> bool:
@@ -194,7 +194,7 @@ class Pass(Work):
             if writes.begun != expected:
                 raise modified_error(self.request.op, "the gradient that it was given", writes, expected)
         with LOCK:
-            actions = None if self.stopped else self.ledger.commit.actions(budget)
+            actions = None if self.halted else self.ledger.commit.actions(budget)
             if actions is None:
                 return False
             actions.append((setattr, self, "committed", True))

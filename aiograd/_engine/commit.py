@@ -39,18 +39,19 @@ def count_write(writes: Version, times: int = 1) -> list[Action]:
 class _Update:
     """What one `.grad` is to become, and the state of it from which that was computed."""
 
-    __slots__ = ("new", "old", "old_array_id", "old_version", "tensor")
+    __slots__ = ("new", "old", "old_count", "old_writes", "tensor")
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
         self.new: Any = None  # None until prepared
         self.old: Tensor | None = None
-        self.old_array_id = self.old_version = 0
+        self.old_writes: Version | None = None
+        self.old_count = 0
 
     def is_current(self, grad: Tensor | None) -> bool:
         if self.new is None or grad is not self.old:
             return False
-        return grad is None or (id(grad._data) == self.old_array_id and grad._writes.begun == self.old_version)
+        return grad is None or (grad._writes is self.old_writes and grad._writes.begun == self.old_count)
 
 
 class Commit:
@@ -59,6 +60,7 @@ class Commit:
         self._updates: dict[int, _Update] = {}  # both by the tensor's id
         self._staged: dict[int, Array] = {}
         self.adopted: Commit | None = None  # what checkpoints have handed over
+        self._grads_of_several: set[int] = set()
         self._adopting = threading.Lock()
         self.replaced: list[Array] = []  # old arrays, for the caller to free where that does no harm
 
@@ -115,12 +117,17 @@ class Commit:
         """What to publish, or None if the sums still to be done cost more than `budget`. Call it under the lock."""
         actions: list[Action] = []
         written: dict[Version, int] = {}
+        seen: set[int] = set()
         for key, update in self._updates.items():
             state = state_of(update.tensor)
             old = state.grad
             if old is not None and old._writes.begun != old._writes.ended:
                 return None  # another thread is writing to it now
             in_place = self._adds_in_place(old)
+            if old is not None and id(old) in seen and id(old) not in self._grads_of_several:
+                self._grads_of_several.add(id(old))  # two new arrays for one tensor would lose a gradient
+                return self.actions(budget)
+            seen.add(id(old))
             if in_place:
                 self._check_fit(update.tensor, self._staged[key])
             elif not update.is_current(old):
@@ -145,17 +152,15 @@ class Commit:
         """Whether somebody else can see the memory of this `.grad`, so that replacing its array would show."""
         if old is None or self._create_graph or not old._writes.aliased:
             return False
-        shared = getrefcount(old._data) > 2 or old._data.base is not None or self._is_grad_of_several(old)
-        if shared and type(old._data) is np.ndarray and not old._data.flags.writeable:
+        if getrefcount(old._data) == 2 and old._data.base is None and id(old) not in self._grads_of_several:
+            return False
+        data = old._data
+        if not getattr(data.flags, "writeable", True) or any(n > 1 and not s for n, s in zip(data.shape, data.strides)):
             raise RuntimeError(
-                f"backward: a .grad of shape {old._data.shape} is read-only or expanded, so nothing can be added to "
-                "it; assign its .clone() instead"
+                f"backward: a .grad of shape {data.shape} is read-only or expanded, so nothing can be added to it; "
+                "assign its .clone() instead"
             )
-        return shared
-
-    @staticmethod
-    def _is_grad_of_several(old: Tensor) -> bool:
-        return state_of(old).assigned_as_grad > 1
+        return True
 
     def _can_take_over(self, key: int) -> bool:
         return is_sole_holder(self._staged, key) and self._staged[key].flags.c_contiguous
@@ -167,7 +172,7 @@ class Commit:
         self._check_fit(update.tensor, grad)
         if old is not None:
             with LOCK:
-                update.old_array_id, update.old_version = id(old._data), old._writes.ended
+                update.old_writes, update.old_count = old._writes, old._writes.ended
             if self._create_graph:
                 update.new = old + grad
             else:

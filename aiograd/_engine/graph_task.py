@@ -113,10 +113,10 @@ class GraphTask(asyncio.Task[T]):
             while not self.done():
                 await self._next_change()
         except asyncio.CancelledError as cancel:
+            error = self._pass.error
             self.cancel(*cancel.args[:1])
             await outlast_cancels(self.done, self._next_change)
-            if not self.cancelled() and self.exception() is not None:
-                cancel.__context__ = self.exception()
+            cancel.__context__ = error if self.cancelled() else self.exception()
             raise
         return self.result()
 

@@ -128,7 +128,7 @@ class LoopDriver:
             return
         if self.on_progress is not None:
             self.on_progress()
-        if work.paused:
+        if work.halted:
             return
         busy = self.calls is not None and bool(self.calls.unfinished)
         for lane in work.lanes:

@@ -123,14 +123,21 @@ def _take_participants(run: Pass) -> list[Participant]:
 
 
 async def _commit_off_loop(run: Pass, driver: LoopDriver) -> None:
-    driver.raise_if_stopped()
-    async with driver.scheduler.commit_turn():
-        attempts = 0
-        while True:
-            await driver.run(run.ledger.commit.prepare())
-            attempts += 1
-            if run.try_commit(HEAVY if attempts < _OPTIMISTIC_COMMITS else math.inf):
-                return
+    attempts = 0
+    while True:
+        if run.halted:
+            await driver.run(_nothing())  # waits out a pause, without holding up the queue
+        async with driver.scheduler.commit_turn():
+            while not run.halted:
+                with run.deferring_pause():
+                    await driver.run(run.ledger.commit.prepare())
+                attempts += 1
+                if run.try_commit(HEAVY if attempts < _OPTIMISTIC_COMMITS else math.inf):
+                    return
+
+
+def _nothing() -> Steps[None]:
+    yield Place.LOOP
 
 
 def _free_off_loop(run: Pass) -> None:

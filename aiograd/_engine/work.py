@@ -8,6 +8,7 @@ import inspect
 import math
 from collections import deque
 from collections.abc import Awaitable, Iterator
+from contextlib import contextmanager
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -69,6 +70,7 @@ class Work:
         self.paused = False
         self.halted = False  # stopped or paused
         self.admission: asyncio.Future[None] | None = None  # set while it has to wait for a slot
+        self._pause_deferred = False
         self.committed = False
         self.finished = False
         self._user_context: contextvars.Context | None = None
@@ -96,8 +98,19 @@ class Work:
     def set_paused(self, paused: bool) -> None:
         with LOCK:
             self.paused = paused
-            self.halted = paused or self.stopped
+            self.halted = self.stopped or (paused and not self._pause_deferred)
         self.wake()
+
+    @contextmanager
+    def deferring_pause(self) -> Iterator[None]:
+        """For a stretch in which other work waits for this one."""
+        try:
+            with LOCK:
+                self._pause_deferred, self.halted = True, self.stopped
+            yield
+        finally:
+            with LOCK:
+                self._pause_deferred, self.halted = False, self.stopped or self.paused
 
     def wake(self) -> None:
         driver = self.driver

@@ -114,7 +114,6 @@ class Differentiable(TensorBase):
         if grad is not None and grad is not state.grad:
             self._check_grad(grad)
             grad._writes.aliased = True
-            state_of(grad).assigned_as_grad += 1
         with LOCK:
             old, state.grad = state.grad, grad
         del old  # freed outside the lock

@@ -164,7 +164,7 @@ async def test_a_node_cancelled_by_something_else_fails_the_pass():
     async def wait_for_lost():
         await lost
 
-    with pytest.raises(RuntimeError, match="(?i)cancel"):
+    with pytest.raises(RuntimeError, match=r"(?i)cancel"):
         await awaiting(wait_for_lost, leaf(1.0)).sum().backward_async()
 
 
