@@ -1,7 +1,10 @@
 """Autograd for async Python: NumPy tensors whose backward pass can be awaited and cancelled."""
 
 import importlib
+from math import e, inf, nan, pi
 from typing import TYPE_CHECKING
+
+from numpy import dtype, newaxis
 
 from aiograd import autograd
 from aiograd._device import device
@@ -28,28 +31,225 @@ from aiograd._engine.graph_task import GraphTask
 from aiograd._engine.offload import offload
 from aiograd._errors import Cancelled, Overloaded
 from aiograd._interrupt import check_cancelled
-from aiograd._ops.arithmetic import add, div, mul, pow, sub, where
-from aiograd._ops.comparison import bitwise_and, bitwise_not, bitwise_or, bitwise_xor, eq, ge, gt, isnan, le, lt, ne
-from aiograd._ops.copies import cat, clone, detach, stack
+from aiograd._ops.arithmetic import (
+    add,
+    addcdiv,
+    addcmul,
+    atan2,
+    copysign,
+    div,
+    floor_divide,
+    fmod,
+    hypot,
+    lerp,
+    logaddexp,
+    mul,
+    pow,
+    remainder,
+    rsub,
+    sub,
+    xlogy,
+)
+from aiograd._ops.choices import clamp, clamp_max, clamp_min, fmax, fmin, masked_fill, maximum, minimum, where
+from aiograd._ops.comparison import (
+    allclose,
+    bitwise_and,
+    bitwise_left_shift,
+    bitwise_not,
+    bitwise_or,
+    bitwise_right_shift,
+    bitwise_xor,
+    eq,
+    equal,
+    ge,
+    gt,
+    isclose,
+    isfinite,
+    isinf,
+    isnan,
+    isneginf,
+    isposinf,
+    le,
+    logical_and,
+    logical_not,
+    logical_or,
+    logical_xor,
+    lt,
+    ne,
+    signbit,
+)
+from aiograd._ops.copies import cat, clone, detach, fill_, stack, zero_
 from aiograd._ops.core.generator import Generator, default_generator
+from aiograd._ops.einsum import einsum
 from aiograd._ops.factories import (
+    arange,
     as_tensor,
+    asarray,
     empty,
     empty_like,
+    eye,
+    from_dlpack,
     from_numpy,
     full,
     full_like,
+    linspace,
+    logspace,
     ones,
     ones_like,
     tensor,
+    tril_indices,
+    triu_indices,
     zeros,
     zeros_like,
 )
-from aiograd._ops.products import matmul
-from aiograd._ops.random import manual_seed, rand, rand_like, randn, randn_like
-from aiograd._ops.reductions import mean, sum
-from aiograd._ops.unary import abs, cos, exp, log, neg, relu, sigmoid, sign, sin, sqrt, tanh
-from aiograd._ops.views import chunk, flatten, permute, reshape, split, squeeze, t, transpose, unbind, unsqueeze
+from aiograd._ops.gathering import (
+    gather,
+    index_add,
+    index_copy,
+    index_fill,
+    index_select,
+    masked_scatter,
+    masked_select,
+    scatter,
+    scatter_add,
+    scatter_reduce,
+    take,
+    take_along_dim,
+)
+from aiograd._ops.indexing import index_put, index_put_, narrow, select
+from aiograd._ops.inspecting import finfo, iinfo, is_complex, is_floating_point, is_tensor, numel, result_type
+from aiograd._ops.ordering import (
+    amax,
+    amin,
+    aminmax,
+    argmax,
+    argmin,
+    argsort,
+    cummax,
+    cummin,
+    kthvalue,
+    max,
+    median,
+    min,
+    sort,
+    topk,
+)
+from aiograd._ops.products import addmm, addmv, baddbmm, bmm, dot, inner, kron, matmul, mm, mv, outer, tensordot
+from aiograd._ops.random import (
+    bernoulli,
+    get_rng_state,
+    initial_seed,
+    manual_seed,
+    multinomial,
+    normal,
+    rand,
+    rand_like,
+    randint,
+    randint_like,
+    randn,
+    randn_like,
+    randperm,
+    seed,
+    set_rng_state,
+)
+from aiograd._ops.rearranging import (
+    atleast_1d,
+    atleast_2d,
+    atleast_3d,
+    block_diag,
+    column_stack,
+    dstack,
+    flip,
+    fliplr,
+    flipud,
+    hstack,
+    meshgrid,
+    repeat_interleave,
+    roll,
+    rot90,
+    tile,
+    tril,
+    triu,
+    vstack,
+)
+from aiograd._ops.reductions import (
+    all,
+    any,
+    count_nonzero,
+    mean,
+    nanmean,
+    nansum,
+    prod,
+    std,
+    std_mean,
+    sum,
+    var,
+    var_mean,
+)
+from aiograd._ops.scans import cumprod, cumsum, diff
+from aiograd._ops.searching import argwhere, bucketize, isin, nonzero, searchsorted
+from aiograd._ops.softmax import log_softmax, logsumexp, softmax
+from aiograd._ops.special import digamma, erf, erfc, erfinv, lgamma, polygamma
+from aiograd._ops.unary import (
+    abs,
+    acos,
+    acosh,
+    asin,
+    asinh,
+    atan,
+    atanh,
+    ceil,
+    cos,
+    cosh,
+    deg2rad,
+    exp,
+    exp2,
+    expm1,
+    floor,
+    frac,
+    log,
+    log1p,
+    log2,
+    log10,
+    logit,
+    nan_to_num,
+    neg,
+    positive,
+    rad2deg,
+    reciprocal,
+    relu,
+    round,
+    rsqrt,
+    sigmoid,
+    sign,
+    sin,
+    sinh,
+    sqrt,
+    square,
+    tan,
+    tanh,
+    trunc,
+)
+from aiograd._ops.views import (
+    broadcast_tensors,
+    broadcast_to,
+    chunk,
+    flatten,
+    movedim,
+    permute,
+    ravel,
+    reshape,
+    split,
+    squeeze,
+    swapaxes,
+    t,
+    tensor_split,
+    transpose,
+    unbind,
+    unflatten,
+    unsqueeze,
+)
+from aiograd._ops.windows import as_strided, diag, diag_embed, diagflat, diagonal, trace
 from aiograd._tensor import Tensor
 from aiograd._tensor.values import Size
 from aiograd.autograd.anomaly_mode import is_anomaly_check_nan_enabled, is_anomaly_enabled
@@ -82,18 +282,66 @@ __version__ = "0.1.0"
 half, float, double = float16, float32, float64
 short, int, long = int16, int32, int64
 
+# Other names.
+absolute = abs
+arccos = acos
+arccosh = acosh
+arcsin = asin
+arcsinh = asinh
+arctan = atan
+arctan2 = atan2
+arctanh = atanh
+clip = clamp
+divide = div
+true_divide = div
+multiply = mul
+subtract = sub
+negative = neg
+greater = gt
+greater_equal = ge
+less = lt
+less_equal = le
+not_equal = ne
+moveaxis = movedim
+swapdims = transpose
+sgn = sign
+concat = cat
+concatenate = cat
+
 # fmt: off
 __all__ = [
-    "Cancelled", "Engine", "Generator", "GraphTask", "Overloaded", "Size", "Tensor", "abs", "add", "as_tensor",
-    "autograd", "bitwise_and", "bitwise_not", "bitwise_or", "bitwise_xor", "bool", "can_cast", "cat", "check_cancelled",
-    "chunk", "clone", "cos", "current_engine", "default_generator", "detach", "device", "div", "double", "empty",
-    "empty_like", "enable_grad", "eq", "exp", "flatten", "float", "float16", "float32", "float64", "from_numpy", "full",
-    "full_like", "ge", "get_default_dtype", "gt", "half", "inference_mode", "int", "int16", "int32", "int64", "int8",
-    "is_anomaly_check_nan_enabled", "is_anomaly_enabled", "is_grad_enabled", "is_inference_mode_enabled", "isnan", "le",
-    "log", "long", "lt", "manual_seed", "matmul", "mean", "mul", "ne", "neg", "nn", "no_grad", "offload", "ones",
-    "ones_like", "permute", "pow", "promote_types", "rand", "rand_like", "randn", "randn_like", "relu", "reshape",
-    "set_default_dtype", "set_grad_enabled", "short", "sigmoid", "sign", "sin", "split", "sqrt", "squeeze", "stack",
-    "sub", "sum", "t", "tanh", "tensor", "transpose", "uint16", "uint32", "uint64", "uint8", "unbind", "unsqueeze",
-    "where", "zeros", "zeros_like",
+    "Cancelled", "Engine", "Generator", "GraphTask", "Overloaded", "Size", "Tensor", "abs", "absolute", "acos", "acosh",
+    "add", "addcdiv", "addcmul", "addmm", "addmv", "all", "allclose", "amax", "amin", "aminmax", "any", "arange",
+    "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh", "argmax", "argmin", "argsort", "argwhere",
+    "as_strided", "as_tensor", "asarray", "asin", "asinh", "atan", "atan2", "atanh", "atleast_1d", "atleast_2d",
+    "atleast_3d", "autograd", "baddbmm", "bernoulli", "bitwise_and", "bitwise_left_shift", "bitwise_not", "bitwise_or",
+    "bitwise_right_shift", "bitwise_xor", "block_diag", "bmm", "bool", "broadcast_tensors", "broadcast_to", "bucketize",
+    "can_cast", "cat", "ceil", "check_cancelled", "chunk", "clamp", "clamp_max", "clamp_min", "clip", "clone",
+    "column_stack", "concat", "concatenate", "copysign", "cos", "cosh", "count_nonzero", "cummax", "cummin", "cumprod",
+    "cumsum", "current_engine", "default_generator", "deg2rad", "detach", "device", "diag", "diag_embed", "diagflat",
+    "diagonal", "diff", "digamma", "div", "divide", "dot", "double", "dstack", "dtype", "e", "einsum", "empty",
+    "empty_like", "enable_grad", "eq", "equal", "erf", "erfc", "erfinv", "exp", "exp2", "expm1", "eye", "fill_",
+    "finfo", "flatten", "flip", "fliplr", "flipud", "float", "float16", "float32", "float64", "floor", "floor_divide",
+    "fmax", "fmin", "fmod", "frac", "from_dlpack", "from_numpy", "full", "full_like", "gather", "ge",
+    "get_default_dtype", "get_rng_state", "greater", "greater_equal", "gt", "half", "hstack", "hypot", "iinfo",
+    "index_add", "index_copy", "index_fill", "index_put", "index_put_", "index_select", "inf", "inference_mode",
+    "initial_seed", "inner", "int", "int16", "int32", "int64", "int8", "is_anomaly_check_nan_enabled",
+    "is_anomaly_enabled", "is_complex", "is_floating_point", "is_grad_enabled", "is_inference_mode_enabled",
+    "is_tensor", "isclose", "isfinite", "isin", "isinf", "isnan", "isneginf", "isposinf", "kron", "kthvalue", "le",
+    "lerp", "less", "less_equal", "lgamma", "linspace", "log", "log10", "log1p", "log2", "log_softmax", "logaddexp",
+    "logical_and", "logical_not", "logical_or", "logical_xor", "logit", "logspace", "logsumexp", "long", "lt",
+    "manual_seed", "masked_fill", "masked_scatter", "masked_select", "matmul", "max", "maximum", "mean", "median",
+    "meshgrid", "min", "minimum", "mm", "moveaxis", "movedim", "mul", "multinomial", "multiply", "mv", "nan",
+    "nan_to_num", "nanmean", "nansum", "narrow", "ne", "neg", "negative", "newaxis", "nn", "no_grad", "nonzero",
+    "normal", "not_equal", "numel", "offload", "ones", "ones_like", "outer", "permute", "pi", "polygamma", "positive",
+    "pow", "prod", "promote_types", "rad2deg", "rand", "rand_like", "randint", "randint_like", "randn", "randn_like",
+    "randperm", "ravel", "reciprocal", "relu", "remainder", "repeat_interleave", "reshape", "result_type", "roll",
+    "rot90", "round", "rsqrt", "rsub", "scatter", "scatter_add", "scatter_reduce", "searchsorted", "seed", "select",
+    "set_default_dtype", "set_grad_enabled", "set_rng_state", "sgn", "short", "sigmoid", "sign", "signbit", "sin",
+    "sinh", "softmax", "sort", "split", "sqrt", "square", "squeeze", "stack", "std", "std_mean", "sub", "subtract",
+    "sum", "swapaxes", "swapdims", "t", "take", "take_along_dim", "tan", "tanh", "tensor", "tensor_split", "tensordot",
+    "tile", "topk", "trace", "transpose", "tril", "tril_indices", "triu", "triu_indices", "true_divide", "trunc",
+    "uint16", "uint32", "uint64", "uint8", "unbind", "unflatten", "unsqueeze", "var", "var_mean", "vstack", "where",
+    "xlogy", "zero_", "zeros", "zeros_like",
 ]
 # fmt: on

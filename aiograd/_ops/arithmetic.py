@@ -1,4 +1,4 @@
-"""Elementwise arithmetic on two operands."""
+"""Elementwise arithmetic on several operands."""
 
 from __future__ import annotations
 
@@ -6,18 +6,25 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from aiograd._dtypes import Number
-from aiograd._ops.core.arguments import data_of
-from aiograd._ops.core.declare import Op
+from aiograd._base import TensorBase
+from aiograd._dtypes import Array, Number, common_dtype
+from aiograd._ops.choices import where as where
+from aiograd._ops.core.arguments import check_same_dtype, data_of
 from aiograd._ops.core.pointwise import pointwise
 from aiograd._ops.core.promotion import Operand, promote
+from aiograd._ops.masking import dropped
+from aiograd._ops.operands import promoted_tensors
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
 
 
-def _scaled(value: Any, factor: Number) -> Any:
-    return value * factor
+def _scaled(op: str, input: Any, other: Any, alpha: Number) -> tuple[Any, Any]:
+    input, other = promote(op, input, other)
+    dtype = (input if isinstance(input, TensorBase) else other).dtype
+    if dtype.kind != "f" and isinstance(alpha, float):
+        raise RuntimeError(f"{op}: alpha must be an integer for {dtype} operands, got {alpha}; use .float() first")
+    return input, other * (bool(alpha) if dtype.kind == "b" else alpha)
 
 
 _add = pointwise("add", np.add, x=lambda g: g, y=lambda g: g)
@@ -25,15 +32,37 @@ _add = pointwise("add", np.add, x=lambda g: g, y=lambda g: g)
 
 def add(input: Operand, other: Operand, *, alpha: Number = 1) -> Tensor:
     """`input + alpha * other`."""
-    return _add(input, other if alpha == 1 else _scaled(other, alpha))
+    return _add(input, other) if alpha == 1 else _add(*_scaled("add", input, other, alpha))
 
 
 _sub = pointwise("sub", np.subtract, x=lambda g: g, y=lambda g: -g)
 
 
+def _refuse_bools(*operands: Any) -> None:
+    if all(isinstance(each, bool) or getattr(each, "dtype", None) == np.bool_ for each in operands):
+        raise RuntimeError("sub: bools cannot be subtracted; use a ^ b or a & ~b, or convert with .long()") from None
+
+
 def sub(input: Operand, other: Operand, *, alpha: Number = 1) -> Tensor:
     """`input - alpha * other`."""
-    return _sub(input, other if alpha == 1 else _scaled(other, alpha))
+    try:
+        return _sub(input, other) if alpha == 1 else _sub(*_scaled("sub", input, other, alpha))
+    except TypeError:
+        _refuse_bools(input, other)
+        raise
+
+
+def sub_operator(input: Tensor, other: Any) -> Tensor:
+    try:
+        return _sub.operator(input, other)
+    except TypeError:
+        _refuse_bools(input, other)
+        raise
+
+
+def rsub(input: Operand, other: Operand, *, alpha: Number = 1) -> Tensor:
+    """`other - alpha * input`."""
+    return sub(other, input, alpha=alpha)
 
 
 _mul = pointwise("mul", np.multiply, x=lambda g, y: g * y, y=lambda g, x: g * x)
@@ -44,17 +73,96 @@ def mul(input: Operand, other: Operand) -> Tensor:
     return _mul(input, other)
 
 
+def _check_divisor(y: Array) -> None:
+    if y.dtype.kind == "b":
+        raise NotImplementedError("bools have no integer division or remainder; convert them with .long()")
+    if y.dtype.kind != "f" and not y.all():
+        raise RuntimeError("ZeroDivisionError: an integer tensor was divided by 0; use floats to get inf or NaN")
+
+
+def _floored(x: Array, y: Array) -> Array:
+    _check_divisor(y)
+    return np.floor_divide(x, y)
+
+
+def _truncated(x: Array, y: Array) -> Array:
+    _check_divisor(y)
+    return np.trunc(x / y) if x.dtype.kind == "f" else (x - np.fmod(x, y)) // y
+
+
+def _flat(g: Any) -> Any:
+    return np.zeros_like(g)
+
+
 _div = pointwise("div", np.divide, to_float=True, x=lambda g, y: g / y, y=lambda g, x, y: -g * (x / y / y))
+_ROUNDED_DIVISIONS = {
+    "floor": pointwise("div", _floored, node="DivBackward2", x=_flat, y=_flat),
+    "trunc": pointwise("div", _truncated, node="DivBackward2", x=_flat, y=_flat),
+}
 
 
-def div(input: Operand, other: Operand) -> Tensor:
-    """`input / other`."""
-    return _div(input, other)
+def div(input: Operand, other: Operand, *, rounding_mode: str | None = None) -> Tensor:
+    """`input / other`; with `rounding_mode` "floor" or "trunc", rounded down or toward 0."""
+    if rounding_mode is None:
+        return _div(input, other)
+    if rounding_mode not in _ROUNDED_DIVISIONS:
+        raise RuntimeError(f"div: rounding_mode must be None, 'floor' or 'trunc', got {rounding_mode!r}")
+    return _ROUNDED_DIVISIONS[rounding_mode](*promoted_tensors("div", input, other))
+
+
+def floor_divide(input: Operand, other: Operand) -> Tensor:
+    """`input // other`."""
+    return div(input, other, rounding_mode="floor")
+
+
+def _floor_remainder(x: Array, y: Array) -> Array:
+    _check_divisor(y)
+    return np.remainder(x, y)
+
+
+_remainder = pointwise("remainder", _floor_remainder, x=lambda g: g, y=lambda g, x, y: -g * (x // y))
+
+
+def remainder(input: Operand, other: Operand) -> Tensor:
+    """`input % other`, which has the sign of `other`."""
+    return _remainder(*promoted_tensors("remainder", input, other))
+
+
+def _trunc_remainder(x: Array, y: Array) -> Array:
+    _check_divisor(y)
+    return np.fmod(x, y)
+
+
+_fmod = pointwise("fmod", _trunc_remainder, x=lambda g: g, y=lambda g, x, y: -g * np.trunc(x / y))
+
+
+def fmod(input: Operand, other: Operand) -> Tensor:
+    """The remainder that has the sign of `input`."""
+    return _fmod(*promoted_tensors("fmod", input, other))
+
+
+def _float_power(x: Any, y: Any) -> Any:
+    if isinstance(y, int | float) and y in (3, -2):  # NumPy's general power is a hundred times slower
+        return x * x * x if y == 3 else 1 / (x * x)
+    return x**y
+
+
+def _power(x: Array, y: Any) -> Array:
+    if x.dtype.kind == "f":
+        return _float_power(x, y)
+    if x.dtype.kind == "b":
+        return x | np.logical_not(y)
+    if isinstance(y, int):
+        if y < 0:
+            raise RuntimeError(f"pow: integers have no negative powers, got exponent {y}; use .float() first")
+        return x**y
+    # A negative power of an integer truncates to 0, unless the integer is 1 or -1.
+    return x ** np.where(y < 0, y % 2, y) * ((y >= 0) | (np.abs(x) == 1))
 
 
 def _pow_base_rule(g: Any, x: Any, y: Any) -> Any:
     if isinstance(y, int | float):
-        return np.zeros_like(g) if y == 0 else g * (2 * x) if y == 2 else g * (y * x ** (y - 1))
+        return np.zeros_like(g) if y == 0 else g * (2 * x) if y == 2 else g * (y * _float_power(x, y - 1))
     # The exponent is masked, not the result, so that no order of derivative meets 0 ** -1.
     return g * (y * x ** np.where((y == 0) & (x == 0), 1, y - 1))
 
@@ -63,30 +171,115 @@ def _pow_exponent_rule(g: Any, x: Any, y: Any, out: Any) -> Any:
     return g * (out * np.log(np.where((x == 0) & (y >= 0), 1, x)))
 
 
-_pow = pointwise("pow", lambda x, y: x**y, x=_pow_base_rule, y=_pow_exponent_rule)
+_pow = pointwise("pow", _power, x=_pow_base_rule, y=_pow_exponent_rule)
 
 
 def pow(input: Operand, exponent: Operand) -> Tensor:
     """`input ** exponent`."""
-    return _pow(input, exponent)
+    return _pow(input, exponent) if isinstance(input, TensorBase) else _pow(*promoted_tensors("pow", input, exponent))
 
 
-_where = Op(
-    "where",
-    lambda condition, x, y: np.where(condition, x, y),
-    x=lambda g, condition: np.where(condition, g, 0),
-    y=lambda g, condition: np.where(condition, 0, g),
-    linear=True,
+def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Number = 1) -> Tensor:
+    """`input + value * tensor1 * tensor2`."""
+    input, tensor1, tensor2 = promoted_tensors("addcmul", input, tensor1, tensor2)
+    value = value if input.dtype.kind == "f" else int(value)
+    return _add(input, _mul(tensor1 if value == 1 else _mul(tensor1, value), tensor2))
+
+
+def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Number = 1) -> Tensor:
+    """`input + value * tensor1 / tensor2`."""
+    if common_dtype(data_of(tensor1, "addcdiv", "tensor1"), data_of(tensor2, "addcdiv", "tensor2")).kind != "f":
+        raise RuntimeError(f"addcdiv: cannot divide {tensor1.dtype} by {tensor2.dtype}; convert one with .float()")
+    input, tensor1, tensor2 = promoted_tensors("addcdiv", input, tensor1, tensor2)
+    return _add(input, _div(tensor1 if value == 1 else _mul(tensor1, value), tensor2))
+
+
+def _interpolated(x: Array, y: Array, z: Any) -> Array:
+    """From the nearer end, so that weights 0 and 1 give the ends exactly."""
+    if isinstance(z, float):
+        return x + z * (y - x) if abs(z) < 0.5 else y - (1 - z) * (y - x)
+    return np.where(np.abs(z) < 0.5, x + z * (y - x), y - (1 - z) * (y - x))
+
+
+_lerp = pointwise(
+    "lerp",
+    _interpolated,
+    to_float=True,
+    x=lambda g, z: g * (1 - z),
+    y=lambda g, z: g * z,
+    z=lambda g, x, y: g * (y - x),
 )
 
 
-def where(condition: Tensor, input: Operand, other: Operand) -> Tensor:
-    """`input` where `condition` holds, else `other`."""
-    dtype = data_of(condition, "where", "condition").dtype
-    if dtype.kind != "b":
-        raise RuntimeError(f"where: condition must be a bool tensor, got {dtype}; compare it, or use .bool()")
-    return _where(condition, *promote("where", input, other))
+def lerp(input: Tensor, end: Tensor, weight: Tensor | Number) -> Tensor:
+    """`input + weight * (end - input)`."""
+    data_of(input, "lerp"), data_of(end, "lerp", "end")
+    check_same_dtype("lerp", input, end)
+    return _lerp(input, end, weight)
 
 
-add_operator, sub_operator, mul_operator = _add.operator, _sub.operator, _mul.operator
-div_operator, pow_operator = _div.operator, _pow.operator
+def _over(numerator: Any, denominator: Any) -> Any:
+    """A quotient that is 0 where the denominator is, at every order."""
+    is_zero = denominator == 0
+    return dropped(numerator / np.where(is_zero, 1, denominator), is_zero)
+
+
+_atan2 = pointwise(
+    "atan2",
+    np.arctan2,
+    x=lambda g, x, y: g * _over(y, x * x + y * y),
+    y=lambda g, x, y: g * _over(-x, x * x + y * y),
+)
+
+
+def atan2(input: Operand, other: Operand) -> Tensor:
+    """The angle of the point with y = `input` and x = `other`."""
+    return _atan2(*promoted_tensors("atan2", input, other, to_float=True))
+
+
+_hypot = pointwise("hypot", np.hypot, x=lambda g, x, out: g * (x / out), y=lambda g, y, out: g * (y / out))
+
+
+def hypot(input: Operand, other: Operand) -> Tensor:
+    """`sqrt(input ** 2 + other ** 2)`, without overflow."""
+    return _hypot(*promoted_tensors("hypot", input, other, to_float=True))
+
+
+def _share(own: Any, other: Any) -> Any:
+    """`exp(own) / (exp(own) + exp(other))`, with no overflow at any order."""
+    difference = own - other
+    return np.exp(-np.logaddexp(0, -difference))
+
+
+_logaddexp = pointwise(
+    "logaddexp", np.logaddexp, x=lambda g, x, y: g * _share(x, y), y=lambda g, x, y: g * _share(y, x)
+)
+
+
+def logaddexp(input: Operand, other: Operand) -> Tensor:
+    """`log(exp(input) + exp(other))`, without overflow."""
+    return _logaddexp(*promoted_tensors("logaddexp", input, other, to_float=True))
+
+
+_xlogy = pointwise(
+    "xlogy",
+    lambda x, y: dropped(x * np.log(y), (x == 0) & ~np.isnan(y)),
+    x=lambda g, x, y: g * np.log(np.where((x == 0) & (y <= 0), 1, y)),
+    y=lambda g, x, y: g * (x / y),
+)
+
+
+def xlogy(input: Operand, other: Operand) -> Tensor:
+    """`input * log(other)`, and 0 where `input` is 0."""
+    return _xlogy(*promoted_tensors("xlogy", input, other, to_float=True))
+
+
+_copysign = pointwise("copysign", np.copysign, x=lambda g, x, out: g * (np.sign(x) * np.sign(out)), y=_flat)
+
+
+def copysign(input: Operand, other: Operand) -> Tensor:
+    """The magnitude of `input` with the sign of `other`."""
+    return _copysign(*promoted_tensors("copysign", input, other, to_float=True))
+
+
+add_operator, mul_operator, div_operator, pow_operator = _add.operator, _mul.operator, _div.operator, _pow.operator

@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from aiograd._ops.core.pointwise import pointwise
-from aiograd._ops.core.promotion import Operand
+from aiograd._dtypes import Array
+from aiograd._ops.core.arguments import check_same_dtype, data_of
+from aiograd._ops.core.pointwise import PointwiseFunction, pointwise
+from aiograd._ops.core.promotion import Operand, promote
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
@@ -60,12 +62,19 @@ def ge(input: Operand, other: Operand) -> Tensor:
     return _ge(input, other)
 
 
+def _on_bits(name: str, op: PointwiseFunction, input: Operand, other: Operand) -> Tensor:
+    operands = promote(name, input, other)
+    if any(isinstance(each, float) or getattr(each, "dtype", np.dtype(int)).kind == "f" for each in operands):
+        raise NotImplementedError(f"{name}: floats have no bitwise logic; compare them first, or use .long()")
+    return op(*operands)
+
+
 _bitwise_and = pointwise("bitwise_and", np.bitwise_and)
 
 
 def bitwise_and(input: Operand, other: Operand) -> Tensor:
     """`input & other`, elementwise."""
-    return _bitwise_and(input, other)
+    return _on_bits("bitwise_and", _bitwise_and, input, other)
 
 
 _bitwise_or = pointwise("bitwise_or", np.bitwise_or)
@@ -73,7 +82,7 @@ _bitwise_or = pointwise("bitwise_or", np.bitwise_or)
 
 def bitwise_or(input: Operand, other: Operand) -> Tensor:
     """`input | other`, elementwise."""
-    return _bitwise_or(input, other)
+    return _on_bits("bitwise_or", _bitwise_or, input, other)
 
 
 _bitwise_xor = pointwise("bitwise_xor", np.bitwise_xor)
@@ -81,7 +90,7 @@ _bitwise_xor = pointwise("bitwise_xor", np.bitwise_xor)
 
 def bitwise_xor(input: Operand, other: Operand) -> Tensor:
     """`input ^ other`, elementwise."""
-    return _bitwise_xor(input, other)
+    return _on_bits("bitwise_xor", _bitwise_xor, input, other)
 
 
 _bitwise_not = pointwise("bitwise_not", np.invert)
@@ -98,3 +107,118 @@ _isnan = pointwise("isnan", np.isnan)
 def isnan(input: Tensor) -> Tensor:
     """Which elements are NaN."""
     return _isnan(input)
+
+
+_bitwise_left_shift = pointwise("bitwise_left_shift", np.left_shift)
+
+
+def bitwise_left_shift(input: Operand, other: Operand) -> Tensor:
+    """`input << other`, elementwise."""
+    return _on_bits("bitwise_left_shift", _bitwise_left_shift, input, other)
+
+
+_bitwise_right_shift = pointwise("bitwise_right_shift", np.right_shift)
+
+
+def bitwise_right_shift(input: Operand, other: Operand) -> Tensor:
+    """`input >> other`, elementwise."""
+    return _on_bits("bitwise_right_shift", _bitwise_right_shift, input, other)
+
+
+_isinf = pointwise("isinf", np.isinf)
+
+
+def isinf(input: Tensor) -> Tensor:
+    """Which elements are infinite."""
+    return _isinf(input)
+
+
+_isfinite = pointwise("isfinite", np.isfinite)
+
+
+def isfinite(input: Tensor) -> Tensor:
+    """Which elements are neither infinite nor NaN."""
+    return _isfinite(input)
+
+
+_signbit = pointwise("signbit", np.signbit)
+
+
+def signbit(input: Tensor) -> Tensor:
+    """Which elements have their sign bit set, as -0.0 does."""
+    return _signbit(input)
+
+
+_logical_not = pointwise("logical_not", np.logical_not)
+
+
+def logical_not(input: Tensor) -> Tensor:
+    """Which elements are 0."""
+    return _logical_not(input)
+
+
+_isposinf = pointwise("isposinf", lambda x: x == np.inf)
+
+
+def isposinf(input: Tensor) -> Tensor:
+    """Which elements are positive infinity."""
+    return _isposinf(input)
+
+
+_isneginf = pointwise("isneginf", lambda x: x == -np.inf)
+
+
+def isneginf(input: Tensor) -> Tensor:
+    """Which elements are negative infinity."""
+    return _isneginf(input)
+
+
+_logical_and = pointwise("logical_and", np.logical_and)
+
+
+def logical_and(input: Operand, other: Operand) -> Tensor:
+    """Where both operands are not 0."""
+    return _logical_and(input, other)
+
+
+_logical_or = pointwise("logical_or", np.logical_or)
+
+
+def logical_or(input: Operand, other: Operand) -> Tensor:
+    """Where either operand is not 0."""
+    return _logical_or(input, other)
+
+
+_logical_xor = pointwise("logical_xor", np.logical_xor)
+
+
+def logical_xor(input: Operand, other: Operand) -> Tensor:
+    """Where exactly one operand is not 0."""
+    return _logical_xor(input, other)
+
+
+def _close(x: Array, y: Array, rtol: float, atol: float, equal_nan: bool) -> Array:
+    return np.isclose(x, y, rtol, atol, equal_nan)
+
+
+_isclose = pointwise("isclose", _close)
+
+
+def isclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Tensor:
+    """Where `abs(input - other) <= atol + rtol * abs(other)`."""
+    data_of(input, "isclose"), data_of(other, "isclose", "other")
+    check_same_dtype("isclose", input, other)
+    if rtol < 0 or atol < 0:
+        raise RuntimeError(f"isclose: tolerances cannot be negative, got rtol={rtol} and atol={atol}")
+    return _isclose(input, other, rtol, atol, equal_nan)
+
+
+def allclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> bool:
+    """Whether `isclose` holds everywhere."""
+    return bool(isclose(input, other, rtol, atol, equal_nan)._data.all())
+
+
+def equal(input: Tensor, other: Tensor) -> bool:
+    """Whether two tensors have the same shape and values."""
+    same_shape = data_of(input, "equal").shape == data_of(other, "equal", "other").shape
+    return same_shape and bool(_eq(input, other)._data.all())

@@ -16,6 +16,7 @@ from aiograd._ops.core.arguments import as_dim, data_of
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.inplace import check_writable, store, writing
 from aiograd._ops.core.promotion import Operand, cast, promote
+from aiograd._ops.operands import at_dim, takes_axis
 from aiograd._quiet import quiet
 
 if TYPE_CHECKING:
@@ -51,8 +52,8 @@ def move(input: Tensor, device: Device) -> Tensor:
 
 
 def _uncat(g: Any, dim: int, tensors_shape: Sequence[Shape]) -> list[Any]:
-    before, ends = (slice(None),) * dim, itertools.accumulate(shape[dim] for shape in tensors_shape)
-    return [g[(*before, slice(end - shape[dim], end))] for shape, end in zip(tensors_shape, ends)]
+    ends = itertools.accumulate(shape[dim] for shape in tensors_shape)
+    return [g[at_dim(dim, slice(end - shape[dim], end))] for shape, end in zip(tensors_shape, ends)]
 
 
 concatenate = Op("cat", lambda dim, *tensors: np.concatenate(tensors, dim), tensors=_uncat, linear=True)
@@ -67,6 +68,7 @@ def _promoted_sequence(tensors: Sequence[Tensor], op: str) -> list[Tensor]:
     return list(tensors) if len(dtypes) == 1 else promote(op, *tensors)
 
 
+@takes_axis
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     """Join tensors along an existing dimension."""
     parts = _promoted_sequence(tensors, "cat")
@@ -81,11 +83,12 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
 _stack = Op(
     "stack",
     lambda dim, *tensors: np.stack(tensors, dim),
-    tensors=lambda g, dim: [g[(*(slice(None),) * dim, at)] for at in range(g.shape[dim])],
+    tensors=lambda g, dim: [g[at_dim(dim, at)] for at in range(g.shape[dim])],
     linear=True,
 )
 
 
+@takes_axis
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     """Join tensors of one shape along a new dimension."""
     parts = _promoted_sequence(tensors, "stack")
@@ -108,9 +111,8 @@ def copy_(input: Tensor, other: Operand, non_blocking: bool = False) -> Tensor:
 
 def fill_(input: Tensor, value: Operand) -> Tensor:
     """Set every element to a number, or to the value of a 0-d tensor."""
-    if getattr(value, "ndim", 0):
-        raise RuntimeError(f"fill_: value must be a number or a 0-d tensor, got shape {np.shape(value)}; use copy_")
-    return overwrite("fill_", input, value)
+    data_of(input, "fill_")
+    return overwrite("fill_", input, as_scalar("fill_", value, input))
 
 
 def zero_(input: Tensor) -> Tensor:
@@ -128,6 +130,14 @@ def as_source(op: str, value: Any, target: Tensor) -> Tensor:
         except (OverflowError, ValueError):
             raise RuntimeError(f"{op}: {value} does not fit dtype {target._data.dtype}; use a wider dtype") from None
     return promote(op, np.asarray(value) if isinstance(value, list | tuple | np.generic) else value)[0]  # type: ignore[no-any-return]
+
+
+def as_scalar(op: str, value: Any, target: Tensor) -> Tensor:
+    """A number or 0-d tensor that is to fill part of `target`, with its dtype and device."""
+    source = as_source(op, value, target)
+    if source._data.ndim:
+        raise RuntimeError(f"{op}: value must be a number or a 0-d tensor, got shape {source._data.shape}")
+    return cast(move(source, target._device), target._data.dtype)
 
 
 def check_broadcasts(op: str, shape: Shape, target: Shape) -> None:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 import numpy as np
 
-from aiograd._base import TensorBase, wrap
+from aiograd._base import TensorBase, requires_grad, wrap
 from aiograd._device import CPU, DeviceLike, as_device
 from aiograd._dtypes import (
     Array,
@@ -19,10 +20,11 @@ from aiograd._dtypes import (
     as_dtype,
     dtype_of_number,
     get_default_dtype,
+    int64,
     promote_types,
 )
-from aiograd._ops.copies import move
-from aiograd._ops.core.arguments import as_ints, data_of
+from aiograd._ops.copies import clone, move
+from aiograd._ops.core.arguments import as_int, as_ints, data_of
 from aiograd._ops.core.promotion import cast
 from aiograd._quiet import quiet
 
@@ -36,6 +38,7 @@ class Options(TypedDict, total=False):
     dtype: DTypeLike | None
     device: DeviceLike | None
     requires_grad: bool
+    pin_memory: bool  # accepted, and without effect
 
 
 def dtype_option(op: str, options: Options, default: DType | None = None) -> DType:
@@ -122,6 +125,27 @@ def as_tensor(data: Any, dtype: DTypeLike | None = None, device: DeviceLike | No
     return result if device is None else move(result, as_device(device))
 
 
+def asarray(
+    obj: Any, *, dtype: DTypeLike | None = None, device: DeviceLike | None = None, copy: bool | None = None
+) -> Tensor:
+    """`as_tensor`, where `copy` True always copies and False refuses to."""
+    shared = as_tensor(obj)
+    result = as_tensor(shared, dtype, device)
+    is_shared = result is shared and (shared is obj or shared._writes.aliased)
+    if copy is False and not is_shared:
+        raise ValueError(
+            f"asarray: this {type(obj).__name__} cannot become that tensor without a copy; drop copy=False"
+        )
+    return clone(result) if copy and is_shared else result
+
+
+def from_dlpack(ext_tensor: Any) -> Tensor:
+    """A tensor on the memory of any object that has `__dlpack__`, such as another library's tensor."""
+    if not hasattr(ext_tensor, "__dlpack__"):
+        raise TypeError(f"from_dlpack: {type(ext_tensor).__name__} has no __dlpack__; pass the array itself")
+    return from_numpy(np.from_dlpack(ext_tensor))
+
+
 def zeros(*sizes: int | Sequence[int], size: Sequence[int] | None = None, **options: Unpack[Options]) -> Tensor:
     """A tensor of zeros."""
     return finish("zeros", np.zeros(shape_option("zeros", sizes, size), dtype_option("zeros", options)), options)
@@ -140,6 +164,8 @@ def empty(*sizes: int | Sequence[int], size: Sequence[int] | None = None, **opti
 def full(size: Sequence[int], fill_value: Number, **options: Unpack[Options]) -> Tensor:
     """A tensor with every element `fill_value`."""
     value = tensor(fill_value, dtype=options.get("dtype"))._data
+    if value.ndim:
+        raise TypeError(f"full: fill_value must be a number, got shape {value.shape}; use expand(...).clone()")
     return finish("full", np.full(shape_option("full", (size,)), value), options)
 
 
@@ -161,3 +187,103 @@ def empty_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
 def full_like(input: Tensor, fill_value: Number, **options: Unpack[Options]) -> Tensor:
     """`fill_value` with the shape, dtype and device of `input`."""
     return full(data_of(input, "full_like").shape, fill_value, **like("full_like", input, options))
+
+
+def new_tensor(input: Tensor, data: Any, **options: Unpack[Options]) -> Tensor:
+    """`tensor`, with this tensor's dtype and device."""
+    return tensor(data, **like("new_tensor", input, options))
+
+
+def new_full(input: Tensor, size: Sequence[int], fill_value: Number, **options: Unpack[Options]) -> Tensor:
+    """`full`, with this tensor's dtype and device."""
+    return full(size, fill_value, **like("new_full", input, options))
+
+
+def new_zeros(
+    input: Tensor, *sizes: int | Sequence[int], size: Sequence[int] | None = None, **options: Unpack[Options]
+) -> Tensor:
+    """`zeros`, with this tensor's dtype and device."""
+    return zeros(*sizes, size=size, **like("new_zeros", input, options))
+
+
+def new_ones(
+    input: Tensor, *sizes: int | Sequence[int], size: Sequence[int] | None = None, **options: Unpack[Options]
+) -> Tensor:
+    """`ones`, with this tensor's dtype and device."""
+    return ones(*sizes, size=size, **like("new_ones", input, options))
+
+
+def new_empty(
+    input: Tensor, *sizes: int | Sequence[int], size: Sequence[int] | None = None, **options: Unpack[Options]
+) -> Tensor:
+    """`empty`, with this tensor's dtype and device."""
+    return empty(*sizes, size=size, **like("new_empty", input, options))
+
+
+def _number(value: Any, op: str, argument: str) -> Number:
+    if isinstance(value, TensorBase) and requires_grad(value):
+        raise RuntimeError(f"{op}: {argument} requires grad, which would be lost; use .detach(), or scale the result")
+    number = value.item() if hasattr(value, "item") else value
+    if not isinstance(number, int | float):
+        raise TypeError(f"{op}: {argument} must be a real number, got {value!r}")
+    return number
+
+
+def arange(
+    start: Number | Tensor = 0,
+    end: Number | Tensor | None = None,
+    step: Number | Tensor = 1,
+    **options: Unpack[Options],
+) -> Tensor:
+    """`start`, `start + step`... up to but without `end`. Given one number, it is the end."""
+    first, last = (0, start) if end is None else (start, end)
+    first, last, stride = (
+        _number(first, "arange", "start"),
+        _number(last, "arange", "end"),
+        _number(step, "arange", "step"),
+    )
+    if not stride or not math.isfinite(last - first) or not (last - first) * stride >= 0:
+        raise RuntimeError(f"arange: steps of {stride} do not lead from {first} to {last}; check the sign and the ends")
+    whole = all(isinstance(each, int) for each in (first, last, stride))
+    count = -((first - last) // stride) if whole else math.ceil((last - first) / stride)
+    values = first + stride * np.arange(count, dtype=int64)
+    return _converted("arange", values, options, int64 if whole else None)
+
+
+def _converted(op: str, values: Array, options: Options, default: DType | None = None) -> Tensor:
+    return finish(op, quiet().run(values.astype, dtype_option(op, options, default), copy=False), options)
+
+
+def _spaced(op: str, start: Any, end: Any, steps: int) -> Array:
+    (count,) = shape_option(op, (as_int(steps, op, "steps"),))
+    return quiet().run(np.linspace, _number(start, op, "start"), _number(end, op, "end"), count)
+
+
+def linspace(start: Number | Tensor, end: Number | Tensor, steps: int, **options: Unpack[Options]) -> Tensor:
+    """`steps` evenly spaced values from `start` to `end`, both included."""
+    return _converted("linspace", _spaced("linspace", start, end, steps), options)
+
+
+def logspace(
+    start: Number | Tensor, end: Number | Tensor, steps: int, base: float = 10.0, **options: Unpack[Options]
+) -> Tensor:
+    """`base ** linspace(start, end, steps)`."""
+    return _converted("logspace", quiet().run(np.power, base, _spaced("logspace", start, end, steps)), options)
+
+
+def eye(n: int, m: int | None = None, **options: Unpack[Options]) -> Tensor:
+    """A matrix of `n` rows and `m` columns (by default `n`), with ones on the diagonal and zeros elsewhere."""
+    rows, columns = shape_option("eye", (n, n if m is None else m))
+    return finish("eye", np.eye(rows, columns, dtype=dtype_option("eye", options)), options)
+
+
+def tril_indices(row: int, col: int, offset: int = 0, **options: Unpack[Options]) -> Tensor:
+    """The row indices and the column indices of what `tril` keeps, as two rows."""
+    rows, columns = shape_option("tril_indices", (row, col))
+    return _converted("tril_indices", np.stack(np.tril_indices(rows, offset, columns)), options, int64)
+
+
+def triu_indices(row: int, col: int, offset: int = 0, **options: Unpack[Options]) -> Tensor:
+    """The row indices and the column indices of what `triu` keeps, as two rows."""
+    rows, columns = shape_option("triu_indices", (row, col))
+    return _converted("triu_indices", np.stack(np.triu_indices(rows, offset, columns)), options, int64)

@@ -17,11 +17,12 @@ from aiograd._base import TensorBase, requires_grad, wrap
 from aiograd._dtypes import Array, Shape, int64
 from aiograd._mode import current_mode
 from aiograd._ops.copies import as_source, check_broadcasts, move, overwrite
-from aiograd._ops.core.arguments import data_of
+from aiograd._ops.core.arguments import as_dim, as_int, check_same_dtype, data_of
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.inplace import check_writable, update, writing
 from aiograd._ops.core.promotion import cast
 from aiograd._ops.core.view_link import ViewOp
+from aiograd._ops.operands import at_dim, dim_and_length
 from aiograd._ops.views import view
 from aiograd._quiet import quiet
 
@@ -53,22 +54,27 @@ def _key(pattern: tuple[bool, ...], indices: Sequence[Array]) -> tuple[Any, ...]
     return tuple(next(remaining) if is_index else _ALL for is_index in pattern)
 
 
-def _add_at(target: Array, key: tuple[Any, ...], values: Array) -> None:
-    if len(key) == 1 and key[0].dtype.kind == "b":
+def add_at(target: Array, key: tuple[Any, ...], values: Array) -> None:
+    """`target[key] += values`, once for each time that an element is named. The indices must be in range."""
+    kinds = {"slice" if isinstance(entry, slice) else entry.dtype.kind for entry in key}
+    if kinds == {"b"} and len(key) == 1:
         target[key] += values  # a mask names no element twice
-    elif len(key) == 1 and target.ndim > 1 and target.size and target.flags.c_contiguous:
+    elif kinds == {"i"} and target.ndim > 1 and target.size and target.flags.c_contiguous:
         # `np.add.at` has a fast loop only for flat indices.
-        width = target.size // len(target)
-        rows = np.reshape(len(target) * (key[0] < 0) + key[0], (-1, 1))
-        flat = np.broadcast_to(values, (*key[0].shape, *target.shape[1:])).reshape(-1)
-        np.add.at(target.reshape(-1), (rows * width + np.arange(width, like=rows)).reshape(-1), flat)
+        named, rest = target.shape[: len(key)], target.shape[len(key) :]
+        positions = key[0] % named[0]
+        for index, size in zip(key[1:], named[1:]):
+            positions = positions * size + index % size
+        flat = np.broadcast_to(values, (*positions.shape, *rest)).reshape(-1)
+        positions, width = positions.reshape(-1, 1), math.prod(rest)
+        np.add.at(target.reshape(-1), (positions * width + np.arange(width, like=positions)).reshape(-1), flat)
     else:
         np.add.at(target, key, values)
 
 
 def _scatter_into_zeros(values: Array, shape: Shape, pattern: tuple[bool, ...], *indices: Array) -> Array:
     result = np.zeros_like(values, shape=shape, order="C")
-    _add_at(result, _key(pattern, indices), values)
+    add_at(result, _key(pattern, indices), values)
     return result
 
 
@@ -97,7 +103,7 @@ scatter_into_zeros: Op = Op(
 def _put(x: Array, values: Array, accumulate: bool, pattern: tuple[bool, ...], *indices: Array) -> Array:
     result = x.copy()
     if accumulate:
-        _add_at(result, _key(pattern, indices), values)
+        add_at(result, _key(pattern, indices), values)
     else:
         result[_key(pattern, indices)] = values
     return result
@@ -201,21 +207,73 @@ def _without_leading_ones(source: Tensor, ndim: int) -> Tensor:
     return view(source, shape[extra:]) if extra > 0 and set(shape[:extra]) == {1} else source
 
 
+def _fitted(op: str, target: Tensor, source: Tensor, pattern: tuple[bool, ...], indices: Sequence[Tensor]) -> Tensor:
+    """`source`, ready to be written at the indices. Reading there first finds a bad index before any write."""
+    shape = take.run_kernel([target._data, pattern, *(index._data for index in indices)]).shape
+    source = cast(move(_without_leading_ones(source, len(shape)), target._device), target._data.dtype)
+    check_broadcasts(op, source._data.shape, shape)
+    return source
+
+
 def put_in_place(
     op: str, target: Tensor, source: Tensor, accumulate: bool, pattern: tuple[bool, ...], indices: Sequence[Tensor]
 ) -> None:
     data, mode = data_of(target, op), current_mode()
     arrays = [index._data for index in indices]
-    # Reading first finds a bad index before anything has been written.
-    shape = take.run_kernel([data, pattern, *arrays]).shape
-    source = cast(move(_without_leading_ones(source, len(shape)), target._device), data.dtype)
-    check_broadcasts(op, source._data.shape, shape)
+    source = _fitted(op, target, source, pattern, indices)
     if not mode.plain or (mode.records and (requires_grad(target) or requires_grad(source))):
         update(op, target, put, source, accumulate, pattern, *indices)
         return
     check_writable(op, target, False)
     with writing(target):
         if accumulate:
-            quiet().run(_add_at, data, _key(pattern, arrays), source._data)
+            quiet().run(add_at, data, _key(pattern, arrays), source._data)
         else:
             data[_key(pattern, arrays)] = source._data
+
+
+def _put_arguments(op: str, input: Tensor, indices: Sequence[Tensor], values: Tensor) -> list[Tensor]:
+    data_of(input, op), data_of(values, op, "values")
+    check_same_dtype(op, input, values)
+    if not isinstance(indices, Sequence) or not indices:
+        raise TypeError(f"{op}: indices must be a tuple of index tensors, got {indices!r}; wrap one as (index,)")
+    # An index without dimensions would be read as an integer, and so give a view.
+    tensors = [each if data_of(each, op, "each index").ndim else view(each, 1) for each in indices]
+    return _split_key(input, tuple(tensors))[2]
+
+
+def index_put(input: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool = False) -> Tensor:
+    """A copy with `values` written at `[indices]`, or with `accumulate` added there, once for each mention."""
+    tensors = _put_arguments("index_put", input, indices, values)
+    pattern = (True,) * len(tensors)
+    return put(input, _fitted("index_put", input, values, pattern, tensors), accumulate, pattern, *tensors)
+
+
+def index_put_(input: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool = False) -> Tensor:
+    """`index_put`, in place."""
+    tensors = _put_arguments("index_put_", input, indices, values)
+    put_in_place("index_put_", input, values, accumulate, (True,) * len(tensors), tensors)
+    return input
+
+
+def select(input: Tensor, dim: int, index: int) -> Tensor:
+    """A view of one slice along `dim`, without that dimension."""
+    if not data_of(input, "select").ndim:
+        raise IndexError("select: a 0-d tensor has no dimension to select from; use .item() for its value")
+    return _select(input, at_dim(as_dim(dim, input._data.ndim, "select"), as_int(index, "select", "index")))
+
+
+def narrow(input: Tensor, dim: int, start: int | Tensor, length: int) -> Tensor:
+    """A view of `length` consecutive slices along `dim`."""
+    if not data_of(input, "narrow").ndim:
+        raise RuntimeError("narrow: a 0-d tensor has no dimension to narrow; use .unsqueeze(0) first")
+    axis, size = dim_and_length(input, dim, "narrow")
+    first, length = as_int(start, "narrow", "start"), as_int(length, "narrow", "length")
+    if not -size <= first <= size:
+        raise IndexError(f"narrow: start {first} is out of range; use one from {-size} to {size}")
+    first += size if first < 0 else 0
+    if not 0 <= length <= size - first:
+        raise RuntimeError(
+            f"narrow: from {first} in a dimension of size {size}, length is 0 to {size - first}, not {length}"
+        )
+    return _slice(input, at_dim(axis, slice(first, first + length)))

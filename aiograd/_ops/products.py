@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from aiograd._dtypes import Array, Shape
-from aiograd._ops.core.arguments import check_same_dtype, data_of
+from aiograd._dtypes import Array, Number, Shape
+from aiograd._ops.arithmetic import add
+from aiograd._ops.choices import masked_fill
+from aiograd._ops.copies import check_broadcasts
+from aiograd._ops.core.arguments import as_dim, as_int, check_same_dtype, data_of
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.tiles import product
-from aiograd._ops.views import reshape, squeeze, unsqueeze
+from aiograd._ops.views import permute, reshape, squeeze, unsqueeze
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
@@ -63,6 +67,132 @@ def matmul(input: Tensor, other: Tensor) -> Tensor:
     if b.ndim == 2:  # one large product is quicker than a batch, and its gradient needs no sum
         return reshape(matrix_product(reshape(input, _as_rows(a.shape)), other), (*a.shape[:-1], b.shape[1]))
     return _batched_product(input, other)
+
+
+def _of_ranks(op: str, input: Tensor, other: Tensor, first: int, second: int) -> Tensor:
+    """`matmul` of operands that must have so many dimensions, and do not broadcast."""
+    a, b = data_of(input, op), data_of(other, op, "the second operand")
+    if (a.ndim, b.ndim) != (first, second) or a.shape[:-2] != b.shape[:-2] or a.shape[-1] != b.shape[-2:][0]:
+        raise RuntimeError(
+            f"{op}: shapes {a.shape} and {b.shape} cannot be multiplied; they must have {first} and {second} "
+            "dimensions, with equal inner and batch sizes (matmul broadcasts)"
+        )
+    check_same_dtype(op, input, other)
+    return matmul(input, other)
+
+
+def mm(input: Tensor, mat2: Tensor) -> Tensor:
+    """The product of two matrices."""
+    return _of_ranks("mm", input, mat2, 2, 2)
+
+
+def bmm(input: Tensor, mat2: Tensor) -> Tensor:
+    """The products of two equally long batches of matrices."""
+    return _of_ranks("bmm", input, mat2, 3, 3)
+
+
+def mv(input: Tensor, vec: Tensor) -> Tensor:
+    """The product of a matrix and a vector."""
+    return _of_ranks("mv", input, vec, 2, 1)
+
+
+def dot(input: Tensor, tensor: Tensor) -> Tensor:
+    """The inner product of two vectors."""
+    return _of_ranks("dot", input, tensor, 1, 1)
+
+
+def outer(input: Tensor, vec2: Tensor) -> Tensor:
+    """The matrix of each element of one vector times each of another."""
+    a, b = data_of(input, "outer"), data_of(vec2, "outer", "vec2")
+    if a.ndim != 1 or b.ndim != 1:
+        raise RuntimeError(f"outer: expected two vectors, got shapes {a.shape} and {b.shape}; flatten them")
+    return unsqueeze(input, 1) * vec2
+
+
+def _added(op: str, input: Tensor, product: Tensor, beta: Number, alpha: Number) -> Tensor:
+    check_broadcasts(op, data_of(input, op).shape, product._data.shape)
+    check_same_dtype(op, input, product)
+    if input.dtype.kind != "f":
+        beta, alpha = int(beta), int(alpha)
+    if beta == 0:  # then even a NaN in `input` is left out
+        return add(masked_fill(input, input.new_ones((), dtype=bool), 0), product, alpha=alpha)
+    return add(input if beta == 1 else input * beta, product, alpha=alpha)
+
+
+def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Number = 1, alpha: Number = 1) -> Tensor:
+    """`beta * input + alpha * mm(mat1, mat2)`."""
+    return _added("addmm", input, _of_ranks("addmm", mat1, mat2, 2, 2), beta, alpha)
+
+
+def addmv(input: Tensor, mat: Tensor, vec: Tensor, *, beta: Number = 1, alpha: Number = 1) -> Tensor:
+    """`beta * input + alpha * mv(mat, vec)`."""
+    return _added("addmv", input, _of_ranks("addmv", mat, vec, 2, 1), beta, alpha)
+
+
+def baddbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Number = 1, alpha: Number = 1) -> Tensor:
+    """`beta * input + alpha * bmm(batch1, batch2)`."""
+    return _added("baddbmm", input, _of_ranks("baddbmm", batch1, batch2, 3, 3), beta, alpha)
+
+
+def _paired_dims(dims: Any, first: int, second: int) -> tuple[list[int], list[int]]:
+    dims = dims.tolist() if hasattr(dims, "tolist") else dims
+    if not isinstance(dims, Sequence):
+        if not 0 <= as_int(dims, "tensordot", "dims") <= min(first, second):
+            raise RuntimeError(f"tensordot: dims must be from 0 to {min(first, second)} for these tensors, got {dims}")
+        return list(range(first - dims, first)), list(range(dims))
+    if len(dims) != 2:
+        raise RuntimeError(f"tensordot: dims must be a count or two lists of dimensions, got {dims}")
+    left, right = (
+        [as_dim(dim, ndim, "tensordot") for dim in (named if isinstance(named, Sequence) else [named])]
+        for named, ndim in zip(dims, (first, second))
+    )
+    if not len(left) == len(right) == len(set(left)) == len(set(right)):
+        raise RuntimeError(f"tensordot: the two lists in dims must pair up, with no repeats; got {dims}")
+    return left, right
+
+
+def tensordot(a: Tensor, b: Tensor, dims: int | Sequence[Sequence[int]] | Tensor = 2) -> Tensor:
+    """Sum the products over the last `dims` dimensions of `a` and the first of `b`, or over the listed pairs."""
+    a_shape, b_shape = data_of(a, "tensordot", "a").shape, data_of(b, "tensordot", "b").shape
+    check_same_dtype("tensordot", a, b)
+    left, right = _paired_dims(dims, len(a_shape), len(b_shape))
+    for i, j in zip(left, right):
+        if a_shape[i] == b_shape[j]:
+            continue
+        if 1 not in (a_shape[i], b_shape[j]):
+            raise RuntimeError(f"tensordot: dimension {i} of {a_shape} and {j} of {b_shape} must have the same size")
+        a, b = a.sum(i, True, dtype=a.dtype), b.sum(j, True, dtype=b.dtype)
+    rows = [axis for axis in range(len(a_shape)) if axis not in left]
+    columns = [axis for axis in range(len(b_shape)) if axis not in right]
+    result = matmul(grouped(a, rows, left), grouped(b, right, columns))
+    return reshape(result, [a_shape[axis] for axis in rows] + [b_shape[axis] for axis in columns])
+
+
+def grouped(input: Tensor, *groups: Sequence[int]) -> Tensor:
+    """The tensor with one dimension for each group of its own."""
+    shape, order = input._data.shape, [axis for group in groups for axis in group]
+    merged = tuple(math.prod(shape[axis] for axis in group) for group in groups)
+    moved = input if order == sorted(order) else permute(input, order)
+    return moved if moved._data.shape == merged else reshape(moved, merged)
+
+
+def inner(input: Tensor, other: Tensor) -> Tensor:
+    """Sum the products over the last dimension of each."""
+    a, b = data_of(input, "inner"), data_of(other, "inner", "other")
+    if not (a.ndim and b.ndim):
+        return input * other
+    if a.shape[-1] != b.shape[-1]:
+        raise RuntimeError(f"inner: shapes {a.shape} and {b.shape} must end in the same size")
+    return tensordot(input, other, ([-1], [-1]))
+
+
+def kron(input: Tensor, other: Tensor) -> Tensor:
+    """The Kronecker product: a block of `other` scaled by each element of `input`."""
+    a, b = data_of(input, "kron").shape, data_of(other, "kron", "other").shape
+    a, b = (1,) * (len(b) - len(a)) + a, (1,) * (len(a) - len(b)) + b
+    scales = reshape(input, [each for size in a for each in (size, 1)])
+    block = reshape(other, [each for size in b for each in (1, size)])
+    return reshape(scales * block, [outer_size * inner_size for outer_size, inner_size in zip(a, b)])
 
 
 def _as_rows(shape: Shape) -> Shape:

@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 
-from aiograd._dtypes import Array, DType, Shape, float16, float32
-from aiograd._ops.core.arguments import data_of
+from aiograd._base import TensorBase
+from aiograd._dtypes import Array, DType, Shape, float16, float32, float64, int64
+from aiograd._ops.copies import overwrite
+from aiograd._ops.core.arguments import as_int, data_of, float_data_of
+from aiograd._ops.core.declare import Op
 from aiograd._ops.core.generator import Generator, default_generator, draw
 from aiograd._ops.factories import Options, dtype_option, finish, like, shape_option
+from aiograd._ops.operands import broadcast_shape, promoted_tensors
+from aiograd._ops.searching import searchsorted
+from aiograd._quiet import quiet
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
@@ -19,6 +25,26 @@ if TYPE_CHECKING:
 def manual_seed(seed: int) -> Generator:
     """Seed the default generator, which the whole process shares."""
     return default_generator.manual_seed(seed)
+
+
+def seed() -> int:
+    """Seed the default generator from the operating system, and return the seed."""
+    return default_generator.seed()
+
+
+def initial_seed() -> int:
+    """The seed that the default generator started from."""
+    return default_generator.initial_seed()
+
+
+def get_rng_state() -> Tensor:
+    """The default generator's state."""
+    return default_generator.get_state()
+
+
+def set_rng_state(new_state: Tensor) -> None:
+    """Return the default generator to a state that `get_rng_state` gave."""
+    default_generator.set_state(new_state)
 
 
 def _float_dtype(op: str, options: Options) -> DType:
@@ -69,3 +95,176 @@ def rand_like(input: Tensor, *, generator: Generator | None = None, **options: U
 def randn_like(input: Tensor, *, generator: Generator | None = None, **options: Unpack[Options]) -> Tensor:
     """`randn` with the shape, dtype and device of `input`."""
     return randn(data_of(input, "randn_like").shape, generator=generator, **like("randn_like", input, options))
+
+
+def _integer_range(dtype: DType) -> tuple[int, int]:
+    """The half-open range in which a dtype holds every integer."""
+    if dtype.kind == "f":
+        limit = 2 ** (np.finfo(dtype).nmant + 1)
+        return -limit, limit + 1
+    return (0, 2) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max + 1)
+
+
+def _integers(op: str, low: Any, high: Any, shape: Shape, generator: Generator | None, options: Options) -> Tensor:
+    dtype = dtype_option(op, options, int64)
+    low, high, (first, last) = as_int(low, op, "low"), as_int(high, op, "high"), _integer_range(dtype)
+    if not first <= low < high <= last:
+        raise RuntimeError(f"{op}: for {dtype}, {first} <= low < high <= {last} must hold; got {low} and {high}")
+    values = draw(generator, lambda source: source.integers(low, high, shape, int64 if dtype.kind == "f" else dtype))
+    return finish(op, np.asarray(values, dtype), options)
+
+
+def randint(
+    low: int | None = None,
+    high: int | Sequence[int] | None = None,
+    size: Sequence[int] | None = None,
+    *,
+    generator: Generator | None = None,
+    **options: Unpack[Options],
+) -> Tensor:
+    """Uniform integers from `low` (by default 0) up to but without `high`: `randint([low,] high, size)`."""
+    given: list[Any] = [each for each in (low, high, size) if each is not None]
+    if len(given) < 2 or not isinstance(given[-1], Sequence):
+        raise TypeError(f"randint: expected ([low,] high, size) with size a tuple, got {tuple(given)}")
+    low, high, size = [0, *given][-3:]
+    return _integers("randint", low, high, shape_option("randint", (size,)), generator, options)
+
+
+def randint_like(
+    input: Tensor,
+    low: int = 0,
+    high: int | None = None,
+    *,
+    generator: Generator | None = None,
+    **options: Unpack[Options],
+) -> Tensor:
+    """`randint` with the shape, dtype and device of `input`: `randint_like(input, [low,] high)`."""
+    ends, options = (0, low) if high is None else (low, high), like("randint_like", input, options)
+    return _integers("randint_like", *ends, input._data.shape, generator, options)
+
+
+def randperm(n: int, *, generator: Generator | None = None, **options: Unpack[Options]) -> Tensor:
+    """The integers below `n`, in random order."""
+    (count,), dtype = shape_option("randperm", (as_int(n, "randperm", "n"),)), dtype_option("randperm", options, int64)
+    if count > _integer_range(dtype)[1]:
+        raise RuntimeError(f"randperm: {dtype} cannot hold every integer below {count}; use a wider dtype")
+    return finish("randperm", draw(generator, lambda source: source.permutation(count)).astype(dtype), options)
+
+
+# A sample stays in the graph with a gradient of zero, as it is constant for a small change in its parameters.
+_sampled = Op(
+    "sample",
+    lambda sample, *parameters: sample,
+    inputs=("parameters",),
+    backward=lambda g, needs: [np.zeros_like(g) for _ in needs],
+)
+
+
+def _check_std(op: str, std: Any) -> None:
+    if not np.all(getattr(std, "_data", std) >= 0):
+        raise RuntimeError(f"{op}: std must be 0 or more, got {std}")
+
+
+def normal(
+    mean: Tensor | float = 0.0,
+    std: Tensor | float = 1.0,
+    size: Sequence[int] | None = None,
+    *,
+    generator: Generator | None = None,
+    **options: Unpack[Options],
+) -> Tensor:
+    """Normal samples. Their gradient is 0; for one that is not, compute `mean + std * randn_like(std)`."""
+    _check_std("normal", std)
+    if not isinstance(mean, TensorBase) and not isinstance(std, TensorBase):
+        if size is None:
+            raise TypeError("normal: with numbers for both mean and std, pass size too")
+        noise = normal_array(shape_option("normal", (size,)), _float_dtype("normal", options), generator)
+        return finish("normal", np.asarray(quiet().run(lambda: noise * float(std) + float(mean))), options)
+    if size is not None or options:
+        raise TypeError("normal: a tensor for mean or std decides the shape, dtype and device; pass none of those")
+    centre, scale = promoted_tensors("normal", mean, std, to_float=True)
+    shape = broadcast_shape("normal", centre._data.shape, scale._data.shape)
+    standard = randn(shape, generator=generator, dtype=centre.dtype, device=centre._device)
+    return _sampled(standard * scale.detach() + centre.detach(), centre, scale)
+
+
+def _trials(op: str, p: Tensor | float, input: Tensor, generator: Generator | None) -> Tensor:
+    chances = getattr(p, "_data", p)
+    if not np.all((chances >= 0) & (chances <= 1)):
+        raise RuntimeError(f"{op}: probabilities must be from 0 to 1, got {np.min(chances)} to {np.max(chances)}")
+    return rand_like(input, generator=generator, dtype=float64) < p
+
+
+def bernoulli(input: Tensor, p: float | None = None, *, generator: Generator | None = None) -> Tensor:
+    """1 with the probability that each element gives, or with `p`, else 0."""
+    dtype = (float_data_of if p is None else data_of)(input, "bernoulli").dtype
+    return _sampled(_trials("bernoulli", input if p is None else p, input, generator).to(dtype), input)
+
+
+def _draws_with_replacement(weights: Array, uniform: Array) -> Tensor:
+    # Dividing by the last sum makes the end exactly 1, which no draw reaches, so a weight of 0 is never chosen.
+    running = weights.cumsum(-1)
+    return searchsorted(running / running[..., -1:], uniform, right=True)
+
+
+def multinomial(
+    input: Tensor, num_samples: int, replacement: bool = False, *, generator: Generator | None = None
+) -> Tensor:
+    """Indices drawn from each row of weights, in proportion to them."""
+    data, count = float_data_of(input, "multinomial"), as_int(num_samples, "multinomial", "num_samples")
+    if data.ndim not in (1, 2) or count <= 0 or (count > data.shape[-1] and not replacement):
+        raise RuntimeError(
+            f"multinomial: cannot draw {count} from shape {data.shape}; the weights must be a vector or a matrix, "
+            "and the count positive and, without replacement, at most the length of a row"
+        )
+    if not (np.isfinite(data).all() and (data >= 0).all() and (data > 0).any(-1).all()):
+        raise RuntimeError("multinomial: weights must be finite and not negative, with a positive one in each row")
+    weights = input.detach().double()
+    if replacement:
+        uniform = rand(*data.shape[:-1], count, generator=generator, dtype=float64, device=input._device)
+        return _draws_with_replacement(weights, uniform)
+    # A race of exponential clocks, each as fast as its weight.
+    waits = -(-rand_like(weights, generator=generator)).log1p()
+    return (weights / waits).nan_to_num().topk(count).indices
+
+
+def uniform_(input: Tensor, a: float = 0, b: float = 1, *, generator: Generator | None = None, **ends: float) -> Tensor:
+    """Fill with samples uniform on [a, b). The ends may also be named `from` and `to`."""
+    float_data_of(input, "uniform_")
+    low, high = ends.pop("from", a), ends.pop("to", b)
+    if ends:
+        raise TypeError(f"uniform_: unexpected keyword {min(ends)!r}; it takes from, to and generator")
+    if not low <= high:
+        raise RuntimeError(f"uniform_: the range must not run backward, got {low} to {high}")
+    return overwrite("uniform_", input, rand_like(input, generator=generator) * (high - low) + low)
+
+
+def normal_(input: Tensor, mean: float = 0, std: float = 1, *, generator: Generator | None = None) -> Tensor:
+    """Fill with normal samples."""
+    float_data_of(input, "normal_")
+    _check_std("normal_", std)
+    return overwrite("normal_", input, randn_like(input, generator=generator) * std + mean)
+
+
+def exponential_(input: Tensor, lambd: float = 1, *, generator: Generator | None = None) -> Tensor:
+    """Fill with exponential samples of rate `lambd`."""
+    float_data_of(input, "exponential_")
+    if not lambd > 0:
+        raise RuntimeError(f"exponential_: lambd must be positive, got {lambd}")
+    return overwrite("exponential_", input, (-rand_like(input, generator=generator, dtype=float64)).log1p() / -lambd)
+
+
+def bernoulli_(input: Tensor, p: Tensor | float = 0.5, *, generator: Generator | None = None) -> Tensor:
+    """Fill with 1 with probability `p`, else 0."""
+    return overwrite("bernoulli_", input, _trials("bernoulli_", p, input, generator))
+
+
+def random_(
+    input: Tensor, low: int | None = None, to: int | None = None, *, generator: Generator | None = None
+) -> Tensor:
+    """Fill with uniform integers: `random_([[low,] to])`, by default from 0 to the most that the dtype holds."""
+    ends = [each for each in (low, to) if each is not None] or [_integer_range(data_of(input, "random_").dtype)[1]]
+    first, last = [0, *ends][-2:]
+    return overwrite(
+        "random_", input, _integers("random_", first, last, input._data.shape, generator, like("random_", input, {}))
+    )

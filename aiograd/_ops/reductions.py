@@ -1,4 +1,4 @@
-"""Sums and means."""
+"""Sums, products, means, spreads and truth over dimensions."""
 
 from __future__ import annotations
 
@@ -7,10 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from aiograd._dtypes import Array, DTypeLike, Shape, as_dtype, float16, float32, int64
+from aiograd._dtypes import Array, DTypeLike, Shape, as_dtype, float16, float32, uint8
+from aiograd._ops.choices import masked_fill
 from aiograd._ops.core.arguments import Dims, as_dims, data_of, float_data_of
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.promotion import cast
+from aiograd._ops.masking import dropped
+from aiograd._ops.operands import takes_axis
+from aiograd._ops.scans import accumulable, is_divisible, products_before
 from aiograd._ops.views import broadcast
 
 if TYPE_CHECKING:
@@ -38,11 +42,12 @@ _sum = Op("sum", _total, x=_spread, linear=True)
 _sum_over = Op("sum", _total, node="SumBackward1", x=_spread, linear=True)
 
 
+@takes_axis
 def sum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DTypeLike | None = None) -> Tensor:
     """The sum over `dim`, or over everything. Integers and bools give int64."""
     data = data_of(input, "sum")
     if dtype is not None or data.dtype.kind != "f":
-        input = cast(input, int64 if dtype is None else as_dtype(dtype, "sum"))
+        input = accumulable(input, dtype, "sum")
     return (_sum if dim is None else _sum_over)(input, as_dims(dim, data.ndim, "sum"), keepdim)
 
 
@@ -63,6 +68,7 @@ _mean = Op("mean", _average, x=_spread_evenly, linear=True)
 _mean_over = Op("mean", _average, node="MeanBackward1", x=_spread_evenly, linear=True)
 
 
+@takes_axis
 def mean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DTypeLike | None = None) -> Tensor:
     """The mean over `dim`, or over everything."""
     if dtype is not None:
@@ -70,3 +76,169 @@ def mean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType
         input = cast(input, as_dtype(dtype, "mean"))
     ndim = float_data_of(input, "mean").ndim
     return (_mean if dim is None else _mean_over)(input, as_dims(dim, ndim, "mean"), keepdim)
+
+
+@takes_axis
+def nansum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DTypeLike | None = None) -> Tensor:
+    """`sum`, with NaN counted as 0."""
+    data_of(input, "nansum")
+    return sum(masked_fill(input, input != input, 0), dim, keepdim, dtype=dtype)
+
+
+@takes_axis
+def nanmean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DTypeLike | None = None) -> Tensor:
+    """The mean of the elements that are not NaN."""
+    float_data_of(input, "nanmean")
+    return nansum(input, dim, keepdim, dtype=dtype) / sum(input == input, dim, keepdim)
+
+
+def _prod_rule(g: Any, x: Any, out: Any, dims: Shape) -> Any:
+    shape = tuple(x.shape)
+    if is_divisible(out) or 0 in shape:
+        return keep_dims(g * out, shape, dims) / x
+    # The product of all the other elements, found without dividing.
+    order = (*(axis for axis in range(len(shape)) if axis not in dims), *dims)
+    moved = np.transpose(x, order)
+    rows = np.reshape(moved, (-1, _count(shape, dims)))
+    others = products_before(rows, 1) * np.flip(products_before(np.flip(rows, 1), 1), 1)
+    others = np.transpose(np.reshape(others, moved.shape), tuple(map(order.index, range(len(shape)))))
+    return keep_dims(g, shape, dims) * others
+
+
+_prod = Op(
+    "prod",
+    lambda x, dims, keepdim: x.prod(dims, x.dtype, keepdims=keepdim),
+    x=_prod_rule,
+    cost=lambda x, *_: 8 * x.size,
+)
+
+
+@takes_axis
+def prod(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DTypeLike | None = None) -> Tensor:
+    """The product over `dim`, or over everything. Integers and bools give int64."""
+    input = accumulable(input, dtype, "prod")
+    return _prod(input, as_dims(dim, input._data.ndim, "prod"), keepdim)
+
+
+def _variance(x: Array, dims: Shape, keepdim: bool, freedom: float) -> Array:
+    wide = x.astype(float32) if x.dtype == float16 else x
+    deviation = wide - _average(wide, dims, True)
+    return (deviation * deviation).sum(dims, keepdims=keepdim) / freedom
+
+
+def _var_rule(g: Any, x: Any, dims: Shape, freedom: float) -> Any:
+    deviation = x - _mean_over(x, dims, True)
+    return keep_dims(g, x.shape, dims) * (2 / freedom if freedom else math.inf) * deviation
+
+
+def _std_rule(g: Any, x: Any, out: Any, dims: Shape, freedom: float) -> Any:
+    constant = out == 0
+    return _var_rule(dropped(g / (2 * np.where(constant, 1, out)), constant), x, dims, freedom)
+
+
+_var = Op(
+    "var",
+    lambda x, dims, keepdim, freedom: _variance(x, dims, keepdim, freedom).astype(x.dtype, copy=False),
+    x=_var_rule,
+)
+_std = Op(
+    "std",
+    lambda x, dims, keepdim, freedom: np.sqrt(_variance(x, dims, keepdim, freedom)).astype(x.dtype, copy=False),
+    x=_std_rule,
+)
+
+
+def _spread_of(
+    op: Op, input: Tensor, dim: Dims, unbiased: bool | None, keepdim: bool, correction: float | None
+) -> Tensor:
+    shape = float_data_of(input, op.name).shape
+    if isinstance(dim, bool):  # `var(input, unbiased)`
+        dim, unbiased = None, dim
+    if unbiased is not None and correction is not None:
+        raise TypeError(f"{op.name}: got both unbiased={unbiased} and correction={correction}; pass one")
+    dims = as_dims(dim, len(shape), op.name)
+    lost = float(correction if correction is not None else unbiased is None or unbiased)
+    return op(input, dims, keepdim, max(_count(shape, dims) - lost, 0.0))
+
+
+@takes_axis
+def var(
+    input: Tensor,
+    dim: Dims = None,
+    unbiased: bool | None = None,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
+) -> Tensor:
+    """The variance: squared deviations summed, over the count less `correction` (1 by default)."""
+    return _spread_of(_var, input, dim, unbiased, keepdim, correction)
+
+
+@takes_axis
+def std(
+    input: Tensor,
+    dim: Dims = None,
+    unbiased: bool | None = None,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
+) -> Tensor:
+    """The square root of `var`."""
+    return _spread_of(_std, input, dim, unbiased, keepdim, correction)
+
+
+@takes_axis
+def var_mean(
+    input: Tensor,
+    dim: Dims = None,
+    unbiased: bool | None = None,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`var` and `mean` over the same dimensions."""
+    spread = var(input, dim, unbiased, keepdim, correction=correction)
+    return spread, mean(input, None if isinstance(dim, bool) else dim, keepdim)
+
+
+@takes_axis
+def std_mean(
+    input: Tensor,
+    dim: Dims = None,
+    unbiased: bool | None = None,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`std` and `mean` over the same dimensions."""
+    spread = std(input, dim, unbiased, keepdim, correction=correction)
+    return spread, mean(input, None if isinstance(dim, bool) else dim, keepdim)
+
+
+_all = Op("all", lambda x, dims, keepdim: x.all(dims, keepdims=keepdim))
+_any = Op("any", lambda x, dims, keepdim: x.any(dims, keepdims=keepdim))
+
+
+def _truth(op: Op, input: Tensor, dim: Dims, keepdim: bool) -> Tensor:
+    data = data_of(input, op.name)
+    result = op(input, () if dim in ((), []) else as_dims(dim, data.ndim, op.name), keepdim)
+    return cast(result, uint8) if data.dtype == uint8 else result  # PyTorch takes uint8 for a kind of bool
+
+
+@takes_axis
+def all(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    """Whether no element is 0."""
+    return _truth(_all, input, dim, keepdim)
+
+
+@takes_axis
+def any(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    """Whether some element is not 0."""
+    return _truth(_any, input, dim, keepdim)
+
+
+@takes_axis
+def count_nonzero(input: Tensor, dim: Dims = None) -> Tensor:
+    """How many elements are not 0."""
+    data_of(input, "count_nonzero")
+    return sum(input != 0, dim)

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import math
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from aiograd._dtypes import Array
+from aiograd._ops.copies import clone
+from aiograd._ops.core.arguments import as_int, data_of
 from aiograd._ops.core.pointwise import pointwise
+from aiograd._ops.masking import dropped, masked
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
@@ -17,7 +21,16 @@ _neg = pointwise("neg", np.negative, x=lambda g: -g)
 
 def neg(input: Tensor) -> Tensor:
     """`-input`."""
+    if data_of(input, "neg").dtype.kind == "b":
+        raise RuntimeError("neg: a bool tensor has no negative; use ~mask to invert it")
     return _neg(input)
+
+
+def positive(input: Tensor) -> Tensor:
+    """`+input`, which is the tensor itself."""
+    if data_of(input, "positive").dtype.kind == "b":
+        raise RuntimeError("positive: a bool tensor has no sign; convert it with .long()")
+    return input
 
 
 _sign = pointwise("sign", np.sign, x=lambda g: np.zeros_like(g))
@@ -25,7 +38,7 @@ _sign = pointwise("sign", np.sign, x=lambda g: np.zeros_like(g))
 
 def sign(input: Tensor) -> Tensor:
     """-1, 0 or 1."""
-    return _sign(input)
+    return clone(input) if data_of(input, "sign").dtype.kind == "b" else _sign(input)
 
 
 _abs = pointwise("abs", np.absolute, x=lambda g, x: g * np.sign(x))
@@ -96,9 +109,246 @@ def sigmoid(input: Tensor) -> Tensor:
     return _sigmoid(input)
 
 
-_relu = pointwise("relu", lambda x: np.maximum(x, 0), x=lambda g, out: np.where(out <= 0, 0, g))
+_relu = pointwise("relu", lambda x: np.maximum(x, 0), x=lambda g, out: dropped(g, out <= 0))
 
 
 def relu(input: Tensor) -> Tensor:
     """`max(input, 0)`."""
     return _relu(input)
+
+
+_exp2 = pointwise("exp2", np.exp2, to_float=True, x=lambda g, out: g * (out * math.log(2)))
+
+
+def exp2(input: Tensor) -> Tensor:
+    """`2 ** input`."""
+    return _exp2(input)
+
+
+_expm1 = pointwise("expm1", np.expm1, to_float=True, x=lambda g, x: g * np.exp(x))
+
+
+def expm1(input: Tensor) -> Tensor:
+    """`exp(input) - 1`, accurate near 0."""
+    return _expm1(input)
+
+
+_log2 = pointwise("log2", np.log2, to_float=True, x=lambda g, x: g / (x * math.log(2)))
+
+
+def log2(input: Tensor) -> Tensor:
+    """The logarithm to base 2."""
+    return _log2(input)
+
+
+_log10 = pointwise("log10", np.log10, to_float=True, x=lambda g, x: g / (x * math.log(10)))
+
+
+def log10(input: Tensor) -> Tensor:
+    """The logarithm to base 10."""
+    return _log10(input)
+
+
+_log1p = pointwise("log1p", np.log1p, to_float=True, x=lambda g, x: g / (1 + x))
+
+
+def log1p(input: Tensor) -> Tensor:
+    """`log(1 + input)`, accurate near 0."""
+    return _log1p(input)
+
+
+_rsqrt = pointwise("rsqrt", lambda x: 1 / np.sqrt(x), to_float=True, x=lambda g, out: g * (-0.5 * out * out * out))
+
+
+def rsqrt(input: Tensor) -> Tensor:
+    """`1 / sqrt(input)`."""
+    return _rsqrt(input)
+
+
+_reciprocal = pointwise("reciprocal", np.reciprocal, to_float=True, x=lambda g, out: -g * (out * out))
+
+
+def reciprocal(input: Tensor) -> Tensor:
+    """`1 / input`."""
+    return _reciprocal(input)
+
+
+_tan = pointwise("tan", np.tan, to_float=True, x=lambda g, out: g * (1 + out * out))
+
+
+def tan(input: Tensor) -> Tensor:
+    """The tangent."""
+    return _tan(input)
+
+
+_asin = pointwise("asin", np.arcsin, to_float=True, x=lambda g, x: g / np.sqrt((1 - x) * (1 + x)))
+
+
+def asin(input: Tensor) -> Tensor:
+    """The inverse sine."""
+    return _asin(input)
+
+
+_acos = pointwise("acos", np.arccos, to_float=True, x=lambda g, x: -g / np.sqrt((1 - x) * (1 + x)))
+
+
+def acos(input: Tensor) -> Tensor:
+    """The inverse cosine."""
+    return _acos(input)
+
+
+_atan = pointwise("atan", np.arctan, to_float=True, x=lambda g, x: g / (1 + x * x))
+
+
+def atan(input: Tensor) -> Tensor:
+    """The inverse tangent."""
+    return _atan(input)
+
+
+_sinh = pointwise("sinh", np.sinh, to_float=True, x=lambda g, x: g * np.cosh(x))
+
+
+def sinh(input: Tensor) -> Tensor:
+    """The hyperbolic sine."""
+    return _sinh(input)
+
+
+_cosh = pointwise("cosh", np.cosh, to_float=True, x=lambda g, x: g * np.sinh(x))
+
+
+def cosh(input: Tensor) -> Tensor:
+    """The hyperbolic cosine."""
+    return _cosh(input)
+
+
+_asinh = pointwise("asinh", np.arcsinh, to_float=True, x=lambda g, x: g / np.sqrt(x * x + 1))
+
+
+def asinh(input: Tensor) -> Tensor:
+    """The inverse hyperbolic sine."""
+    return _asinh(input)
+
+
+_acosh = pointwise("acosh", np.arccosh, to_float=True, x=lambda g, x: g / np.sqrt((x - 1) * (x + 1)))
+
+
+def acosh(input: Tensor) -> Tensor:
+    """The inverse hyperbolic cosine."""
+    return _acosh(input)
+
+
+_atanh = pointwise("atanh", np.arctanh, to_float=True, x=lambda g, x: g / ((1 - x) * (1 + x)))
+
+
+def atanh(input: Tensor) -> Tensor:
+    """The inverse hyperbolic tangent."""
+    return _atanh(input)
+
+
+_deg2rad = pointwise("deg2rad", np.deg2rad, to_float=True, x=lambda g: g * (math.pi / 180))
+
+
+def deg2rad(input: Tensor) -> Tensor:
+    """Degrees as radians."""
+    return _deg2rad(input)
+
+
+_rad2deg = pointwise("rad2deg", np.rad2deg, to_float=True, x=lambda g: g * (180 / math.pi))
+
+
+def rad2deg(input: Tensor) -> Tensor:
+    """Radians as degrees."""
+    return _rad2deg(input)
+
+
+_square = pointwise("square", np.square, x=lambda g, x: g * (2 * x))
+
+
+def square(input: Tensor) -> Tensor:
+    """`input ** 2`."""
+    return _square(input.long() if data_of(input, "square").dtype.kind == "b" else input)
+
+
+def _log_odds(x: Array, eps: float | None) -> Array:
+    x = x if eps is None else np.where(x < eps, eps, np.minimum(x, 1 - eps))
+    return np.log(x / (1 - x))
+
+
+def _logit_rule(g: Any, x: Any, eps: float | None) -> Any:
+    if eps is None:
+        return g / np.where((x < 0) | (x > 1), math.nan, x * (1 - x))
+    inside = (x >= eps) & (x <= 1 - eps)
+    return masked(g / np.where(inside, x * (1 - x), 1), inside)
+
+
+_logit = pointwise("logit", _log_odds, to_float=True, x=_logit_rule)
+
+
+def logit(input: Tensor, eps: float | None = None) -> Tensor:
+    """The inverse of `sigmoid`. With `eps`, the input is first clamped to [eps, 1 - eps]."""
+    return _logit(input, None if eps is None or eps < 0 else float(eps))
+
+
+def _finite(x: Array, nan: float, posinf: float | None, neginf: float | None) -> Array:
+    return np.nan_to_num(x, nan=nan, posinf=posinf, neginf=neginf)
+
+
+_nan_to_num = pointwise("nan_to_num", _finite, x=lambda g, x: masked(g, np.isfinite(x)))
+
+
+def nan_to_num(
+    input: Tensor, nan: float | None = 0.0, posinf: float | None = None, neginf: float | None = None
+) -> Tensor:
+    """Replace NaN, and the infinities: by default with the dtype's extremes."""
+    return _nan_to_num(input, nan or 0.0, posinf, neginf)
+
+
+def _rounded(name: str, op: Any, input: Tensor) -> Tensor:
+    return op(input) if data_of(input, name).dtype.kind == "f" else clone(input)  # type: ignore[no-any-return]
+
+
+_floor = pointwise("floor", np.floor, x=lambda g: np.zeros_like(g))
+
+
+def floor(input: Tensor) -> Tensor:
+    """Round down."""
+    return _rounded("floor", _floor, input)
+
+
+_ceil = pointwise("ceil", np.ceil, x=lambda g: np.zeros_like(g))
+
+
+def ceil(input: Tensor) -> Tensor:
+    """Round up."""
+    return _rounded("ceil", _ceil, input)
+
+
+_trunc = pointwise("trunc", np.trunc, x=lambda g: np.zeros_like(g))
+
+
+def trunc(input: Tensor) -> Tensor:
+    """Round toward 0."""
+    return _rounded("trunc", _trunc, input)
+
+
+def _nearest(x: Array, decimals: int) -> Array:
+    if x.dtype.kind != "f" and decimals >= 0:
+        return x.copy()
+    # Scaling by a power of ten overflows float16 early.
+    return np.round(x.astype(np.float32) if x.dtype == np.float16 else x, decimals).astype(x.dtype, copy=False)
+
+
+_round = pointwise("round", _nearest, x=lambda g: np.zeros_like(g))
+
+
+def round(input: Tensor, *, decimals: int = 0) -> Tensor:
+    """Round to so many decimal places; halves go to the even neighbour."""
+    return _round(input, as_int(decimals, "round", "decimals"))
+
+
+_frac = pointwise("frac", lambda x: x - np.trunc(x), to_float=True, x=lambda g: g)
+
+
+def frac(input: Tensor) -> Tensor:
+    """The fractional part, with the sign of the input."""
+    return _frac(input)

@@ -14,6 +14,7 @@ from aiograd._dtypes import Array, Shape
 from aiograd._ops.copies import concatenate, contiguous
 from aiograd._ops.core.arguments import as_dim, as_dims, as_int, as_ints, data_of
 from aiograd._ops.core.view_link import MultiViewOp, ViewOp
+from aiograd._ops.operands import at_dim, broadcast_shape, matrices_of, takes_axis, with_size
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
@@ -28,15 +29,16 @@ def _reshaping(name: str, node: str | None = None) -> ViewOp:
 _view, _squeeze, _unsqueeze = _reshaping("view"), _reshaping("squeeze"), _reshaping("unsqueeze")
 
 
-def _resolve_shape(op: str, data: Array, sizes: tuple[Any, ...]) -> Shape:
+def _resolve_shape(op: str, old: Shape, sizes: tuple[Any, ...]) -> Shape:
     shape = asked = as_ints(sizes, op, "shape")
+    count = math.prod(old)
     if -1 in shape and (known := -math.prod(shape)) > 0:
         at = shape.index(-1)
-        shape = (*shape[:at], data.size // known, *shape[at + 1 :])
-    if math.prod(shape) != data.size or (shape and min(shape) < 0):
+        shape = (*shape[:at], count // known, *shape[at + 1 :])
+    if math.prod(shape) != count or (shape and min(shape) < 0):
         raise RuntimeError(
-            f"{op}: shape {asked} is invalid for a tensor of shape {data.shape}; the sizes must multiply to "
-            f"{data.size}, and one of them may be -1 if the others decide it"
+            f"{op}: shape {asked} is invalid for shape {old}; the sizes must multiply to "
+            f"{count}, and one of them may be -1 if the others decide it"
         )
     return shape
 
@@ -57,7 +59,7 @@ def _can_view(data: Array, shape: Shape) -> bool:
 def view(input: Tensor, *shape: Sizes) -> Tensor:
     """The same memory with another shape. Use `reshape` where that may need a copy."""
     data = data_of(input, "view")
-    resolved = _resolve_shape("view", data, shape)
+    resolved = _resolve_shape("view", data.shape, shape)
     if not _can_view(data, resolved):
         raise RuntimeError(
             f"view: a tensor of shape {data.shape} with these strides cannot be seen as shape {resolved} without a "
@@ -74,8 +76,26 @@ def view_as(input: Tensor, other: Tensor) -> Tensor:
 def reshape(input: Tensor, *sizes: Sizes, shape: Sequence[int] | None = None) -> Tensor:
     """The same elements with another shape: a view if the strides allow it, else a copy."""
     data = data_of(input, "reshape")
-    resolved = _resolve_shape("reshape", data, sizes if shape is None else (shape,))
+    resolved = _resolve_shape("reshape", data.shape, sizes if shape is None else (shape,))
     return _view(input if _can_view(data, resolved) else contiguous(input), resolved)
+
+
+def reshape_as(input: Tensor, other: Tensor) -> Tensor:
+    """`input.reshape(other.shape)`."""
+    return reshape(input, data_of(other, "reshape_as", "other").shape)
+
+
+def ravel(input: Tensor) -> Tensor:
+    """The elements as a contiguous vector."""
+    return _view(contiguous(input), (input._data.size,))
+
+
+def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
+    """Split one dimension into several. One of the sizes may be -1."""
+    axis, length = _axis_to_cut(input, dim, "unflatten")
+    if not sizes:
+        raise RuntimeError("unflatten: sizes is empty; pass at least one, or use squeeze")
+    return _view(input, with_size(input._data.shape, axis, *_resolve_shape("unflatten", (length,), (sizes,))))
 
 
 def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
@@ -89,6 +109,7 @@ def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
     return reshape(input, (*shape[:start], math.prod(shape[start : end + 1]), *shape[end + 1 :]))
 
 
+@takes_axis
 def squeeze(input: Tensor, *dims: Sizes, dim: Sizes | None = None) -> Tensor:
     """Drop dimensions of size 1: all of them, or those among `dim`."""
     shape = data_of(input, "squeeze").shape
@@ -98,6 +119,7 @@ def squeeze(input: Tensor, *dims: Sizes, dim: Sizes | None = None) -> Tensor:
     return _squeeze(input, tuple(size for axis, size in enumerate(shape) if size != 1 or axis not in axes))
 
 
+@takes_axis
 def unsqueeze(input: Tensor, dim: int) -> Tensor:
     """Insert a dimension of size 1."""
     shape = data_of(input, "unsqueeze").shape
@@ -141,6 +163,33 @@ def t(input: Tensor) -> Tensor:
     return _t(input, tuple(reversed(range(data.ndim))))
 
 
+def swapaxes(input: Tensor, axis0: int, axis1: int) -> Tensor:
+    """Swap two dimensions."""
+    return transpose(input, axis0, axis1)
+
+
+def reversed_dims(input: Tensor) -> Tensor:
+    """A view with the dimensions reversed."""
+    return _permute(input, tuple(reversed(range(input._data.ndim))))
+
+
+def transposed_matrices(input: Tensor) -> Tensor:
+    """A view with the last two dimensions swapped."""
+    if input._data.ndim:
+        matrices_of(input, "mT")
+    return transpose(input, -2 if input._data.ndim else 0, -1)
+
+
+def movedim(input: Tensor, source: Sizes, destination: Sizes) -> Tensor:
+    """Move dimensions to new places; the others keep their order."""
+    ndim = data_of(input, "movedim").ndim
+    old, new = ([as_dim(dim, ndim, "movedim") for dim in as_ints((dims,), "movedim")] for dims in (source, destination))
+    if not len(old) == len(new) == len(set(old)) == len(set(new)):
+        raise RuntimeError(f"movedim: source {source} and destination {destination} must pair up, with no repeats")
+    moved, others = dict(zip(new, old)), (axis for axis in range(ndim) if axis not in old)
+    return _permute(input, tuple(moved[axis] if axis in moved else next(others) for axis in range(ndim)))
+
+
 def _broadcast(x: Array, shape: Shape) -> Array:
     if type(x) is np.ndarray and x.flags.c_contiguous and x.size:
         # Several times quicker than `np.broadcast_to`, which most gradients of a sum go through.
@@ -173,9 +222,20 @@ def expand_as(input: Tensor, other: Tensor) -> Tensor:
     return expand(input, data_of(other, "expand_as", "other").shape)
 
 
+def broadcast_to(input: Tensor, size: Sequence[int]) -> Tensor:
+    """`input.expand(size)`."""
+    return expand(input, size)
+
+
+def broadcast_tensors(*tensors: Tensor) -> tuple[Tensor, ...]:
+    """Views of the tensors, expanded to one shape."""
+    shapes = [data_of(tensor, "broadcast_tensors", "each argument").shape for tensor in tensors]
+    shape = broadcast_shape("broadcast_tensors", *shapes)
+    return tuple(broadcast(tensor, shape) for tensor in tensors)
+
+
 def _cut(x: Array, dim: int, sizes: Shape) -> tuple[Array, ...]:
-    before, ends = (slice(None),) * dim, itertools.accumulate(sizes)
-    return tuple(x[(*before, slice(end - size, end))] for size, end in zip(sizes, ends))
+    return tuple(x[at_dim(dim, slice(end - size, end))] for size, end in zip(sizes, itertools.accumulate(sizes)))
 
 
 def _zeros_beside(grads: Sequence[Any], shape: Shape) -> Any:
@@ -186,13 +246,14 @@ def _zeros_beside(grads: Sequence[Any], shape: Shape) -> Any:
 
 
 def _rejoin(g: Sequence[Any], x_shape: Shape, dim: int, sizes: Shape) -> Any:
-    shapes = [(*x_shape[:dim], size, *x_shape[dim + 1 :]) for size in sizes]
+    shapes = [with_size(x_shape, dim, size) for size in sizes]
     return concatenate(dim, *[_zeros_beside(g, shape) if part is None else part for part, shape in zip(g, shapes)])
 
 
 _split = MultiViewOp("split", _cut, x=_rejoin)
 
 
+@takes_axis
 def split(input: Tensor, split_size_or_sections: Sizes, dim: int = 0) -> tuple[Tensor, ...]:
     """Views of consecutive pieces along `dim`: of one size (the last may be smaller), or of the listed sizes."""
     axis, length = _axis_to_cut(input, dim, "split")
@@ -207,12 +268,27 @@ def split(input: Tensor, split_size_or_sections: Sizes, dim: int = 0) -> tuple[T
     return _split(input, axis, tuple(min(size, length - start) for start in range(0, length, size or 1)) or (0,))
 
 
+@takes_axis
 def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     """Views of at most `chunks` equal pieces along `dim`; the last may be smaller."""
     axis, length = _axis_to_cut(input, dim, "chunk")
     if as_int(chunks, "chunk", "chunks") <= 0:
         raise RuntimeError(f"chunk: chunks must be positive, got {chunks}")
     return split(input, -(-length // chunks) if length else (0,) * chunks, axis)
+
+
+@takes_axis
+def tensor_split(input: Tensor, indices_or_sections: Sizes | Tensor, dim: int = 0) -> tuple[Tensor, ...]:
+    """Views of exactly so many nearly equal pieces along `dim`, or of the pieces between the listed indices."""
+    axis, length = _axis_to_cut(input, dim, "tensor_split")
+    cuts: Any = indices_or_sections
+    cuts = cuts.tolist() if hasattr(cuts, "tolist") else cuts
+    if not isinstance(cuts, Sequence):
+        if as_int(cuts, "tensor_split", "sections") <= 0:
+            raise RuntimeError(f"tensor_split: the number of sections must be positive, got {cuts}")
+        size, larger = divmod(length, cuts)
+        cuts = [piece * size + min(piece, larger) for piece in range(1, cuts)]
+    return tuple(input[at_dim(axis, slice(*ends))] for ends in itertools.pairwise([0, *cuts, length]))
 
 
 def _axis_to_cut(input: Tensor, dim: int, op: str) -> tuple[int, int]:
@@ -224,15 +300,14 @@ def _axis_to_cut(input: Tensor, dim: int, op: str) -> tuple[int, int]:
 
 
 def _restack(g: Sequence[Any], x_shape: Shape, dim: int) -> Any:
-    layer = (*x_shape[:dim], 1, *x_shape[dim + 1 :])
+    layer = with_size(x_shape, dim, 1)
     return _rejoin([None if part is None else _view(part, layer) for part in g], x_shape, dim, (1,) * len(g))
 
 
-_unbind = MultiViewOp(
-    "unbind", lambda x, dim: tuple(x[(*(slice(None),) * dim, at, ...)] for at in range(x.shape[dim])), x=_restack
-)
+_unbind = MultiViewOp("unbind", lambda x, dim: tuple(x[at_dim(dim, at)] for at in range(x.shape[dim])), x=_restack)
 
 
+@takes_axis
 def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
     """Views of every slice along `dim`, without that dimension."""
     if not data_of(input, "unbind").ndim:

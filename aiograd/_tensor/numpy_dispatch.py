@@ -1,144 +1,147 @@
-"""NumPy functions on Tensors. They record history, which is also how derivative rules reach higher orders."""
+"""NumPy's protocols. A function with an adapter records history, which is also how rules reach higher orders.
+
+Any other runs on the bare arrays, unless that would lose a gradient. The adapters are in the `numpy_*` modules
+beside this one. One that meets an option it cannot differentiate returns `NotImplemented`.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import numpy as np
 
-from aiograd._base import TensorBase, wrap
-from aiograd._ops import arithmetic, comparison, copies, factories, products, reductions, unary, views
+from aiograd._base import TensorBase, requires_grad, wrap
+from aiograd._device import Device
+from aiograd._dtypes import as_dtype
+from aiograd._mode import current_mode
+from aiograd._ops import copies, factories
 from aiograd._ops.core.arguments import common_device
-from aiograd._ops.core.promotion import promote
+from aiograd._ops.core.promotion import OPERAND_TYPES, cast
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-
-def as_tensors(*values: Any) -> list[Any]:
-    """Arrays and lists as Tensors, on the device of the Tensors beside them."""
-    device = common_device("NumPy", values)
-    return [value if isinstance(value, TensorBase) else factories.tensor(value, device=device) for value in values]
-
-
-def matmul(a: Any, b: Any) -> Any:
-    """`a @ b`. An array is promoted with the Tensor beside it; two Tensors must have one dtype."""
-    if isinstance(a, TensorBase) and isinstance(b, TensorBase):
-        return products.matmul(a, b)  # type: ignore[arg-type]
-    return products.matmul(*promote("matmul", a, b))
+# By NumPy function, or by ufunc and method.
+ADAPTERS: dict[Any, Callable[..., Any]] = {}
+# Functions whose results do not vary smoothly with the values, so that there is no gradient to lose.
+WITHOUT_GRADIENT: set[Any] = set()
 
 
-UFUNCS: dict[Any, Callable[..., Any]] = {
-    np.add: arithmetic.add,
-    np.subtract: arithmetic.sub,
-    np.multiply: arithmetic.mul,
-    np.divide: arithmetic.div,
-    np.power: arithmetic.pow,
-    np.negative: unary.neg,
-    np.sign: unary.sign,
-    np.absolute: unary.abs,
-    np.exp: unary.exp,
-    np.log: unary.log,
-    np.sqrt: unary.sqrt,
-    np.sin: unary.sin,
-    np.cos: unary.cos,
-    np.tanh: unary.tanh,
-    np.equal: comparison.eq,
-    np.not_equal: comparison.ne,
-    np.less: comparison.lt,
-    np.less_equal: comparison.le,
-    np.greater: comparison.gt,
-    np.greater_equal: comparison.ge,
-    np.bitwise_and: comparison.bitwise_and,
-    np.bitwise_or: comparison.bitwise_or,
-    np.bitwise_xor: comparison.bitwise_xor,
-    np.invert: comparison.bitwise_not,
-    np.isnan: comparison.isnan,
-    np.matmul: matmul,
-}
-FUNCTIONS: dict[Any, Callable[..., Any]] = {}
-
-
-def implements(function: Any) -> Callable[[F], F]:
+def implements(*functions: Any) -> Callable[[F], F]:
     def register(adapter: F) -> F:
-        FUNCTIONS[function] = adapter
+        ADAPTERS.update(dict.fromkeys(functions, adapter))
         return adapter
 
     return register
 
 
+def as_tensors(*values: Any) -> list[Any]:
+    """Arrays, numbers and lists as Tensors, on the device of the Tensors beside them."""
+    device = common_device("NumPy", values)
+    return [value if isinstance(value, TensorBase) else _converted(value, device) for value in values]
+
+
+def _converted(value: Any, device: Device) -> Any:
+    if isinstance(value, list | tuple) and next(_tensors_in(value), None) is not None:
+        return copies.stack(as_tensors(*value))
+    return factories.tensor(np.asarray(value), device=device)
+
+
+def as_operands(*values: Any) -> list[Any]:
+    """`as_tensors`, except that numbers and None stay, so that a number does not widen the dtype."""
+    device = common_device("NumPy", values)
+    return [
+        value if value is None or isinstance(value, OPERAND_TYPES) else _converted(value, device) for value in values
+    ]
+
+
+def _tensors_in(value: Any) -> Iterator[Any]:
+    if isinstance(value, TensorBase):
+        yield value
+    elif isinstance(value, list | tuple):
+        for element in value:
+            yield from _tensors_in(element)
+
+
+def _bare(value: Any) -> Any:
+    if isinstance(value, TensorBase):
+        array = copies.detach(value)._data.view()  # type: ignore[arg-type]
+        if type(array) is np.ndarray:
+            array.flags.writeable = False  # a write through NumPy would go unnoticed by nodes that saved the tensor
+        return array
+    return type(value)(map(_bare, value)) if type(value) in (list, tuple) else value
+
+
+def _wrapped(result: Any, device: Device) -> Any:
+    if isinstance(result, list | tuple):
+        parts = [_wrapped(part, device) for part in result]
+        return getattr(type(result), "_make", type(result))(parts)
+    if type(result) is not np.ndarray and not isinstance(result, np.generic):
+        return result
+    try:
+        dtype = as_dtype(result.dtype, "NumPy")
+    except TypeError:  # such as the complex result of an FFT
+        return result
+    return wrap(np.array(result, dtype, copy=None if result.flags.owndata else True), device)
+
+
+def _on_arrays(self: Any, function: Any, name: str, args: Any, kwargs: dict[str, Any], has_gradient: bool) -> Any:
+    mode = current_mode()
+    for tensor in _tensors_in([*args, *kwargs.values()]) if has_gradient else ():
+        if (mode.records and requires_grad(tensor)) or (
+            mode.dual_level and mode.dual_level.tangent_of(tensor) is not None
+        ):
+            options = f" with {', '.join(kwargs)}" if kwargs else ""
+            raise TypeError(
+                f"{name}{options} has no derivative here, so the gradient of its tensor of shape {tensor._data.shape} "
+                "would be lost; use an aiograd op, or pass tensor.detach()"
+            )
+    result = function(*_bare(args), **{keyword: _bare(value) for keyword, value in kwargs.items()})
+    return result if kwargs.get("out") is not None else _wrapped(result, self._device)
+
+
+def _adapted(key: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    adapter = ADAPTERS.get(key)
+    if adapter is None:
+        return NotImplemented
+    try:
+        return adapter(*args, **kwargs)
+    except TypeError:
+        try:
+            inspect.signature(adapter).bind(*args, **kwargs)
+        except TypeError:  # an option that the adapter does not have
+            return NotImplemented
+        raise
+
+
+def _stored(name: str, result: Any, out: Any) -> Any:
+    if not np.can_cast(result.dtype, out.dtype, "same_kind"):
+        raise TypeError(f"{name}: a result of {result.dtype} does not go into out of {out.dtype}; convert it first")
+    return copies.overwrite(name, out, result)
+
+
 def array_ufunc(self: Any, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
-    if method != "__call__" or kwargs or ufunc not in UFUNCS:
-        raise TypeError(f"np.{ufunc.__name__} in this form has no derivative; call it on tensor.detach().numpy()")
-    return UFUNCS[ufunc](*inputs)
+    name = f"np.{ufunc.__name__}" + ("" if method == "__call__" else f".{method}")
+    if len(out := kwargs.get("out", ())) == 1 and isinstance(out[0], TensorBase) and "where" not in kwargs:
+        del kwargs["out"]
+        return _stored(name, *as_tensors(getattr(ufunc, method)(*inputs, **kwargs), out[0]))
+    if method == "at" and isinstance(inputs[0], TensorBase):
+        raise TypeError(f"{name} would write to a tensor unnoticed; use index_put_(..., accumulate=True)")
+    operands, options = as_operands(*inputs), kwargs
+    if method == "__call__" and kwargs.keys() == {"dtype"} and kwargs["dtype"] is not None:
+        operands, options = [cast(each, as_dtype(kwargs["dtype"], name)) for each in as_tensors(*operands)], {}
+    result = _adapted((ufunc, method), operands, options)
+    if result is NotImplemented:
+        return _on_arrays(self, getattr(ufunc, method), name, inputs, kwargs, ufunc not in WITHOUT_GRADIENT)
+    return result
 
 
 def array_function(self: Any, function: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if function not in FUNCTIONS:
-        raise TypeError(f"np.{function.__name__} has no derivative; call it on tensor.detach().numpy()")
-    return FUNCTIONS[function](*args, **kwargs)
-
-
-@implements(np.where)
-def _where(condition: Any, x: Any, y: Any) -> Any:
-    return arithmetic.where(as_tensors(condition, x, y)[0].bool(), x, y)
-
-
-@implements(np.zeros_like)
-def _zeros_like(a: Any, dtype: Any = None, shape: Any = None) -> Any:
-    return wrap(np.zeros_like(a._data, dtype, shape=shape), a._device)
-
-
-@implements(np.ones_like)
-def _ones_like(a: Any, dtype: Any = None, shape: Any = None) -> Any:
-    return wrap(np.ones_like(a._data, dtype, shape=shape), a._device)
-
-
-@implements(np.shape)
-def _shape(a: Any) -> Any:
-    return a._data.shape
-
-
-@implements(np.sum)
-def _sum(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
-    return copies.clone(a) if axis == () else reductions.sum(a, axis, keepdims, dtype=dtype)
-
-
-@implements(np.mean)
-def _mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
-    return copies.clone(a) if axis == () else reductions.mean(a, axis, keepdims, dtype=dtype)
-
-
-@implements(np.reshape)
-def _reshape(a: Any, shape: Any) -> Any:
-    return views.reshape(a, shape)
-
-
-@implements(np.transpose)
-def _transpose(a: Any, axes: Any = None) -> Any:
-    return views.permute(a, tuple(reversed(range(a.ndim))) if axes is None else axes)
-
-
-@implements(np.swapaxes)
-def _swapaxes(a: Any, axis1: int, axis2: int) -> Any:
-    return views.transpose(a, axis1, axis2)
-
-
-@implements(np.expand_dims)
-def _expand_dims(a: Any, axis: Any) -> Any:
-    return views.view(a, np.expand_dims(a._data, axis).shape)
-
-
-@implements(np.broadcast_to)
-def _broadcast_to(array: Any, shape: Any) -> Any:
-    return views.expand(array, shape)
-
-
-@implements(np.concatenate)
-def _concatenate(arrays: Any, axis: int = 0) -> Any:
-    return copies.cat(as_tensors(*arrays), axis)
-
-
-@implements(np.stack)
-def _stack(arrays: Any, axis: int = 0) -> Any:
-    return copies.stack(as_tensors(*arrays), axis)
+    name = f"{function.__module__}.{function.__name__}".replace("numpy", "np", 1)
+    if "out" in kwargs and not isinstance(kwargs["out"], np.ndarray) and (out := kwargs.pop("out")) is not None:
+        return _stored(name, *as_tensors(function(*args, **kwargs), out))
+    result = _adapted(function, args, kwargs)
+    if result is NotImplemented:
+        return _on_arrays(self, function, name, args, kwargs, function not in WITHOUT_GRADIENT)
+    return result

@@ -2,16 +2,39 @@
 
 from __future__ import annotations
 
+import builtins
 from collections.abc import Callable
 from typing import Any, Self
 
 from aiograd import _dtypes
 from aiograd._base import TensorBase
-from aiograd._dtypes import DType
-from aiograd._ops import arithmetic, comparison, copies, factories, indexing, products, reductions, unary, views
+from aiograd._dtypes import DType, DTypeLike
+from aiograd._ops import (
+    arithmetic,
+    choices,
+    comparison,
+    copies,
+    factories,
+    gathering,
+    indexing,
+    inspecting,
+    ordering,
+    products,
+    random,
+    rearranging,
+    reductions,
+    scans,
+    searching,
+    special,
+    unary,
+    views,
+    windows,
+)
+from aiograd._ops import softmax as softmax_ops
 from aiograd._ops.core.inplace import inplace
 from aiograd._ops.core.promotion import OPERAND_TYPES, cast
-from aiograd._tensor import numpy_dispatch
+from aiograd._ops.restriding import restriding
+from aiograd._tensor import numpy_dispatch, numpy_elementwise, numpy_products, numpy_reductions, numpy_shapes  # noqa: F401
 from aiograd._tensor.values import Values
 
 
@@ -72,8 +95,13 @@ class Tensor(Values):
     __sub__, __rsub__ = arithmetic.sub_operator, _reflected(arithmetic.sub)
     __truediv__, __rtruediv__ = arithmetic.div_operator, _reflected(arithmetic.div)
     __pow__, __rpow__ = arithmetic.pow_operator, _reflected(arithmetic.pow)
-    __matmul__ = _operator(numpy_dispatch.matmul)
-    __rmatmul__ = _reflected(numpy_dispatch.matmul)
+    __matmul__ = _operator(numpy_products.matmul_operator)
+    __rmatmul__ = _reflected(numpy_products.matmul_operator)
+    __floordiv__, __rfloordiv__ = _operator(arithmetic.floor_divide), _reflected(arithmetic.floor_divide)
+    __mod__, __rmod__ = _operator(arithmetic.remainder), _reflected(arithmetic.remainder)
+    __lshift__, __rlshift__ = _operator(comparison.bitwise_left_shift), _reflected(comparison.bitwise_left_shift)
+    __rshift__, __rrshift__ = _operator(comparison.bitwise_right_shift), _reflected(comparison.bitwise_right_shift)
+    __pos__ = unary.positive
     __neg__ = unary.neg
     __abs__ = unary.abs
     __invert__ = comparison.bitwise_not
@@ -87,56 +115,210 @@ class Tensor(Values):
     __gt__ = _operator(comparison.gt)
     __ge__ = _operator(comparison.ge)
 
-    add = arithmetic.add
-    add_ = __iadd__ = inplace(arithmetic.add)
-    sub = arithmetic.sub
-    sub_ = __isub__ = inplace(arithmetic.sub)
-    mul = arithmetic.mul
-    mul_ = __imul__ = inplace(arithmetic.mul)
-    div = arithmetic.div
-    div_ = __itruediv__ = inplace(arithmetic.div)
-    pow = arithmetic.pow
-    pow_ = __ipow__ = inplace(arithmetic.pow)
+    add, add_ = arithmetic.add, inplace(arithmetic.add)
+    addcdiv, addcdiv_ = arithmetic.addcdiv, inplace(arithmetic.addcdiv)
+    addcmul, addcmul_ = arithmetic.addcmul, inplace(arithmetic.addcmul)
+    atan2, atan2_ = arithmetic.atan2, inplace(arithmetic.atan2)
+    copysign, copysign_ = arithmetic.copysign, inplace(arithmetic.copysign)
+    div, div_ = arithmetic.div, inplace(arithmetic.div)
+    floor_divide, floor_divide_ = arithmetic.floor_divide, inplace(arithmetic.floor_divide)
+    fmod, fmod_ = arithmetic.fmod, inplace(arithmetic.fmod)
+    hypot, hypot_ = arithmetic.hypot, inplace(arithmetic.hypot)
+    lerp, lerp_ = arithmetic.lerp, inplace(arithmetic.lerp)
+    logaddexp = arithmetic.logaddexp
+    mul, mul_ = arithmetic.mul, inplace(arithmetic.mul)
+    pow, pow_ = arithmetic.pow, inplace(arithmetic.pow)
+    remainder, remainder_ = arithmetic.remainder, inplace(arithmetic.remainder)
+    sub, sub_ = arithmetic.sub, inplace(arithmetic.sub)
+    xlogy, xlogy_ = arithmetic.xlogy, inplace(arithmetic.xlogy)
+
+    clamp, clamp_ = choices.clamp, inplace(choices.clamp)
+    clamp_max, clamp_max_ = choices.clamp_max, inplace(choices.clamp_max)
+    clamp_min, clamp_min_ = choices.clamp_min, inplace(choices.clamp_min)
+    fmax = choices.fmax
+    fmin = choices.fmin
+    masked_fill, masked_fill_ = choices.masked_fill, inplace(choices.masked_fill)
+    maximum = choices.maximum
+    minimum = choices.minimum
 
     abs, abs_ = unary.abs, inplace(unary.abs)
+    acos, acos_ = unary.acos, inplace(unary.acos)
+    acosh, acosh_ = unary.acosh, inplace(unary.acosh)
+    asin, asin_ = unary.asin, inplace(unary.asin)
+    asinh, asinh_ = unary.asinh, inplace(unary.asinh)
+    atan, atan_ = unary.atan, inplace(unary.atan)
+    atanh, atanh_ = unary.atanh, inplace(unary.atanh)
+    ceil, ceil_ = unary.ceil, inplace(unary.ceil)
     cos, cos_ = unary.cos, inplace(unary.cos)
+    cosh, cosh_ = unary.cosh, inplace(unary.cosh)
+    deg2rad, deg2rad_ = unary.deg2rad, inplace(unary.deg2rad)
     exp, exp_ = unary.exp, inplace(unary.exp)
+    exp2, exp2_ = unary.exp2, inplace(unary.exp2)
+    expm1, expm1_ = unary.expm1, inplace(unary.expm1)
+    floor, floor_ = unary.floor, inplace(unary.floor)
+    frac, frac_ = unary.frac, inplace(unary.frac)
     log, log_ = unary.log, inplace(unary.log)
+    log10, log10_ = unary.log10, inplace(unary.log10)
+    log1p, log1p_ = unary.log1p, inplace(unary.log1p)
+    log2, log2_ = unary.log2, inplace(unary.log2)
+    logit, logit_ = unary.logit, inplace(unary.logit)
+    nan_to_num, nan_to_num_ = unary.nan_to_num, inplace(unary.nan_to_num)
     neg, neg_ = unary.neg, inplace(unary.neg)
+    positive = unary.positive
+    rad2deg, rad2deg_ = unary.rad2deg, inplace(unary.rad2deg)
+    reciprocal, reciprocal_ = unary.reciprocal, inplace(unary.reciprocal)
     relu, relu_ = unary.relu, inplace(unary.relu)
+    round, round_ = unary.round, inplace(unary.round)
+    rsqrt, rsqrt_ = unary.rsqrt, inplace(unary.rsqrt)
     sigmoid, sigmoid_ = unary.sigmoid, inplace(unary.sigmoid)
     sign, sign_ = unary.sign, inplace(unary.sign)
     sin, sin_ = unary.sin, inplace(unary.sin)
+    sinh, sinh_ = unary.sinh, inplace(unary.sinh)
     sqrt, sqrt_ = unary.sqrt, inplace(unary.sqrt)
+    square, square_ = unary.square, inplace(unary.square)
+    tan, tan_ = unary.tan, inplace(unary.tan)
     tanh, tanh_ = unary.tanh, inplace(unary.tanh)
+    trunc, trunc_ = unary.trunc, inplace(unary.trunc)
 
-    eq, ne, lt, le, gt, ge = comparison.eq, comparison.ne, comparison.lt, comparison.le, comparison.gt, comparison.ge
+    digamma, digamma_ = special.digamma, inplace(special.digamma)
+    erf, erf_ = special.erf, inplace(special.erf)
+    erfc, erfc_ = special.erfc, inplace(special.erfc)
+    erfinv, erfinv_ = special.erfinv, inplace(special.erfinv)
+    lgamma, lgamma_ = special.lgamma, inplace(special.lgamma)
+
+    allclose = comparison.allclose
+    bitwise_and, bitwise_and_ = comparison.bitwise_and, inplace(comparison.bitwise_and)
+    bitwise_left_shift, bitwise_left_shift_ = comparison.bitwise_left_shift, inplace(comparison.bitwise_left_shift)
+    bitwise_not, bitwise_not_ = comparison.bitwise_not, inplace(comparison.bitwise_not)
+    bitwise_or, bitwise_or_ = comparison.bitwise_or, inplace(comparison.bitwise_or)
+    bitwise_right_shift, bitwise_right_shift_ = comparison.bitwise_right_shift, inplace(comparison.bitwise_right_shift)
+    bitwise_xor, bitwise_xor_ = comparison.bitwise_xor, inplace(comparison.bitwise_xor)
+    eq, eq_ = comparison.eq, inplace(comparison.eq)
+    equal = comparison.equal
+    ge, ge_ = comparison.ge, inplace(comparison.ge)
+    gt, gt_ = comparison.gt, inplace(comparison.gt)
+    isclose = comparison.isclose
+    isfinite = comparison.isfinite
+    isinf = comparison.isinf
     isnan = comparison.isnan
+    isneginf = comparison.isneginf
+    isposinf = comparison.isposinf
+    le, le_ = comparison.le, inplace(comparison.le)
+    logical_and, logical_and_ = comparison.logical_and, inplace(comparison.logical_and)
+    logical_not, logical_not_ = comparison.logical_not, inplace(comparison.logical_not)
+    logical_or, logical_or_ = comparison.logical_or, inplace(comparison.logical_or)
+    logical_xor, logical_xor_ = comparison.logical_xor, inplace(comparison.logical_xor)
+    lt, lt_ = comparison.lt, inplace(comparison.lt)
+    ne, ne_ = comparison.ne, inplace(comparison.ne)
+    signbit = comparison.signbit
 
+    all = reductions.all
+    any = reductions.any
+    count_nonzero = reductions.count_nonzero
     mean = reductions.mean
+    nanmean = reductions.nanmean
+    nansum = reductions.nansum
+    prod = reductions.prod
+    std = reductions.std
     sum = reductions.sum
+    var = reductions.var
 
+    cumprod, cumprod_ = scans.cumprod, inplace(scans.cumprod)
+    cumsum, cumsum_ = scans.cumsum, inplace(scans.cumsum)
+    diff = scans.diff
+
+    log_softmax = softmax_ops.log_softmax
+    logsumexp = softmax_ops.logsumexp
+    softmax = softmax_ops.softmax
+
+    amax = ordering.amax
+    amin = ordering.amin
+    aminmax = ordering.aminmax
+    argmax = ordering.argmax
+    argmin = ordering.argmin
+    argsort = ordering.argsort
+    cummax = ordering.cummax
+    cummin = ordering.cummin
+    kthvalue = ordering.kthvalue
+    max = ordering.max
+    median = ordering.median
+    min = ordering.min
+    sort = ordering.sort
+    topk = ordering.topk
+
+    argwhere = searching.argwhere
+    nonzero = searching.nonzero
+
+    addmm, addmm_ = products.addmm, inplace(products.addmm)
+    addmv, addmv_ = products.addmv, inplace(products.addmv)
+    baddbmm, baddbmm_ = products.baddbmm, inplace(products.baddbmm)
+    bmm = products.bmm
+    dot = products.dot
+    inner = products.inner
+    kron = products.kron
     matmul = products.matmul
+    mm = products.mm
+    mv = products.mv
+    outer = products.outer
 
+    broadcast_to = views.broadcast_to
     chunk = views.chunk
     expand = views.expand
     expand_as = views.expand_as
     flatten = views.flatten
+    movedim = views.movedim
     permute = views.permute
+    ravel = views.ravel
     reshape = views.reshape
+    reshape_as = views.reshape_as
     split = views.split
     squeeze = views.squeeze
+    swapaxes = views.swapaxes
     t = views.t
+    tensor_split = views.tensor_split
     transpose = views.transpose
     unbind = views.unbind
+    unflatten = views.unflatten
     unsqueeze = views.unsqueeze
     view = views.view
     view_as = views.view_as
 
-    @property
-    def T(self) -> Tensor:
-        """A view with the dimensions reversed."""
-        return views.permute(self, tuple(reversed(range(self.ndim))))
+    as_strided = windows.as_strided
+    diag = windows.diag
+    diag_embed = windows.diag_embed
+    diagflat = windows.diagflat
+    diagonal = windows.diagonal
+    trace = windows.trace
+    unfold = windows.unfold
+
+    flip = rearranging.flip
+    fliplr = rearranging.fliplr
+    flipud = rearranging.flipud
+    repeat = rearranging.repeat
+    repeat_interleave = rearranging.repeat_interleave
+    roll = rearranging.roll
+    rot90 = rearranging.rot90
+    tile = rearranging.tile
+    tril, tril_ = rearranging.tril, inplace(rearranging.tril)
+    triu, triu_ = rearranging.triu, inplace(rearranging.triu)
+
+    index_put = indexing.index_put
+    index_put_ = indexing.index_put_
+    narrow = indexing.narrow
+    select = indexing.select
+
+    gather = gathering.gather
+    index_add, index_add_ = gathering.index_add, inplace(gathering.index_add)
+    index_copy, index_copy_ = gathering.index_copy, inplace(gathering.index_copy)
+    index_fill, index_fill_ = gathering.index_fill, inplace(gathering.index_fill)
+    index_select = gathering.index_select
+    masked_scatter, masked_scatter_ = gathering.masked_scatter, inplace(gathering.masked_scatter)
+    masked_select = gathering.masked_select
+    scatter, scatter_ = gathering.scatter, inplace(gathering.scatter)
+    scatter_add, scatter_add_ = gathering.scatter_add, inplace(gathering.scatter_add)
+    scatter_reduce, scatter_reduce_ = gathering.scatter_reduce, inplace(gathering.scatter_reduce)
+    take = gathering.take
+    take_along_dim = gathering.take_along_dim
 
     clone = copies.clone
     contiguous = copies.contiguous
@@ -145,7 +327,93 @@ class Tensor(Values):
     fill_ = copies.fill_
     zero_ = copies.zero_
 
+    new_empty = factories.new_empty
+    new_full = factories.new_full
+    new_ones = factories.new_ones
+    new_tensor = factories.new_tensor
+    new_zeros = factories.new_zeros
+
+    bernoulli = random.bernoulli
+    bernoulli_ = random.bernoulli_
+    exponential_ = random.exponential_
+    multinomial = random.multinomial
+    normal_ = random.normal_
+    random_ = random.random_
+    uniform_ = random.uniform_
+
+    is_complex = inspecting.is_complex
+
+    absolute, absolute_ = abs, abs_
+    arccos, arccos_ = acos, acos_
+    arccosh, arccosh_ = acosh, acosh_
+    arcsin, arcsin_ = asin, asin_
+    arcsinh, arcsinh_ = asinh, asinh_
+    arctan, arctan_ = atan, atan_
+    arctan2, arctan2_ = atan2, atan2_
+    arctanh, arctanh_ = atanh, atanh_
+    clip, clip_ = clamp, clamp_
+    divide, divide_ = div, div_
+    true_divide, true_divide_ = div, div_
+    multiply, multiply_ = mul, mul_
+    subtract, subtract_ = sub, sub_
+    negative, negative_ = neg, neg_
+    greater, greater_ = gt, gt_
+    greater_equal, greater_equal_ = ge, ge_
+    less, less_ = lt, lt_
+    less_equal, less_equal_ = le, le_
+    not_equal, not_equal_ = ne, ne_
+    moveaxis = movedim
+    swapdims = transpose
+    sgn, sgn_ = sign, sign_
+
+    where = choices.where_method
+    squeeze_, unsqueeze_ = restriding(views.squeeze), restriding(views.unsqueeze)
+    t_, transpose_ = restriding(views.t), restriding(views.transpose)
+
+    __iadd__, __isub__, __imul__, __itruediv__, __ipow__ = add_, sub_, mul_, div_, pow_
+    __ifloordiv__, __imod__ = floor_divide_, remainder_
+    __iand__, __ior__, __ixor__ = bitwise_and_, bitwise_or_, bitwise_xor_
+    __ilshift__, __irshift__ = bitwise_left_shift_, bitwise_right_shift_
+
+    @property
+    def T(self) -> Tensor:
+        """A view with the dimensions reversed."""
+        return views.reversed_dims(self)
+
+    @property
+    def mT(self) -> Tensor:
+        """A view with the last two dimensions swapped."""
+        return views.transposed_matrices(self)
+
+    @property
+    def is_cuda(self) -> builtins.bool:
+        """Whether the memory is on a CUDA device."""
+        return self._device.type == "cuda"
+
+    nelement, ndimension = Values.numel, Values.dim
+
+    def __contains__(self, element: Any) -> builtins.bool:
+        return builtins.bool(comparison.eq(self, element).any())
+
+    def __reversed__(self) -> Any:
+        return rearranging.flip(self, 0)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        if self.requires_grad:
+            raise BufferError("__dlpack__: this tensor requires grad, which the export would lose; use .detach()")
+        return self.numpy().__dlpack__(**options)
+
+    def __dlpack_device__(self) -> Any:
+        return self._data.__dlpack_device__()
+
+    def type(self, dtype: DTypeLike | None = None, non_blocking: builtins.bool = False) -> Any:
+        """The tensor with another dtype; without one, the name of its own."""
+        return self.dtype.name if dtype is None else self.to(dtype=dtype)
+
     # Last, because these names hide the built-in types from the rest of the class body.
+    byte = _converter(_dtypes.uint8)
+    char = _converter(_dtypes.int8)
+    short = _converter(_dtypes.int16)
     half = _converter(_dtypes.float16)
     double = _converter(_dtypes.float64)
     long = _converter(_dtypes.int64)

@@ -1,0 +1,274 @@
+"""Extremes, medians and sorting. NaN counts as the largest value in an order, and wins any extreme."""
+
+from __future__ import annotations
+
+import builtins
+from typing import TYPE_CHECKING, Any, NamedTuple, overload
+
+import numpy as np
+
+from aiograd._base import TensorBase
+from aiograd._dtypes import Array, Shape, int64
+from aiograd._ops.choices import maximum, minimum
+from aiograd._ops.core.arguments import Dims, as_dims, as_int, data_of
+from aiograd._ops.core.declare import Op
+from aiograd._ops.gathering import gathering, with_a_dim
+from aiograd._ops.masking import masked
+from aiograd._ops.operands import at_dim, dim_and_length, takes_axis, with_size
+from aiograd._ops.reductions import keep_dims
+from aiograd._ops.views import reshape
+
+if TYPE_CHECKING:
+    from aiograd._tensor import Tensor
+
+
+class Picked(NamedTuple):
+    """Elements, and where along a dimension they were."""
+
+    values: Tensor
+    indices: Tensor
+
+
+class Extremes(NamedTuple):
+    """The smallest and the largest elements."""
+
+    min: Tensor
+    max: Tensor
+
+
+def _share_among_equals(g: Any, x: Any, out: Any, dims: Shape) -> Any:
+    chosen = (x == keep_dims(out, x.shape, dims)) | np.isnan(x)
+    return masked(keep_dims(g, x.shape, dims) / np.sum(chosen, dims, g.dtype, keepdims=True), chosen)
+
+
+def _extreme(name: str, method: str, node: str | None = None) -> Op:
+    return Op(
+        name,
+        lambda x, dims, keepdim: getattr(x, method)(dims, keepdims=keepdim),
+        node=node,
+        x=_share_among_equals,
+        cost=lambda x, *_: 4 * x.size,
+    )
+
+
+_amax, _max = _extreme("amax", "max"), _extreme("max", "max", "MaxBackward1")
+_amin, _min = _extreme("amin", "min"), _extreme("min", "min", "MinBackward1")
+
+
+def _nothing_to_pick(op: str, shape: Shape, error: type[Exception] = IndexError) -> Exception:
+    return error(f"{op}: shape {shape} has no elements to pick from; name a dimension whose size is not 0")
+
+
+def _over_dims(op: Op, input: Tensor, dim: Dims, keepdim: bool) -> Tensor:
+    shape = data_of(input, op.name).shape
+    dims = as_dims(dim, len(shape), op.name)
+    if 0 in shape and not all(shape[axis] for axis in dims):
+        raise _nothing_to_pick(op.name, shape, RuntimeError if dim in (None, (), []) else IndexError)
+    return op(input, dims, keepdim)
+
+
+@takes_axis
+def amax(input: Tensor, dim: Dims = (), keepdim: bool = False) -> Tensor:
+    """The largest element over `dim`, or over everything. Ties share the gradient."""
+    return _over_dims(_amax, input, dim, keepdim)
+
+
+@takes_axis
+def amin(input: Tensor, dim: Dims = (), keepdim: bool = False) -> Tensor:
+    """The smallest element over `dim`, or over everything. Ties share the gradient."""
+    return _over_dims(_amin, input, dim, keepdim)
+
+
+@takes_axis
+def aminmax(input: Tensor, *, dim: int | None = None, keepdim: bool = False) -> Extremes:
+    """`amin` and `amax`."""
+    return Extremes(amin(input, dim, keepdim), amax(input, dim, keepdim))
+
+
+_argmax = Op("argmax", lambda x, dim, keepdim: x.argmax(dim, keepdims=keepdim).astype(int64, copy=False))
+_argmin = Op("argmin", lambda x, dim, keepdim: x.argmin(dim, keepdims=keepdim).astype(int64, copy=False))
+
+
+def _filled_dim(op: str, input: Tensor, dim: int) -> tuple[int, int]:
+    axis, length = dim_and_length(input, dim, op)
+    if not length:
+        raise _nothing_to_pick(op, input._data.shape)
+    return axis, length
+
+
+def _position(op: Op, input: Tensor, dim: int | None, keepdim: bool) -> Tensor:
+    data = data_of(input, op.name)
+    if dim is None and not data.size:
+        raise _nothing_to_pick(op.name, data.shape)
+    axis = None if dim is None else _filled_dim(op.name, input, dim)[0]
+    return op(input, axis if data.ndim else None, keepdim)
+
+
+@takes_axis
+def argmax(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    """The index of the first largest element along `dim`, or in the flattened tensor."""
+    return _position(_argmax, input, dim, keepdim)
+
+
+@takes_axis
+def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    """The index of the first smallest element along `dim`, or in the flattened tensor."""
+    return _position(_argmin, input, dim, keepdim)
+
+
+_PICKERS = {name: gathering(name) for name in ("max", "min", "median", "kthvalue", "sort", "topk", "cummax", "cummin")}
+
+
+def _pick(op: str, input: Tensor, axis: int, find: Op, *args: Any, keepdim: bool = True) -> Picked:
+    """The elements at the indices that `find(input, axis, *args)` gives."""
+    source, shape = with_a_dim(input), input._data.shape
+    indices = find(source, axis, *args)
+    values = _PICKERS[op](source, axis, indices)
+    if (keepdim and shape) or not indices._data.shape[axis]:
+        return Picked(values, indices)
+    return Picked(reshape(values, with_size(shape, axis)), reshape(indices, with_size(shape, axis)))
+
+
+@overload
+def max(input: Tensor) -> Tensor: ...
+@overload
+def max(input: Tensor, dim: int, keepdim: bool = False) -> Picked: ...
+@overload
+def max(input: Tensor, other: Tensor, /) -> Tensor: ...
+@takes_axis
+def max(input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Tensor | None = None) -> Any:
+    """The largest element; with `dim`, the first largest along it and its index; with a tensor, `maximum`."""
+    if other is not None or isinstance(dim, TensorBase):
+        return maximum(input, dim if other is None else other)
+    if dim is None:
+        return _over_dims(_max, input, None, keepdim)
+    return _pick("max", input, _filled_dim("max", input, dim)[0], _argmax, True, keepdim=keepdim)
+
+
+@overload
+def min(input: Tensor) -> Tensor: ...
+@overload
+def min(input: Tensor, dim: int, keepdim: bool = False) -> Picked: ...
+@overload
+def min(input: Tensor, other: Tensor, /) -> Tensor: ...
+@takes_axis
+def min(input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Tensor | None = None) -> Any:
+    """The smallest element; with `dim`, the first smallest along it and its index; with a tensor, `minimum`."""
+    if other is not None or isinstance(dim, TensorBase):
+        return minimum(input, dim if other is None else other)
+    if dim is None:
+        return _over_dims(_min, input, None, keepdim)
+    return _pick("min", input, _filled_dim("min", input, dim)[0], _argmin, True, keepdim=keepdim)
+
+
+def _order(x: Array, dim: int, descending: bool) -> Array:
+    if not descending:
+        return np.argsort(x, dim, kind="stable").astype(int64, copy=False)
+    # Negating would misplace NaN and fail on unsigned integers; sorting the reverse keeps ties in order.
+    return x.shape[dim] - 1 - np.flip(_order(np.flip(x, dim), dim, False), dim)
+
+
+_argsort = Op("argsort", _order)
+
+
+@takes_axis
+def argsort(input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = False) -> Tensor:
+    """The indices that sort along `dim`. Ties keep their order, whatever `stable` says."""
+    axis = dim_and_length(input, dim, "argsort")[0]
+    return _argsort(input, axis, descending) if input._data.ndim else _argmax(input, None, False)
+
+
+@takes_axis
+def sort(input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool | None = False) -> Picked:
+    """The elements in order along `dim`, and their indices. Ties keep their order, whatever `stable` says."""
+    return _pick("sort", input, dim_and_length(input, dim, "sort")[0], _argsort, descending)
+
+
+def _top(x: Array, dim: int, k: int, largest: bool) -> Array:
+    length = x.shape[dim]
+    if not k or length < builtins.max(4 * k, 64):
+        return _order(x, dim, largest)[at_dim(dim, slice(k))].copy()
+    parted = np.argpartition(x, length - k if largest else k - 1, dim)
+    chosen = np.sort(parted[at_dim(dim, slice(length - k, None) if largest else slice(k))], dim)
+    return np.take_along_axis(chosen, _order(np.take_along_axis(x, chosen, dim), dim, largest), dim).astype(int64)
+
+
+_argtop = Op("topk", _top)
+
+
+@takes_axis
+def topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Picked:
+    """The `k` largest or smallest elements along `dim`, in order, and their indices."""
+    axis, length = dim_and_length(input, dim, "topk")
+    if not 0 <= as_int(k, "topk", "k") <= length:
+        raise RuntimeError(f"topk: k must be from 0 to the dimension's size, {length}; got {k}")
+    return _pick("topk", input, axis, _argtop, int(k), largest)
+
+
+def _ranked(x: Array, dim: int, rank: int, nan_wins: bool) -> Array:
+    index = _order(x, dim, False)[at_dim(dim, slice(rank, rank + 1))]
+    is_nan = np.isnan(x) & nan_wins
+    return np.where(is_nan.any(dim, keepdims=True), is_nan.argmax(dim, keepdims=True), index)
+
+
+_argrank = Op("kthvalue", _ranked)
+
+
+@takes_axis
+def kthvalue(input: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Picked:
+    """The `k`th smallest element along `dim`, counting from 1, and its index."""
+    axis, length = _filled_dim("kthvalue", input, dim)
+    if not 1 <= as_int(k, "kthvalue", "k") <= length:
+        raise RuntimeError(f"kthvalue: k must be from 1 to the dimension's size, {length}; got {k}")
+    return _pick("kthvalue", input, axis, _argrank, int(k) - 1, False, keepdim=keepdim)
+
+
+def _middle(x: Array, dims: Shape) -> Array:
+    if not x.size:
+        return np.full_like(x, np.nan, shape=())
+    ordered = np.sort(x.reshape(-1))
+    return np.where(np.isnan(ordered[-1]), ordered[-1], ordered[(x.size - 1) // 2])
+
+
+_median = Op("median", _middle, x=_share_among_equals, cost=lambda x, dims: 4 * x.size)
+
+
+@overload
+def median(input: Tensor) -> Tensor: ...
+@overload
+def median(input: Tensor, dim: int, keepdim: bool = False) -> Picked: ...
+@takes_axis
+def median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+    """The middle element, or the lower of two; with `dim`, along it and with its index."""
+    if dim is None:
+        return _median(input, tuple(range(data_of(input, "median").ndim)))
+    axis, length = _filled_dim("median", input, dim)
+    return _pick("median", input, axis, _argrank, (length - 1) // 2, True, keepdim=keepdim)
+
+
+def _best_so_far(x: Array, dim: int, largest: bool) -> Array:
+    """Each place takes over the leader from `reach` places before it, if that is better; the reach doubles."""
+    length, reach = x.shape[dim], 1
+    position = np.arange(length, dtype=int64, like=x).reshape(with_size((1,) * x.ndim, dim, length))
+    index, best = np.broadcast_to(position, x.shape).copy(), x.copy()
+    while reach < length:
+        early, late = at_dim(dim, slice(-reach)), at_dim(dim, slice(reach, None))
+        stays = np.isnan(best[late]) | (best[late] >= best[early] if largest else best[late] <= best[early])
+        index[late], best[late] = np.where(stays, index[late], index[early]), np.where(stays, best[late], best[early])
+        reach *= 2
+    return index
+
+
+_argbest = Op("cummax", _best_so_far)
+
+
+@takes_axis
+def cummax(input: Tensor, dim: int) -> Picked:
+    """The running maximum along `dim`, and the last index at which it was reached."""
+    return _pick("cummax", input, dim_and_length(input, dim, "cummax")[0], _argbest, True)
+
+
+@takes_axis
+def cummin(input: Tensor, dim: int) -> Picked:
+    """The running minimum along `dim`, and the last index at which it was reached."""
+    return _pick("cummin", input, dim_and_length(input, dim, "cummin")[0], _argbest, False)

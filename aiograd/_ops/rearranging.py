@@ -1,0 +1,229 @@
+"""Copies with the elements moved, repeated or joined."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from aiograd._base import TensorBase
+from aiograd._dtypes import Array, int64
+from aiograd._ops.copies import cat, clone
+from aiograd._ops.core.arguments import as_dim, as_dims, as_int, as_ints, data_of
+from aiograd._ops.core.declare import Op
+from aiograd._ops.gathering import index_select
+from aiograd._ops.operands import matrices_of, takes_axis, with_size
+from aiograd._ops.views import Sizes, broadcast, broadcast_tensors, reshape, transpose, unsqueeze, view
+
+if TYPE_CHECKING:
+    from aiograd._tensor import Tensor
+
+_flip: Op = Op("flip", lambda x, dims: np.flip(x, dims).copy(), x=lambda g, dims: _flip(g, dims), linear=True)
+
+
+def flip(input: Tensor, *order: Sizes, dims: Sizes | None = None) -> Tensor:
+    """A copy, reversed along `dims`."""
+    named = as_ints(order if dims is None else (dims,), "flip", "dims")
+    ndim = data_of(input, "flip").ndim
+    return _flip(input, as_dims(named, ndim, "flip") if named else ())
+
+
+def flipud(input: Tensor) -> Tensor:
+    """A copy, reversed along the first dimension."""
+    return flip(input, 0)
+
+
+def fliplr(input: Tensor) -> Tensor:
+    """A copy, reversed along the second dimension."""
+    matrices_of(input, "fliplr")
+    return flip(input, 1)
+
+
+def rot90(input: Tensor, k: int = 1, dims: Sequence[int] = (0, 1)) -> Tensor:
+    """A copy, turned `k` quarters from the first of `dims` toward the second."""
+    if len(as_dims(dims, matrices_of(input, "rot90").ndim, "rot90")) != 2 or len(dims) != 2:
+        raise RuntimeError(f"rot90: dims must name the two dimensions of a plane, got {dims}")
+    quarters = as_int(k, "rot90", "k") % 4
+    flipped = flip(input, ((), dims[1], dims, dims[0])[quarters])
+    return transpose(flipped, *dims) if quarters % 2 else flipped
+
+
+_roll: Op = Op(
+    "roll",
+    lambda x, shifts, dims: np.roll(x, shifts, dims),
+    x=lambda g, shifts, dims: _roll(g, tuple(-shift for shift in shifts), dims),
+    linear=True,
+)
+
+
+def roll(input: Tensor, shifts: Sizes, dims: Sizes | None = None) -> Tensor:
+    """A copy, shifted around along `dims`, or as if flattened."""
+    shape = data_of(input, "roll").shape
+    steps, named = as_ints((shifts,), "roll", "shifts"), () if dims is None else as_ints((dims,), "roll", "dims")
+    if len(steps) != (len(named) or 1):
+        raise RuntimeError(f"roll: shifts {steps} and dims {named} must pair up; without dims, give one shift")
+    axes = tuple(as_dim(dim, len(shape), "roll") for dim in named)
+    return _roll(input, steps, axes) if axes and shape else reshape(_roll(reshape(input, -1), steps, (0,)), shape)
+
+
+def repeat(input: Tensor, *sizes: Sizes, repeats: Sequence[int] | None = None) -> Tensor:
+    """A copy, repeated as a whole so many times along each dimension; more counts add leading dimensions."""
+    shape = data_of(input, "repeat").shape
+    counts = as_ints(sizes if repeats is None else (repeats,), "repeat", "repeats")
+    if len(counts) < len(shape) or min(counts, default=0) < 0:
+        raise RuntimeError(f"repeat: shape {shape} needs a count of 0 or more for each dimension, got {counts}")
+    shape = (1,) * (len(counts) - len(shape)) + shape
+    spaced = view(input, [each for size in shape for each in (1, size)])
+    repeated = broadcast(spaced, tuple(each for pair in zip(counts, shape) for each in pair))
+    return reshape(clone(repeated), [count * size for count, size in zip(counts, shape)])
+
+
+def tile(input: Tensor, *sizes: Sizes, dims: Sequence[int] | None = None) -> Tensor:
+    """`repeat`, where missing leading counts are 1."""
+    counts = as_ints(sizes if dims is None else (dims,), "tile", "dims")
+    return repeat(input, (1,) * (data_of(input, "tile").ndim - len(counts)) + counts)
+
+
+def _each_repeated(counts: Array) -> Array:
+    ends = np.cumsum(counts)
+    return np.searchsorted(ends, np.arange(int(counts.sum()), like=ends), "right").astype(int64)
+
+
+_repeated_positions = Op("repeat_interleave", _each_repeated)
+
+
+def _checked_counts(repeats: Any, length: int) -> Any:
+    """One count for all slices, as an int, or a vector with one for each."""
+    op = "repeat_interleave"
+    if isinstance(repeats, TensorBase) and (repeats._data.size != 1 or repeats._data.ndim > 1):
+        data = repeats._data
+        if data.dtype.kind != "i" or data.shape != (length,) or (data < 0).any():
+            raise RuntimeError(
+                f"{op}: repeats must be one integer or {length} of them, none negative; "
+                f"got {data.dtype} of shape {data.shape}"
+            )
+        return repeats
+    if as_int(repeats, op, "repeats") < 0:
+        raise RuntimeError(f"{op}: repeats cannot be negative, got {int(repeats)}")
+    return int(repeats)
+
+
+@takes_axis
+def repeat_interleave(
+    input: Tensor, repeats: int | Tensor | None = None, dim: int | None = None, *, output_size: int | None = None
+) -> Tensor:
+    """Repeat each slice along `dim`, or each element. Given only counts, repeat each one's index."""
+    op = "repeat_interleave"
+    if repeats is None:
+        _checked_counts(input, data_of(input, op).size)
+        return _repeated_positions(input)
+    if dim is None or not data_of(input, op).ndim:
+        input = reshape(input, -1)
+    shape, axis = input._data.shape, as_dim(dim or 0, input._data.ndim, op)
+    counts = _checked_counts(repeats, shape[axis])
+    if isinstance(counts, int):
+        repeated = broadcast(unsqueeze(input, axis + 1), with_size(shape, axis, shape[axis], counts))
+        result = reshape(clone(repeated), with_size(shape, axis, shape[axis] * counts))
+    else:
+        result = index_select(input, axis, _repeated_positions(counts))
+    if output_size not in (None, result._data.shape[axis]):
+        raise RuntimeError(f"{op}: output_size is {output_size}, but the repeats add up to {result._data.shape[axis]}")
+    return result
+
+
+_tril: Op = Op("tril", lambda x, offset: np.tril(x, offset), x=lambda g, offset: _tril(g, offset), linear=True)
+_triu: Op = Op("triu", lambda x, offset: np.triu(x, offset), x=lambda g, offset: _triu(g, offset), linear=True)
+
+
+def tril(input: Tensor, diagonal: int = 0) -> Tensor:
+    """Matrices with zeros above a diagonal."""
+    matrices_of(input, "tril")
+    return _tril(input, as_int(diagonal, "tril", "diagonal"))
+
+
+def triu(input: Tensor, diagonal: int = 0) -> Tensor:
+    """Matrices with zeros below a diagonal."""
+    matrices_of(input, "triu")
+    return _triu(input, as_int(diagonal, "triu", "diagonal"))
+
+
+def _listed(tensors: tuple[Any, ...]) -> Sequence[Tensor]:
+    return tensors[0] if len(tensors) == 1 and isinstance(tensors[0], Sequence) else tensors
+
+
+def _padded(tensor: Tensor, ndim: int, op: str) -> Tensor:
+    shape = data_of(tensor, op, "each element").shape
+    if len(shape) >= ndim:
+        return tensor
+    return view(tensor, (*(1, 1, *shape)[-2:], 1) if ndim == 3 else (1, 1, *shape)[-ndim:])
+
+
+def _at_least(ndim: int, tensors: tuple[Any, ...]) -> Any:
+    padded = tuple(_padded(tensor, ndim, f"atleast_{ndim}d") for tensor in _listed(tensors))
+    return padded[0] if len(tensors) == 1 and isinstance(tensors[0], TensorBase) else padded
+
+
+def atleast_1d(*tensors: Tensor | Sequence[Tensor]) -> Any:
+    """Each tensor with at least one dimension."""
+    return _at_least(1, tensors)
+
+
+def atleast_2d(*tensors: Tensor | Sequence[Tensor]) -> Any:
+    """Each tensor with at least two dimensions; a vector becomes a row."""
+    return _at_least(2, tensors)
+
+
+def atleast_3d(*tensors: Tensor | Sequence[Tensor]) -> Any:
+    """Each tensor with at least three dimensions; a matrix gains a last one."""
+    return _at_least(3, tensors)
+
+
+def hstack(tensors: Sequence[Tensor]) -> Tensor:
+    """Join along the second dimension, or vectors end to end."""
+    parts = [_padded(tensor, 1, "hstack") for tensor in tensors]
+    return cat(parts, 1 if parts and parts[0]._data.ndim > 1 else 0)
+
+
+def vstack(tensors: Sequence[Tensor]) -> Tensor:
+    """Join along the first dimension, with vectors as rows."""
+    return cat([_padded(tensor, 2, "vstack") for tensor in tensors], 0)
+
+
+def dstack(tensors: Sequence[Tensor]) -> Tensor:
+    """Join along the third dimension."""
+    return cat([_padded(tensor, 3, "dstack") for tensor in tensors], 2)
+
+
+def column_stack(tensors: Sequence[Tensor]) -> Tensor:
+    """Join along the second dimension, with vectors as columns."""
+    arrays = [data_of(tensor, "column_stack", "each element") for tensor in tensors]
+    return cat([tensor if data.ndim > 1 else view(tensor, data.size, 1) for tensor, data in zip(tensors, arrays)], 1)
+
+
+def block_diag(*tensors: Tensor) -> Tensor:
+    """A matrix with the given ones along its diagonal, and zeros elsewhere."""
+    blocks = [_padded(tensor, 2, "block_diag") for tensor in tensors]
+    if not blocks or any(block._data.ndim > 2 for block in blocks):
+        shapes = [block._data.shape for block in blocks]
+        raise RuntimeError(f"block_diag: expected tensors of at most 2 dimensions, got shapes {shapes}")
+    rows, before, after = [], 0, sum(block._data.shape[1] for block in blocks)
+    for block in blocks:
+        height, width = block._data.shape
+        after -= width
+        rows.append(cat([block.new_zeros(height, before), block, block.new_zeros(height, after)], 1))
+        before += width
+    return cat(rows)
+
+
+def meshgrid(*tensors: Tensor | Sequence[Tensor], indexing: str | None = "ij") -> tuple[Tensor, ...]:
+    """Coordinate grids, as views of the vectors. With `indexing="xy"` the first two dimensions are swapped."""
+    vectors = _listed(tensors)
+    shapes = [data_of(vector, "meshgrid", "each element").shape for vector in vectors]
+    if indexing not in (None, "ij", "xy") or max(map(len, shapes), default=2) > 1:
+        raise RuntimeError(
+            f"meshgrid: expected vectors and indexing 'ij' or 'xy', got shapes {shapes} and {indexing!r}"
+        )
+    axes = [1 - axis if indexing == "xy" and axis < 2 <= len(vectors) else axis for axis in range(len(vectors))]
+    ones = (1,) * len(vectors)
+    return broadcast_tensors(*(view(each, with_size(ones, axis, each._data.size)) for each, axis in zip(vectors, axes)))

@@ -1,0 +1,79 @@
+"""Finding and counting elements. The results are integers or bools, so nothing here has a gradient."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Literal, overload
+
+import numpy as np
+
+from aiograd._dtypes import Array, int32, int64
+from aiograd._ops.core.arguments import data_of
+from aiograd._ops.core.declare import MultiOp, Op
+from aiograd._ops.core.promotion import Operand, cast
+from aiograd._ops.operands import promoted_tensors
+
+if TYPE_CHECKING:
+    from aiograd._tensor import Tensor
+
+_nonzero = Op("nonzero", lambda x: np.argwhere(x).astype(int64, order="C"))
+_nonzero_by_dim = MultiOp("nonzero", lambda x: [each.astype(int64) for each in np.atleast_1d(x).nonzero()])
+
+
+@overload
+def nonzero(input: Tensor, *, as_tuple: Literal[False] = False) -> Tensor: ...
+@overload
+def nonzero(input: Tensor, *, as_tuple: Literal[True]) -> tuple[Tensor, ...]: ...
+def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
+    """The indices of the elements that are not 0: a row for each, or with `as_tuple` a tensor for each dimension."""
+    data_of(input, "nonzero")
+    return _nonzero_by_dim(input) if as_tuple else _nonzero(input)
+
+
+def argwhere(input: Tensor) -> Tensor:
+    """A row of indices for each element that is not 0."""
+    return nonzero(input)
+
+
+def _insertion_points(ordered: Array, values: Array, right: bool) -> Array:
+    if ordered.ndim == 1:
+        return np.searchsorted(ordered, values, "right" if right else "left").astype(int64)
+    # Batches are bisected together, a bit of the answer at a time.
+    length = ordered.shape[-1]
+    found = np.zeros_like(values, int64)
+    for bit in reversed(range(length.bit_length())):
+        trial = found + (1 << bit)
+        pivot = np.take_along_axis(ordered, np.minimum(trial, length) - 1, -1)
+        found = np.where((trial <= length) & ~(pivot > values if right else pivot >= values), trial, found)
+    return found
+
+
+_searchsorted = Op("searchsorted", _insertion_points)
+
+
+def searchsorted(
+    sorted_sequence: Tensor, input: Operand, *, out_int32: bool = False, right: bool = False, side: str | None = None
+) -> Tensor:
+    """Where each value would go in the last dimension of `sorted_sequence` to keep it in order."""
+    shape = data_of(sorted_sequence, "searchsorted", "sorted_sequence").shape
+    if side not in (None, "left", "right") or (right and side == "left"):
+        raise RuntimeError(f"searchsorted: side must be 'left' or 'right' and agree with right={right}, got {side!r}")
+    ordered, values = promoted_tensors("searchsorted", sorted_sequence, input)
+    if len(shape) != 1 and (not shape or shape[:-1] != values._data.shape[:-1]):
+        raise RuntimeError(
+            f"searchsorted: a sequence of shape {shape} does not fit values of shape {values._data.shape}; "
+            "it must have one dimension, or differ from them only in its last"
+        )
+    return cast(_searchsorted(ordered, values, right or side == "right"), int32 if out_int32 else int64)
+
+
+def bucketize(input: Operand, boundaries: Tensor, *, out_int32: bool = False, right: bool = False) -> Tensor:
+    """The index of the interval between `boundaries` that each value falls in."""
+    return searchsorted(boundaries, input, out_int32=out_int32, right=right)
+
+
+_isin = Op("isin", lambda x, y, invert: np.isin(x, y, invert=invert))
+
+
+def isin(elements: Operand, test_elements: Operand, *, assume_unique: bool = False, invert: bool = False) -> Tensor:
+    """Which of `elements` occur in `test_elements`."""
+    return _isin(*promoted_tensors("isin", elements, test_elements), invert)

@@ -1,0 +1,144 @@
+"""The error and gamma functions on float arrays, which NumPy lacks. Results have the input's shape and dtype."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from aiograd._dtypes import Array, DType, float32, float64
+
+_POINTS_PER_UNIT = 256
+# By (complement, dtype): the range outside which the result no longer changes, and the degree that the dtype needs.
+_EXPANSIONS = {
+    (False, float32): (-4, 4, 3),
+    (False, float64): (-6, 6, 5),
+    (True, float32): (-4, 11, 4),
+    (True, float64): (-6, 28, 9),
+}
+
+
+@cache
+def _taylor_table(complement: bool, dtype: DType) -> Array:
+    """Row n has the nth Taylor coefficient of erf or erfc at each point of the grid."""
+    low, high, degree = _EXPANSIONS[complement, dtype]
+    grid = np.arange(low * _POINTS_PER_UNIT, high * _POINTS_PER_UNIT + 1) / _POINTS_PER_UNIT
+    with np.errstate(under="ignore"):
+        rows = [np.array(list(map(math.erfc if complement else math.erf, grid.tolist())))]
+        rows.append((-2 if complement else 2) / math.sqrt(math.pi) * np.exp(-grid * grid))
+        for n in range(degree - 1):  # both solve f'' = -2 x f'
+            rows.append(-2 * ((n + 1) * grid * rows[-1] + n * rows[-2]) / ((n + 1) * (n + 2)))
+        return np.array(rows, dtype)
+
+
+def _error_function(x: Array, complement: bool) -> Array:
+    dtype = float64 if x.dtype == float64 else float32
+    low, high, _ = _EXPANSIONS[complement, dtype]
+    offset = x.reshape(-1).astype(dtype, copy=False).clip(low, high)
+    nearest = np.rint(np.fmax(offset, low) * _POINTS_PER_UNIT)  # a NaN gets a valid index, and stays in the offset
+    offset -= nearest * (1 / _POINTS_PER_UNIT)
+    index = (nearest - low * _POINTS_PER_UNIT).astype(np.intp)
+    *lower, highest = np.asarray(_taylor_table(complement, dtype), like=offset)
+    result = highest.take(index)
+    for row in reversed(lower):
+        result *= offset
+        result += row.take(index)
+    return result.astype(x.dtype, copy=False).reshape(x.shape)
+
+
+def erf(x: Array) -> Array:
+    return _error_function(x, False)
+
+
+def erfc(x: Array) -> Array:
+    return _error_function(x, True)
+
+
+def erfinv(x: Array) -> Array:
+    """Newton's method on `log(erfc)`, which is concave, so that it converges from any start."""
+    size = np.abs(x.astype(float64))
+    target = np.log1p(-size)
+    root = np.sqrt(-np.log1p(-size * size)) * (math.sqrt(math.pi) / 2)
+    for _ in range(5):
+        tail = erfc(root)
+        logarithm = np.where(root < 0.5, np.log1p(-erf(root)), np.log(tail))
+        root = root + (logarithm - target) * tail * np.exp(root * root) * (math.sqrt(math.pi) / 2)
+    return np.copysign(np.where(size == 1, np.inf, root), x).astype(x.dtype)
+
+
+# The Bernoulli numbers B(2), B(4)... of the asymptotic series, which reach float64's precision from `_SHIFT` on.
+_BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)
+_SHIFT = 12
+
+
+def _polynomial(coefficients: Sequence[float], x: Any) -> Any:
+    """The lowest power comes first."""
+    total = coefficients[-1]
+    for coefficient in coefficients[-2::-1]:
+        total = total * x + coefficient
+    return total
+
+
+def _hurwitz_zeta(s: int, x: Any) -> Any:
+    """The sum of `(x + k) ** -s` over k from 0, for x >= 0. For s = 1, where that diverges, `-digamma(x)`."""
+    shift = _SHIFT + s
+    far = x + shift
+    terms = [b * math.perm(s + 2 * j, 2 * j + 1) / math.factorial(2 * j + 2) for j, b in enumerate(_BERNOULLI)]
+    total = -np.log(far) if s == 1 else far ** (1 - s) / (s - 1)
+    total = total + far**-s * (0.5 + _polynomial(terms, 1 / (far * far)) / far)
+    for k in reversed(range(shift)):
+        total = total + (x + k) ** -s
+    return total
+
+
+def _cotangent_derivative(order: int) -> list[float]:
+    """That derivative of `pi * cot(pi * x)`, as a polynomial in `cot(pi * x)`."""
+    coefficients = [0, math.pi]
+    for _ in range(order):
+        slope = [power * coefficient for power, coefficient in enumerate(coefficients)][1:]
+        coefficients = [-math.pi * (a + b) for a, b in zip([*slope, 0, 0], [0, 0, *slope])]
+    return coefficients
+
+
+def polygamma(x: Array, order: int) -> Array:
+    """That derivative of the digamma function."""
+    wide = x.astype(float64)
+    negative = wide < 0
+    result = (-1) ** (order + 1) * float(math.factorial(order))
+    result = result * _hurwitz_zeta(order + 1, np.where(negative, 1 - wide, wide))
+    if negative.any():
+        fraction = wide - np.rint(wide)
+        reflected = (-1) ** order * result - _polynomial(_cotangent_derivative(order), 1 / np.tan(np.pi * fraction))
+        at_pole = np.inf if order % 2 else np.nan  # the two sides of a pole agree only at odd orders
+        result = np.where(negative, np.where(fraction == 0, at_pole, reflected), result)
+    return result.astype(x.dtype)
+
+
+@cache
+def _lgamma_series_at_two() -> list[float]:
+    return [0.0, 1 - np.euler_gamma, *((-1) ** k * _hurwitz_zeta(k, 2.0) / k for k in range(2, 28))]
+
+
+def _lgamma_of_positive(x: Array) -> Array:
+    terms = [b / ((2 * j + 1) * (2 * j + 2)) for j, b in enumerate(_BERNOULLI)]
+    stirling = (x - 0.5) * (np.log(x) - 1) + (math.log(2 * math.pi) - 1) / 2 + _polynomial(terms, 1 / (x * x)) / x
+    # Small arguments are stepped to within 1/2 of 2, so that the zeros at 1 and 2 lose no digits.
+    whole = np.rint(x)
+    factors = np.ones_like(x)
+    for k in range(1, _SHIFT - 1):
+        factors = factors * np.where(whole - k >= 2, x - k, 1)
+    steps = np.where(whole >= 2, np.log(factors), -np.log(x) - np.where(whole == 0, np.log1p(x), 0))
+    return np.where(x < _SHIFT, _polynomial(_lgamma_series_at_two(), x - whole) + steps, stirling)
+
+
+def lgamma(x: Array) -> Array:
+    wide = x.astype(float64)
+    result = _lgamma_of_positive(np.abs(wide))
+    if (wide < 0).any():
+        sine = np.sin(np.pi * (wide - np.rint(wide)))
+        reflected = math.log(math.pi) - np.log(np.abs(sine)) - np.log(-wide) - result
+        result = np.where(wide < 0, reflected, result)
+    return np.where(np.isinf(wide), np.inf, result).astype(x.dtype)

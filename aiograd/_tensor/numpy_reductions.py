@@ -1,0 +1,175 @@
+"""Adapters for NumPy's reductions, scans and sorting."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from aiograd._dtypes import as_dtype, get_default_dtype
+from aiograd._ops import copies, ordering, reductions, scans, softmax
+from aiograd._ops.core.arguments import as_dims
+from aiograd._ops.products import grouped
+from aiograd._tensor.numpy_dispatch import ADAPTERS, WITHOUT_GRADIENT, as_tensors, implements
+
+WITHOUT_GRADIENT.update(
+    (np.all, np.any, np.argmax, np.argmin, np.argpartition, np.argsort, np.argwhere, np.count_nonzero, np.digitize),
+    (np.flatnonzero, np.lexsort, np.nanargmax, np.nanargmin, np.nonzero, np.searchsorted),
+)
+
+
+def _reduced(op: Callable[..., Any], a: Any, axis: Any, keepdims: bool, **options: Any) -> Any:
+    if axis == ():  # no dimension, where the ops take it for all
+        return op(a.unsqueeze(0), 0, **options)
+    return op(a, axis, keepdim=bool(keepdims), **options)
+
+
+def _floating(a: Any, dtype: Any = None) -> Any:
+    if dtype is not None:
+        return a.to(as_dtype(dtype, "NumPy"))
+    return a if a.dtype.kind == "f" else a.to(get_default_dtype())
+
+
+def _accumulating(op: Callable[..., Any], default_axis: int | None = None) -> Callable[..., Any]:
+    def adapter(a: Any, axis: Any = default_axis, dtype: Any = None, *, keepdims: bool = False) -> Any:
+        return _reduced(op, a, axis, keepdims, dtype=dtype)
+
+    return adapter
+
+
+def _picking(op: Callable[..., Any], default_axis: int | None = None) -> Callable[..., Any]:
+    def adapter(a: Any, axis: Any = default_axis, *, keepdims: bool = False, dtype: Any = None) -> Any:
+        return _reduced(op, a if dtype is None else a.to(dtype=dtype), axis, keepdims)
+
+    return adapter
+
+
+def _averaging(op: Callable[..., Any]) -> Callable[..., Any]:
+    def adapter(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
+        return _reduced(op, _floating(a, dtype), axis, keepdims)
+
+    return adapter
+
+
+def _spreading(op: Callable[..., Any]) -> Callable[..., Any]:
+    def adapter(
+        a: Any, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False, correction: Any = None
+    ) -> Any:
+        return _reduced(op, _floating(a, dtype), axis, keepdims, correction=ddof if correction is None else correction)
+
+    return adapter
+
+
+def _running(op: Callable[..., Any], default_axis: int | None = None) -> Callable[..., Any]:
+    def adapter(a: Any, axis: int | None = default_axis, dtype: Any = None) -> Any:
+        return op(a.reshape(-1) if axis is None else a, axis or 0, dtype=dtype)
+
+    return adapter
+
+
+def _passing_over_nan(op: Callable[..., Any], filler: float) -> Callable[..., Any]:
+    def reduce(a: Any, dim: Any, keepdim: bool = False) -> Any:
+        if a.dtype.kind != "f":
+            return op(a, dim, keepdim)
+        return op(a.masked_fill(a.isnan(), filler), dim, keepdim).masked_fill(a.isnan().all(dim, keepdim), np.nan)
+
+    return reduce
+
+
+def _range(a: Any, dim: Any, keepdim: bool = False) -> Any:
+    return ordering.amax(a, dim, keepdim) - ordering.amin(a, dim, keepdim)
+
+
+def _median(a: Any, dim: Any, keepdim: bool = False) -> Any:
+    """The mean of the two middle elements, where `aiograd.median` takes the lower."""
+    dims = as_dims(dim, a.ndim, "np.median")
+    others = [axis for axis in range(a.ndim) if axis not in dims]
+    ordered = ordering.sort(grouped(_floating(a), others, dims)).values
+    count = ordered.shape[1]
+    middle = ordered[:, (count - 1) // 2 : count // 2 + 1].mean(1).masked_fill(ordered.isnan().any(1), np.nan)
+    return middle.reshape(
+        [1 if axis in dims else size for axis, size in enumerate(a.shape) if keepdim or axis in others]
+    )
+
+
+ADAPTERS.update(
+    {
+        np.sum: _accumulating(reductions.sum),
+        np.nansum: _accumulating(reductions.nansum),
+        np.prod: _accumulating(reductions.prod),
+        np.mean: _averaging(reductions.mean),
+        np.nanmean: _averaging(reductions.nanmean),
+        np.var: _spreading(reductions.var),
+        np.std: _spreading(reductions.std),
+        np.max: _picking(ordering.amax),
+        np.amax: _picking(ordering.amax),
+        np.min: _picking(ordering.amin),
+        np.amin: _picking(ordering.amin),
+        np.nanmax: _picking(_passing_over_nan(ordering.amax, -np.inf)),
+        np.nanmin: _picking(_passing_over_nan(ordering.amin, np.inf)),
+        np.ptp: _picking(_range),
+        np.median: _picking(_median),
+        np.cumsum: _running(scans.cumsum),
+        np.cumprod: _running(scans.cumprod),
+        (np.add, "reduce"): _accumulating(reductions.sum, 0),
+        (np.multiply, "reduce"): _accumulating(reductions.prod, 0),
+        (np.maximum, "reduce"): _picking(ordering.amax, 0),
+        (np.minimum, "reduce"): _picking(ordering.amin, 0),
+        (np.logaddexp, "reduce"): _picking(softmax.logsumexp, 0),
+        (np.add, "accumulate"): _running(scans.cumsum, 0),
+        (np.multiply, "accumulate"): _running(scans.cumprod, 0),
+        (np.maximum, "accumulate"): lambda a, axis=0: ordering.cummax(a, axis).values,
+        (np.minimum, "accumulate"): lambda a, axis=0: ordering.cummin(a, axis).values,
+    }
+)
+
+
+@implements(np.average)
+def _average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = False) -> Any:
+    if weights is None:
+        return np.mean(a, axis, keepdims=keepdims)
+    a, weights = as_tensors(a, weights)
+    if weights.shape != a.shape:
+        if not isinstance(axis, int) or weights.shape != (a.shape[axis],):
+            return NotImplemented
+        weights = weights.reshape(-1, *(1,) * (a.ndim - 1 - axis % a.ndim)).expand(a.shape)
+    total = np.sum(weights, axis, keepdims=keepdims)
+    if not total.all():
+        raise ZeroDivisionError("np.average: the weights add up to 0, so they cannot be normalised")
+    return np.sum(a * weights, axis, keepdims=keepdims) / total
+
+
+@implements(np.sort)
+def _sort(a: Any, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Any:
+    return ordering.sort(a.reshape(-1) if axis is None else a, axis or 0).values
+
+
+@implements(np.diff)
+def _diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Any:
+    if n == 0:
+        return a
+    shape = list(np.shape(a))
+    shape[axis] = 1
+    parts = as_tensors(*(part for part in (prepend, a, append) if part is not None))
+    dtype = as_tensors(a)[0].dtype if np.ndim(a) else None
+    parts = [part if part.ndim else part.to(np.result_type(dtype, part.item())).expand(shape) for part in parts]
+    return scans.diff(copies.cat(parts, axis), n, axis)
+
+
+@implements(np.trapezoid)
+def _trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Any:
+    heights = as_tensors(y, x if x is not None else y)[0].movedim(axis, -1)
+    if x is not None:
+        places = as_tensors(x, y)[0]
+        dx = scans.diff(places if places.ndim == 1 else places.movedim(axis, -1))
+    return ((heights[..., 1:] + heights[..., :-1]) * dx).sum(-1) / 2
+
+
+@implements(np.cov)
+def _cov(m: Any, *, rowvar: bool = True, bias: bool = False, ddof: int | None = None) -> Any:
+    if m.ndim not in (1, 2):
+        return NotImplemented
+    rows = _floating(m[None] if m.ndim == 1 else m if rowvar else m.T)
+    centred = rows - rows.mean(1, keepdim=True)
+    return (centred @ centred.T / max(rows.shape[1] - (int(not bias) if ddof is None else ddof), 0)).squeeze()
