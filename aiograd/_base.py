@@ -111,7 +111,8 @@ def edge_of(tensor: Any) -> Node | None:
     edge: Node | None = tensor._edge if state.view is None else history_of(tensor)
     if edge is not None or not (state.requires_grad or requires_grad(tensor)):
         return edge
-    return state.live_accumulator() or _make_accumulator(tensor, state)
+    reference = state.accumulator  # `live_accumulator`, written out: every use of a weight comes this way
+    return (None if reference is None else reference()) or _make_accumulator(tensor, state)
 
 
 def _make_accumulator(leaf: Tensor, state: TensorState) -> AccumulateGrad:

@@ -20,6 +20,7 @@ from aiograd._engine.gradients import as_array, for_user, is_sole_holder, size_o
 from aiograd._engine.instruments import Instrument, PassInfo, tell
 from aiograd._engine.ledger import Ledger
 from aiograd._engine.node_steps import node_steps, observed
+from aiograd._engine.sprint import Sprint
 from aiograd._engine.state import DeviceState, PassState
 from aiograd._engine.work import Lane, Work, current_work
 from aiograd._errors import Cancelled
@@ -89,6 +90,8 @@ class Pass(Work):
         self.captured: dict[Node, Array | None] | None = None if request.accumulates else dict.fromkeys(wanted or ())
         self.scratch: dict[object, Any] = {}  # for hooks and nodes that keep something per pass
         self.result: Any = None
+        self.sprint = Sprint(home)
+        self.plans_first = False  # for whoever must know the whole graph before any of it runs
         self.planned = False
         self.outcome = "running"
         self._done_in_closed_lanes = 0
@@ -147,17 +150,27 @@ class Pass(Work):
         context.run(set_mode, self.user_mode().replace(watched=False))
         return context
 
-    def plan(self) -> Steps[None]:
-        request = self.request
-        # From here on only the state holds the graph, so one that the caller has dropped is freed as the pass goes.
+    def start(self) -> Steps[None]:
+        """Sprint as far as that goes, and plan the rest."""
+        request, sprint = self.request, self.sprint
+        # From here on only the pass holds the graph, so one that the caller has dropped is freed as the pass goes.
         roots, request.roots = request.roots, []
         grads = [grad if self.as_tensors or grad is None else grad._data for grad in request.grads]
         request.grads = []
-        for _ in self.state.plan(roots, grads):
+        if not (self.plans_first or self.step_by_step or request.inputs is not None or len(roots) != 1):
+            going = sprint.start(roots, grads)
+            del roots, grads
+            try:
+                yield from sprint.run(self.freed, self.ledger.accumulate) if going else ()
+            except Exception as error:
+                self.fail(error, sprint.node)
+                return
+            roots, grads = sprint.take_frontier()
+        for _ in self.state.plan(roots, grads) if roots else ():
             yield Place.LOOP
-        self.lanes = [*self.lanes, *map(self._make_lane, list(self.state.devices)[1:])]
         self.planned = True
-        if len(self.lanes) > 1:
+        if len(self.state.devices) > 1:
+            self.lanes = [*self.lanes, *map(self._make_lane, list(self.state.devices)[1:])]
             self.wake()
 
     def release(self, node: Node) -> None:
@@ -211,6 +224,7 @@ class Pass(Work):
         self.request.roots, self.request.grads, self.result = [], [], None
         self.captured = None
         yield from super().discard()
+        yield from self.sprint.discard()
         yield from self.state.discard()
         while self.ledger.commit.discard_one():
             yield

@@ -19,7 +19,7 @@ from aiograd._graph.node import Node, name_of
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
 
-_WORTH_REUSING = 2048  # elements; below this a new array is quicker than finding out who holds the old one
+WORTH_REUSING = 2048  # elements; below this a new array is quicker than finding out who holds the old one
 
 
 def conform(grad: Array, edge: Node, producer: Node, index: int) -> Array:
@@ -47,7 +47,7 @@ def add_to(buffers: dict[Any, Array], key: object, grad: Array) -> Array:
     """Take `buffers[key]` out and return it plus `grad`, in its own memory if nobody else can see that."""
     if (
         type(grad) is np.ndarray
-        and grad.size >= _WORTH_REUSING
+        and grad.size >= WORTH_REUSING
         and buffers[key].dtype is grad.dtype
         and is_sole_holder(buffers, key)
     ):

@@ -32,6 +32,7 @@ class GraphTask(asyncio.Task[T]):
             raise TypeError("a GraphTask cannot be constructed; call start_backward() or start_grad()")
         self._driver = driver
         self._pass: Pass = driver.work  # type: ignore[assignment]
+        self._pass.plans_first = True  # for the total of its progress
         self._cancel_messages: list[Any] = []
         self._watchers: set[asyncio.Future[None]] = set()
         super().__init__(drive(driver), loop=driver.loop, name=f"aiograd pass {self._pass.id}")

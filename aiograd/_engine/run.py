@@ -51,7 +51,7 @@ async def drive(driver: LoopDriver) -> Any:
         if run.admission is not None:
             await driver.wait_for(run.admission)
             run.admission = None
-        await driver.run(run.plan())
+        await driver.run(run.start())
         if run.captured is not None:
             if run.result_cost() > HEAVY:
                 await driver.run(run.collect_result())
@@ -202,8 +202,9 @@ def run_blocking(request: Request) -> Any:
 
 
 def _plan_blocking(run: Pass) -> Steps[None]:
-    yield from run.plan()
-    if run.state.with_extras and asyncio._get_running_loop() is not None:
+    run.plans_first = on_loop = asyncio._get_running_loop() is not None
+    yield from run.start()
+    if on_loop:
         for node in run.state.with_extras:
             runs_body = run.state.wanted is None or any(run.state.needs(node)) or run.captured is None
             for code in node._user_code() if runs_body else node._ensure_extras().tensor_hooks:

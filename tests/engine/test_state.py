@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import aiograd as ag
 from aiograd._engine import state as state_module
+from aiograd._engine.sprint import Sprint
 from aiograd._engine.state import PassState
 from aiograd._graph.node import Node, next_order
 
@@ -125,6 +126,23 @@ def test_a_deterministic_pass_adds_in_one_order(graph, data):
     for node in nodes:
         node.weights = list(rng.standard_normal(len(node.weights)) * 10.0 ** rng.integers(-8, 8, len(node.weights)))
     assert drive(planned(roots, wanted, True), data) == drive(planned(roots, wanted, True), data)
+
+
+@settings(max_examples=250)
+@given(graphs(), st.data())
+def test_a_sprint_and_the_plan_that_takes_over_agree_with_the_reference(graph, data):
+    nodes, roots, _ = graph
+    for node in nodes:  # mostly one device and defined gradients, or few sprints would get far
+        if data.draw(st.integers(0, 5)):
+            node._out_device, node.weights = DEVICES[0], [weight or 1 for weight in node.weights]
+    sprint, at_leaves = Sprint(DEVICES[0]), {}
+    if sprint.start(roots, [np.float64(1)] * len(roots)):
+        list(sprint.run(None, at_leaves.__setitem__))
+    state = PassState(DEVICES[0])
+    list(state.plan(*sprint.take_frontier()))
+    rest, expected = drive(state, data), reference(nodes, roots, None)
+    assert not rest.keys() & at_leaves.keys() and (rest | at_leaves).items() <= expected.items()
+    assert all(node in rest or node in at_leaves for node in expected if not node._edges)
 
 
 def test_a_finished_node_is_not_held():

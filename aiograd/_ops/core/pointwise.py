@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from aiograd._tensor import Tensor
 
 _OPERANDS = ("x", "y", "z")
+_TWO_BLOCKS = 2 * BLOCK
 
 
 class PointwiseFunction(Protocol):
@@ -76,7 +77,7 @@ class PointwiseOp(Op):
         return super().run_kernel(values)
 
     def differentiate(self, grad: Any, needs: Edges, kept: Sequence[Any], layout: Layout, fused: bool) -> Gradients:
-        if not fused or grad.size <= 2 * BLOCK or self.fused is not None:
+        if not fused or grad.size <= _TWO_BLOCKS or self.fused is not None:
             return super().differentiate(grad, needs, kept, layout, fused)
         grads: list[Array | None] = []
         for rule, need in zip(self.rules.values(), needs):
@@ -87,7 +88,7 @@ class PointwiseOp(Op):
 
     def _node_members(self) -> dict[str, Any]:
         members = super()._node_members()
-        if self.fused is None and len(self.rules) in (1, 2):
+        if len(self.rules) in (1, 2) and not self.layout(len(self.parameters)).has_shapes:
             members["_backward"] = _short_backward(self)
         return members
 
@@ -127,7 +128,7 @@ def _short_unary(op: PointwiseOp) -> Callable[[Any], Tensor]:
             return general(x)  # type: ignore[no-any-return]
         data = x._data
         dtype, size = data.dtype, data.size
-        if size > 2 * BLOCK or dtype not in FLOATS:
+        if size > _TWO_BLOCKS or dtype not in FLOATS:
             return general(x)  # type: ignore[no-any-return]
         if mode.watched:
             check_cancelled()
@@ -229,26 +230,34 @@ def _short_binary(op: PointwiseOp, general: Callable[[Any, Any], Tensor]) -> Cal
 def _short_backward(op: PointwiseOp) -> Callable[[OpNode, Array, Edges], Gradients]:
     getters = op.layout(len(op.parameters)).getters
     first, *others = op.rules.values()
-    second = others[0] if others else first
-    first_values, second_values, is_unary = getters[first], getters[second], not others
+    second, is_unary = others[0] if others else first, not others
+    first_values, second_values = getters[first], getters[second]
+    # A call with `*` costs as much as the arithmetic, so rules that take one saved value or none are called directly.
+    first_at, second_at = (getters[rule](range(len(op.parameters) + 1)) for rule in (first, second))
+    first_count, second_count = len(first_at), len(second_at)
+    first_position, second_position = (*first_at, 0)[0], (*second_at, 0)[0]
 
     def backward(node: OpNode, grad: Array, needs: Edges) -> Gradients:
         kept = node._kept
-        if node._cost > 2 * BLOCK or type(kept) is Freed:
+        if node._cost > _TWO_BLOCKS or type(kept) is Freed:
             return OpNode._backward(node, grad, needs)
-        grads: Gradients
-        if is_unary:
-            grads = (first(grad, *first_values(kept)),)
+        if needs[0] is None:
+            x_grad = None
+        elif first_count == 1:
+            x_grad = first(grad, kept[first_position])
         else:
-            grads = (
-                None if needs[0] is None else first(grad, *first_values(kept)),
-                None if needs[1] is None else second(grad, *second_values(kept)),
-            )
+            x_grad = first(grad, *first_values(kept)) if first_count else first(grad)
+        if is_unary or needs[1] is None:
+            y_grad = None
+        elif second_count == 1:
+            y_grad = second(grad, kept[second_position])
+        else:
+            y_grad = second(grad, *second_values(kept)) if second_count else second(grad)
         guards = node._guards
         while guards:
             version, expected, _, guards = guards
             if version.begun != expected:
                 node._check_unmodified(node._guards, kept)
-        return grads
+        return (x_grad,) if is_unary else (x_grad, y_grad)
 
     return backward
