@@ -1,0 +1,85 @@
+"""The Cholesky and QR factorizations."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from aiograd._dtypes import Array
+from aiograd._ops.core.declare import MultiOp, Op
+from aiograd._ops.linalg.matrices import checked, factoring_cost, failure, lapack, mirrored_lower, transposed
+from aiograd._ops.linalg.solving import substitute
+
+if TYPE_CHECKING:
+    from aiograd._tensor import Tensor
+
+_INDEFINITE = "is not positive-definite; check it for NaN, or add a small multiple of the identity"
+
+
+class QR(NamedTuple):
+    """A matrix as `Q @ R`: orthonormal columns, and an upper triangle."""
+
+    Q: Tensor
+    R: Tensor
+
+
+def _lower_factor(a: Array) -> Array:
+    factor = lapack("linalg.cholesky", _INDEFINITE, np.linalg.cholesky, a)
+    if np.isnan(factor.diagonal(0, -2, -1)).any():  # not every LAPACK reports this
+        raise failure("linalg.cholesky", a, _INDEFINITE)
+    return factor
+
+
+def _cholesky_rule(g: Any, out: Any) -> Any:
+    upper = transposed(out)
+    half = substitute(upper, mirrored_lower(upper @ g) * 0.5, True, False)
+    return substitute(upper, transposed(half), True, False)
+
+
+_cholesky = Op(
+    "linalg.cholesky", _lower_factor, node="LinalgCholeskyExBackward0", a=_cholesky_rule, cost=factoring_cost
+)
+
+
+def cholesky(A: Tensor, *, upper: bool = False) -> Tensor:
+    """The lower triangle L with `L @ L.mT = A`, or with `upper` its transpose. Only that triangle of A is read."""
+    checked("linalg.cholesky", A, square=True)
+    return transposed(_cholesky(transposed(A))) if upper else _cholesky(A)  # type: ignore[no-any-return]
+
+
+def _orthogonalize(a: Array, mode: str) -> tuple[Array, Array]:
+    if mode == "r":
+        return np.empty_like(a, shape=(0,)), np.linalg.qr(a, "r")
+    q, r = np.linalg.qr(a, mode)
+    return q, r
+
+
+def _tall_qr_rule(q_grad: Any, r_grad: Any, q: Any, r: Any) -> Any:
+    numerator = q_grad + q @ mirrored_lower(r @ transposed(r_grad) - transposed(q_grad) @ q)
+    return transposed(substitute(r, transposed(numerator), True, False))
+
+
+def _qr_rule(g: Any, out: Any, mode: str) -> Any:
+    q, r = out
+    rows, columns = r.shape[-2:]
+    if mode == "r" or rows > columns:
+        raise RuntimeError(f"linalg.qr: mode={mode!r} has no derivative for this matrix; use mode='reduced'")
+    q_grad, r_grad = (np.zeros_like(factor) if grad is None else grad for grad, factor in zip(g, out))
+    if rows == columns:
+        return _tall_qr_rule(q_grad, r_grad, q, r)
+    # The leading square of a wide matrix decides Q, and the rest of R is Q.mT times the rest of the matrix.
+    square, rest = (..., slice(rows)), (..., slice(rows, None))
+    q_grad = q_grad + q @ r[rest] @ transposed(r_grad[rest])
+    return np.concatenate([_tall_qr_rule(q_grad, r_grad[square], q, r[square]), q @ r_grad[rest]], -1)
+
+
+_qr = MultiOp("linalg.qr", _orthogonalize, node="LinalgQrBackward0", a=_qr_rule, cost=factoring_cost)
+
+
+def qr(A: Tensor, mode: str = "reduced") -> QR:
+    """The QR factorization. `mode="complete"` makes Q square, and `mode="r"` leaves it empty."""
+    checked("linalg.qr", A)
+    if mode not in ("reduced", "complete", "r"):
+        raise RuntimeError(f"linalg.qr: mode must be 'reduced', 'complete' or 'r', got {mode!r}")
+    return QR(*_qr(A, mode))

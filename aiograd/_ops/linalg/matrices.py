@@ -1,0 +1,75 @@
+"""What the matrix ops share: their error, their checks, and helpers for rules, which take arrays or Tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from aiograd._base import TensorBase, wrap
+from aiograd._dtypes import Array, float32, float64
+from aiograd._ops.core.arguments import data_of
+from aiograd._ops.products import product_cost
+
+
+class LinAlgError(RuntimeError):
+    """A matrix is singular or not positive definite, or a decomposition did not converge."""
+
+
+LinAlgError.__module__ = "aiograd.linalg"
+
+
+def lapack(op: str, problem: str, routine: Callable[..., Any], a: Array, *args: Any) -> Any:
+    """Call a routine of `np.linalg`, and explain its failure."""
+    try:
+        return routine(a, *args)
+    except np.linalg.LinAlgError:
+        raise failure(op, a, problem) from None
+
+
+def failure(op: str, a: Array, problem: str) -> LinAlgError:
+    subject = "the matrix" if a.ndim == 2 else "a matrix in the batch"
+    return LinAlgError(f"{op}: {subject} of shape {a.shape} {problem}")
+
+
+def checked(op: str, tensor: object, *, square: bool = False, argument: str = "A") -> Array:
+    """The array of an argument that must hold float32 or float64 matrices."""
+    data = data_of(tensor, op, argument)
+    if data.ndim < 2 or (square and data.shape[-1] != data.shape[-2]):
+        kind = "a square matrix" if square else "a matrix"
+        raise RuntimeError(f"{op}: {argument} must be {kind} or a batch of them, got shape {data.shape}")
+    if data.dtype not in (float32, float64):
+        raise RuntimeError(f"{op}: {argument} must be float32 or float64, got {data.dtype}; convert it with .float()")
+    return data
+
+
+def factoring_cost(a: Array, *others: Any) -> float:
+    """LAPACK is several times slower than a product of the same size, and takes microseconds for any matrix."""
+    columns = max(a.shape[-2:]) + sum(other.shape[-1] for other in others if getattr(other, "ndim", 0) > 1)
+    elements = max([a.size, *(getattr(other, "size", 0) for other in others)])
+    return product_cost(8 * elements * columns, a) + 50 * elements + 20_000
+
+
+def transposed(matrices: Any) -> Any:
+    return np.swapaxes(matrices, -1, -2)
+
+
+def array_of(value: Any) -> Array:
+    """The values alone, for a decision that is constant near them."""
+    return value._data if isinstance(value, TensorBase) else value
+
+
+def beside(like: Any, constant: Array) -> Any:
+    """An array as the same kind of thing as `like`."""
+    return wrap(constant, like._device) if isinstance(like, TensorBase) else constant
+
+
+def identity(like: Any, size: int) -> Any:
+    data = array_of(like)
+    return beside(like, np.eye(size, dtype=data.dtype, like=data))
+
+
+def mirrored_lower(matrices: Any) -> Any:
+    """The symmetric matrices that have the same lower triangle."""
+    return np.tril(matrices) + transposed(np.tril(matrices, -1))

@@ -1,0 +1,213 @@
+"""Eigenvalues of symmetric matrices, singular values, and the pseudoinverse.
+
+Vectors have a derivative only where their values are distinct. The values themselves always have one.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from aiograd._base import TensorBase
+from aiograd._dtypes import Array
+from aiograd._ops.core.declare import MultiOp, Op
+from aiograd._ops.linalg.matrices import array_of, checked, factoring_cost, failure, identity, lapack, transposed
+
+if TYPE_CHECKING:
+    from aiograd._tensor import Tensor
+
+
+class Eigen(NamedTuple):
+    """Ascending eigenvalues, and their eigenvectors as columns."""
+
+    eigenvalues: Tensor
+    eigenvectors: Tensor
+
+
+class SVD(NamedTuple):
+    """A matrix as `U @ diag(S) @ Vh`, with S descending."""
+
+    U: Tensor
+    S: Tensor
+    Vh: Tensor
+
+
+def _decompose(op: str, routine: Callable[..., Any], a: Array, *args: Any) -> Any:
+    return lapack(op, "could not be decomposed, as the iteration did not converge; check it for NaN", routine, a, *args)
+
+
+def _singular(op: str, a: Array, full: bool, vectors: bool = True) -> Any:
+    if not np.isfinite(a).all():  # LAPACK may never return from these
+        raise failure(op, a, "holds NaN or an infinity, so it has no singular values")
+    return _decompose(op, np.linalg.svd, a, full, vectors)
+
+
+def _cost(a: Array, *_: Any) -> float:
+    return 5 * factoring_cost(a)
+
+
+def _rebuilt(left: Any, values: Any, right: Any) -> Any:
+    """`left @ diag(values) @ right`."""
+    return (left * values[..., None, :]) @ right
+
+
+def _turn(vectors: Any, grad: Any, values: Any) -> Any:
+    """How a gradient pulls on each pair of columns to rotate, over the gap between their values."""
+    overlap = transposed(vectors) @ grad
+    gaps = values[..., None, :] - values[..., :, None] + identity(values, values.shape[-1])
+    return (overlap - transposed(overlap)) / gaps
+
+
+def _eigh_rule(g: Any, out: Any) -> Any:
+    (values_grad, vectors_grad), (values, vectors) = g, out
+    grad = 0 if values_grad is None else _rebuilt(vectors, values_grad, transposed(vectors))
+    if vectors_grad is not None:
+        grad = grad + vectors @ (_turn(vectors, vectors_grad, values) * 0.5) @ transposed(vectors)
+    return grad
+
+
+def _eigenvalues_rule(g: Any, a: Any, triangle: str) -> Any:
+    return _eigh_rule((g, None), _eigh(a, triangle))
+
+
+_eigh = MultiOp(
+    "linalg.eigh",
+    lambda a, triangle: tuple(_decompose("linalg.eigh", np.linalg.eigh, a, triangle)),
+    node="LinalgEighBackward0",
+    a=_eigh_rule,
+    cost=_cost,
+)
+_eigenvalues = Op(
+    "linalg.eigvalsh",
+    lambda a, triangle: _decompose("linalg.eigvalsh", np.linalg.eigvalsh, a, triangle),
+    node="LinalgEighBackward0",
+    a=_eigenvalues_rule,
+    cost=_cost,
+)
+
+
+def _symmetric_operands(op: str, A: Tensor, UPLO: str) -> tuple[Tensor, str]:
+    checked(op, A, square=True)
+    if UPLO not in ("L", "U", "l", "u"):
+        raise RuntimeError(f"{op}: UPLO must be 'L' or 'U', for the triangle to read; got {UPLO!r}")
+    return A, UPLO.upper()
+
+
+def eigh(A: Tensor, UPLO: str = "L") -> Eigen:
+    """The eigenvalues and eigenvectors of a symmetric matrix, of which only the triangle `UPLO` is read."""
+    return Eigen(*_eigh(*_symmetric_operands("linalg.eigh", A, UPLO)))
+
+
+def eigvalsh(A: Tensor, UPLO: str = "L") -> Tensor:
+    """The ascending eigenvalues of a symmetric matrix, of which only the triangle `UPLO` is read."""
+    return _eigenvalues(*_symmetric_operands("linalg.eigvalsh", A, UPLO))
+
+
+def _left_vectors_grad(u_grad: Any, u: Any, values: Any, vh: Any) -> Any:
+    """What the gradient of U gives the matrix. That of V gives the same to its transpose."""
+    count = values.shape[-1]
+    if array_of(u_grad)[..., count:].any():
+        warnings.warn(
+            f"linalg.svd: singular vectors past the first {count} are arbitrary, so their gradient is ignored; "
+            "use full_matrices=False",
+            stacklevel=1,
+        )
+    u_grad = u_grad[..., :count]
+    grad = u @ (_turn(u, u_grad, values * values) * values[..., None, :])
+    if u.shape[-2] > count:  # the columns can also leave the space that they span
+        grad = grad + (u_grad - u @ (transposed(u) @ u_grad)) / values[..., None, :]
+    return grad @ vh
+
+
+def _svd_rule(g: Any, out: Any) -> Any:
+    (u_grad, values_grad, vh_grad), (u, values, vh) = g, out
+    u, vh = u[..., : values.shape[-1]], vh[..., : values.shape[-1], :]
+    grad = 0 if values_grad is None else _rebuilt(u, values_grad, vh)
+    if u_grad is not None:
+        grad = grad + _left_vectors_grad(u_grad, u, values, vh)
+    if vh_grad is not None:
+        grad = grad + transposed(_left_vectors_grad(transposed(vh_grad), transposed(vh), values, transposed(u)))
+    return grad
+
+
+_svd = MultiOp(
+    "linalg.svd",
+    lambda a, full: tuple(_singular("linalg.svd", a, full)),
+    node="LinalgSvdBackward0",
+    a=_svd_rule,
+    cost=_cost,
+)
+_singular_values = Op(
+    "linalg.svdvals",
+    lambda a: _singular("linalg.svdvals", a, False, False),
+    node="LinalgSvdBackward0",
+    a=lambda g, a: _svd_rule((None, g, None), _svd(a, False)),
+    cost=_cost,
+)
+
+
+def _check_driver(op: str, driver: str | None) -> None:
+    if driver is not None:
+        raise RuntimeError(f"{op}: there is no choice of driver, got {driver!r}; pass None")
+
+
+def svd(A: Tensor, full_matrices: bool = True, *, driver: str | None = None) -> SVD:
+    """The singular value decomposition. With `full_matrices`, U and Vh are filled up to squares."""
+    checked("linalg.svd", A)
+    _check_driver("linalg.svd", driver)
+    return SVD(*_svd(A, bool(full_matrices)))
+
+
+def svdvals(A: Tensor, *, driver: str | None = None) -> Tensor:
+    """The singular values, descending."""
+    checked("linalg.svdvals", A)
+    _check_driver("linalg.svdvals", driver)
+    return _singular_values(A)
+
+
+def _pseudoinvert(a: Array, atol: Any, rtol: Any, symmetric: bool) -> Array:
+    if not a.size:
+        return transposed(a).copy()
+    if symmetric:
+        values, u = _decompose("linalg.pinv", np.linalg.eigh, a)
+        vh = transposed(u)
+    else:
+        u, values, vh = _singular("linalg.pinv", a, False)
+    sizes = np.absolute(values)
+    if rtol is None:  # a positive absolute tolerance takes the place of the default
+        rtol = (atol <= 0) * float(np.finfo(a.dtype).eps * max(a.shape[-2:]))
+    cutoff = np.maximum(atol, rtol * sizes.max(-1))[..., None]
+    return _rebuilt(transposed(vh), np.where(sizes > cutoff, 1 / values, 0), transposed(u))
+
+
+def _pinv_rule(g: Any, a: Any, out: Any) -> Any:
+    if a.shape[-2] > a.shape[-1]:  # the products below are smallest for a wide matrix
+        return transposed(_pinv_rule(transposed(g), transposed(a), transposed(out)))
+    inner, out_t = transposed(g) @ out, transposed(out)
+    leaves_range = (inner - a @ out @ inner) @ out_t
+    leaves_row_space = out_t @ out @ (transposed(g) - inner @ a)
+    return leaves_range + leaves_row_space - transposed(out @ inner)
+
+
+_pinv = Op("linalg.pinv", _pseudoinvert, node="LinalgPinvBackward0", a=_pinv_rule, cost=_cost)
+
+
+def pinv(
+    A: Tensor,
+    rcond: float | Tensor | None = None,
+    hermitian: bool = False,
+    *,
+    atol: float | Tensor | None = None,
+    rtol: float | Tensor | None = None,
+) -> Tensor:
+    """The pseudoinverse. Singular values up to `atol`, or to `rtol` (or `rcond`) times the largest, count as 0."""
+    checked("linalg.pinv", A, square=hermitian)
+    if rcond is not None and (atol is not None or rtol is not None):
+        raise TypeError("linalg.pinv: got rcond beside atol or rtol; rcond is another name for rtol, so pass that")
+    tolerances = (0.0 if atol is None else atol, rtol if rcond is None else rcond)
+    return _pinv(
+        A, *(each if each is None or isinstance(each, TensorBase) else float(each) for each in tolerances), hermitian
+    )
