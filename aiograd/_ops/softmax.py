@@ -44,11 +44,15 @@ def _softmax_grad_into(grad: Array, g: Array, out: Array) -> None:
     grad *= out
 
 
+def softmax_rule(g: Any, out: Any, axis: int) -> Any:
+    return out * (g - _total(g * out, axis))
+
+
 # For rules too; the axis counts from 0.
 softmax_op = WideOp(
     "softmax",
     lambda x, axis: _along(_softmax_into, axis, x),
-    x=lambda g, out, axis: out * (g - _total(g * out, axis)),
+    x=softmax_rule,
     fused=lambda g, needs, out, axis: (_along(_softmax_grad_into, axis, g, out),),
     cost=lambda x, axis: 3 * x.size,
 )

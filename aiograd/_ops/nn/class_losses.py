@@ -9,7 +9,7 @@ import numpy as np
 from aiograd._base import requires_grad, wrap
 from aiograd._dtypes import Array, Shape, int64, uint64
 from aiograd._mode import current_mode
-from aiograd._ops.arithmetic import where
+from aiograd._ops.choices import where
 from aiograd._ops.core.arguments import as_int, check_same_dtype, data_of, float_data_of
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.promotion import cast
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from aiograd._tensor import Tensor
 
 
-def _all_below(labels: Array, count: int) -> bool:
+def all_below(labels: Array, count: int) -> bool:
     """Whether every int64 label is in `range(count)`. As unsigned, the negative ones are the largest."""
     return not labels.size or bool(labels.view(uint64).max() < count)
 
@@ -37,11 +37,11 @@ def _labels(op: str, target: Tensor, classes: int, ignore_index: int) -> tuple[T
             raise RuntimeError(f"{op}: class indices must be integers, got {target._data.dtype}; use target.long()")
         target = cast(target, int64)
     labels = target._data
-    if not 0 <= ignore_index < classes and _all_below(labels, classes):
+    if not 0 <= ignore_index < classes and all_below(labels, classes):
         return target, None
     counts = target != ignore_index
     labels = labels[counts._data]
-    if not _all_below(labels, classes):
+    if not all_below(labels, classes):
         raise IndexError(
             f"{op}: target {labels[(labels < 0) | (labels >= classes)][0]} is out of bounds for {classes} classes; "
             f"use indices from 0 to {classes - 1}, or ignore_index ({ignore_index})"
@@ -250,7 +250,7 @@ def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
         count = max(int(labels.max()), 0) + 1
     if count < 1:
         raise RuntimeError(f"one_hot: num_classes must be positive, or -1 for a tensor that is not empty, got {count}")
-    if not _all_below(labels, count):
+    if not all_below(labels, count):
         raise RuntimeError(
             f"one_hot: class indices run from {labels.min()} to {labels.max()}; they must be from 0 to {count - 1}"
         )

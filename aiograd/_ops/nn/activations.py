@@ -1,0 +1,197 @@
+"""Activation functions. At a kink, each has the slope that PyTorch gives it."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from aiograd._base import TensorBase
+from aiograd._dtypes import Array, DTypeLike
+from aiograd._ops import softmax as softmaxes
+from aiograd._ops import unary
+from aiograd._ops.core.arguments import as_dim, data_of, float_data_of
+from aiograd._ops.core.inplace import update
+from aiograd._ops.core.pointwise import pointwise
+from aiograd._ops.views import chunk
+
+if TYPE_CHECKING:
+    from aiograd._tensor import Tensor
+
+_SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
+
+
+def _activate(op: str, function: Callable[..., Tensor], inplace: bool, input: Tensor, *options: float) -> Tensor:
+    float_data_of(input, op)
+    options = tuple(map(float, options))  # a NumPy float64 would widen the result
+    return update(f"{op}_", input, function, *options) if inplace else function(input, *options)
+
+
+def logistic(x: Any) -> Any:
+    """For rules: the sigmoid of an array or a Tensor."""
+    return unary.sigmoid(x) if isinstance(x, TensorBase) else 1 / (1 + np.exp(-x))  # type: ignore[arg-type]
+
+
+def soft_ramp(x: Array) -> Array:
+    """For kernels: `log(1 + exp(x))`, without overflow."""
+    return np.maximum(x, 0) + np.log1p(np.exp(-np.absolute(x)))
+
+
+def relu(input: Tensor, inplace: bool = False) -> Tensor:
+    """`max(input, 0)`."""
+    return update("relu_", input, unary.relu) if inplace else unary.relu(input)
+
+
+_leaky_relu = pointwise(
+    "leaky_relu",
+    lambda x, slope: np.maximum(x, x * slope) if 0 < slope <= 1 else np.where(x > 0, x, x * slope),
+    x=lambda g, x, slope: np.where(x > 0, g, g * slope),
+)
+
+
+def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
+    """`input` where it is positive, else `negative_slope * input`."""
+    return _activate("leaky_relu", _leaky_relu, inplace, input, negative_slope)
+
+
+def _elu_rule(g: Any, x: Any, alpha: float, scale: float) -> Any:
+    positive = x > 0
+    return g * np.where(positive, scale, np.exp(np.where(positive, 0, x)) * (alpha * scale))
+
+
+_elu = pointwise("elu", lambda x, alpha, scale: np.where(x > 0, x, alpha * np.expm1(x)) * scale, x=_elu_rule)
+
+
+def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
+    """`input` where it is positive, else `alpha * (exp(input) - 1)`."""
+    return _activate("elu", _elu, inplace, input, alpha, 1)
+
+
+def selu(input: Tensor, inplace: bool = False) -> Tensor:
+    """`elu`, with the constants that keep a layer's mean at 0 and its variance at 1."""
+    return _activate("selu", _elu, inplace, input, _SELU_ALPHA, _SELU_SCALE)
+
+
+_hardtanh = pointwise(
+    "hardtanh",
+    lambda x, low, high: np.clip(x, low, high).astype(x.dtype, copy=False),
+    x=lambda g, x, low, high: np.where((x <= low) | (x >= high), 0, g),
+)
+
+
+def hardtanh(input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> Tensor:
+    """`input`, held between `min_val` and `max_val`. The slope at either bound is 0."""
+    if min_val > max_val:
+        raise ValueError(f"hardtanh: min_val ({min_val}) is above max_val ({max_val}); swap them")
+    bounds = float(min_val), float(max_val)
+    return update("hardtanh_", input, _hardtanh, *bounds) if inplace else _hardtanh(input, *bounds)
+
+
+def relu6(input: Tensor, inplace: bool = False) -> Tensor:
+    """`input`, held between 0 and 6."""
+    data_of(input, "relu6")
+    return hardtanh(input, 0, 6, inplace)
+
+
+def _hard_gate(x: Array) -> Array:
+    return np.clip(x + 3, 0, 6) / 6
+
+
+_hardsigmoid = pointwise("hardsigmoid", _hard_gate, x=lambda g, x: np.where((x > -3) & (x < 3), g / 6, 0))
+
+
+def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
+    """`input / 6 + 1 / 2`, held between 0 and 1."""
+    return _activate("hardsigmoid", _hardsigmoid, inplace, input)
+
+
+_hardswish = pointwise(
+    "hardswish",
+    lambda x: x * _hard_gate(x),
+    x=lambda g, x: np.where(x <= -3, 0, np.where(x < 3, g * (x / 3 + 0.5), g)),
+)
+
+
+def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
+    """`input * hardsigmoid(input)`."""
+    return _activate("hardswish", _hardswish, inplace, input)
+
+
+def _silu_rule(g: Any, x: Any) -> Any:
+    gate = logistic(x)
+    return g * (gate * (1 + x * (1 - gate)))
+
+
+_silu = pointwise("silu", lambda x: x * logistic(x), x=_silu_rule)
+
+
+def silu(input: Tensor, inplace: bool = False) -> Tensor:
+    """`input * sigmoid(input)`."""
+    return _activate("silu", _silu, inplace, input)
+
+
+_softplus = pointwise(
+    "softplus",
+    lambda x, beta, threshold: np.where(x * beta > threshold, x, soft_ramp(x * beta) / beta),
+    x=lambda g, x, beta, threshold: np.where(x * beta > threshold, g, g * logistic(x * beta)),
+)
+
+
+def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
+    """`log(1 + exp(beta * input)) / beta`; or `input` itself, where `beta * input` is above `threshold`."""
+    return _activate("softplus", _softplus, False, input, beta, threshold)
+
+
+def _mish_rule(g: Any, x: Any) -> Any:
+    gate = np.tanh(_softplus(x, 1.0, np.inf) if isinstance(x, TensorBase) else soft_ramp(x))
+    return g * (gate + x * logistic(x) * (1 - gate * gate))
+
+
+_mish = pointwise("mish", lambda x: x * np.tanh(soft_ramp(x)), x=_mish_rule)
+
+
+def mish(input: Tensor, inplace: bool = False) -> Tensor:
+    """`input * tanh(softplus(input))`."""
+    return _activate("mish", _mish, inplace, input)
+
+
+_logsigmoid = pointwise("log_sigmoid", lambda x: -soft_ramp(-x), x=lambda g, x: g * logistic(-x))
+
+
+def logsigmoid(input: Tensor) -> Tensor:
+    """`log(sigmoid(input))`, accurate for any size of `input`."""
+    return _activate("logsigmoid", _logsigmoid, False, input)
+
+
+def softsign(input: Tensor) -> Tensor:
+    """`input / (1 + abs(input))`."""
+    data_of(input, "softsign")
+    return input / (unary.abs(input) + 1)
+
+
+def glu(input: Tensor, dim: int = -1) -> Tensor:
+    """The first half of `input` along `dim`, times the sigmoid of the second."""
+    shape = float_data_of(input, "glu").shape
+    if not shape or shape[as_dim(dim, len(shape), "glu")] % 2:
+        raise RuntimeError(f"glu: dimension {dim} of shape {shape} cannot be halved; it must have an even size")
+    values, gates = chunk(input, 2, dim)
+    return values * unary.sigmoid(gates)
+
+
+def _dim_or_guess(op: str, input: Tensor, dim: int | None, stacklevel: int) -> int:
+    if dim is None:
+        dim = 0 if data_of(input, op).ndim in (0, 1, 3) else 1
+        warnings.warn(f"{op}: no dim was given, so {dim} is assumed; pass dim", stacklevel=stacklevel)
+    return dim
+
+
+def softmax(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: DTypeLike | None = None) -> Tensor:
+    """`exp(input)`, scaled to sum to 1 along `dim`."""
+    return softmaxes.softmax(input, _dim_or_guess("softmax", input, dim, _stacklevel), dtype)
+
+
+def log_softmax(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: DTypeLike | None = None) -> Tensor:
+    """The logarithm of `softmax`, accurate where that would round to 0."""
+    return softmaxes.log_softmax(input, _dim_or_guess("log_softmax", input, dim, _stacklevel), dtype)

@@ -1,0 +1,194 @@
+"""Max pooling. A node keeps only which place of each window won, in a byte where that is enough."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, Literal, overload
+
+import numpy as np
+from numpy.lib import stride_tricks
+
+from aiograd._dtypes import Array, Shape
+from aiograd._ops.core.declare import Op
+from aiograd._ops.core.tiles import BLOCK
+from aiograd._ops.nn.slabs import empty, slabs
+from aiograd._ops.nn.windows import Sizes, Windows, pooling_windows
+
+if TYPE_CHECKING:
+    from aiograd._tensor import Tensor
+
+_MOST_TAPS_IN_TURN = 48  # in a larger kernel, `argmax` makes up for what it costs to start
+
+
+def _planes(x: Array, windows: Windows) -> Array:
+    """Batch and channels as one axis."""
+    leading = x.ndim - len(windows.kernel)
+    return x.reshape(math.prod(x.shape[:leading]), *x.shape[leading:])
+
+
+def _row_major(coordinates: list[Array], size: Shape) -> Array:
+    """The flat index of every combination of coordinates, which come as one vector a dimension."""
+    steps = [math.prod(size[axis + 1 :]) for axis in range(len(size))]
+    return functools.reduce(np.add.outer, [values * step for values, step in zip(coordinates, steps)])
+
+
+def _starts(windows: Windows) -> list[Array]:
+    return [np.arange(count) * step - before for _, step, _, before, count in zip(*windows)]
+
+
+def _first_inside(windows: Windows) -> list[Array]:
+    """For each dimension and window, the first place in the kernel that is past the leading padding."""
+    return [np.maximum(-(start // gap), 0) for start, gap in zip(_starts(windows), windows.dilation)]
+
+
+def _tap_by_tap(best: Array, winner: Array, frame: Array, windows: Windows) -> None:
+    taps = windows.taps()
+    best[...] = frame[next(taps)]
+    for place, tap in enumerate(taps, 1):
+        rival = frame[tap].copy()  # one strided pass, so that the rest are contiguous
+        np.maximum(winner, (rival > best) * winner.dtype.type(place), out=winner)
+        np.maximum(best, rival, out=best)
+
+
+def _window_by_window(best: Array, winner: Array, frame: Array, windows: Windows) -> None:
+    steps = [
+        step * bytes for each in (windows.stride, windows.dilation) for step, bytes in zip(each, frame.strides[1:])
+    ]
+    views = stride_tricks.as_strided(frame, (*best.shape, *windows.kernel), (frame.strides[0], *steps))
+    candidates = views.reshape(*best.shape, math.prod(windows.kernel))
+    candidates.max(-1, out=best)
+    np.maximum(winner, candidates.argmax(-1).astype(winner.dtype), out=winner)
+
+
+def _maxima(x: Array, windows: Windows) -> tuple[Array, Array]:
+    """The first maximum of a window wins, or else its last NaN; padding never does."""
+    planes, taps = _planes(x, windows), math.prod(windows.kernel)
+    lowest = -np.inf if x.dtype.kind == "f" else np.iinfo(x.dtype).min
+    result = empty(x, len(planes), *windows.count)
+    winners = np.empty_like(result, np.min_scalar_type(taps - 1))
+    winners[...] = np.asarray(_row_major(_first_inside(windows), windows.kernel), winners.dtype, like=x)
+    search = _window_by_window if taps > _MOST_TAPS_IN_TURN and type(x) is np.ndarray else _tap_by_tap
+    for rows in slabs(result, BLOCK if search is _tap_by_tap else 4 * BLOCK // taps):
+        frame, best, winner = windows.frame(planes[rows], lowest), result[rows], winners[rows]
+        search(best, winner, frame, windows)
+        if np.isnan(best).any():
+            for place, tap in enumerate(windows.taps()):
+                winner[np.isnan(frame[tap])] = place
+    shape = (*x.shape[: x.ndim - len(windows.count)], *windows.count)
+    return result.reshape(shape), winners.reshape(shape)
+
+
+def _locator(like: Array, size: Shape, windows: Windows) -> Callable[[Array], Array]:
+    """A function from the winning places to flat indices into their planes."""
+    offsets = _row_major([np.arange(taps) * gap for taps, gap in zip(windows.kernel, windows.dilation)], size)
+    offsets, corners = np.asarray(offsets.ravel(), like=like), np.asarray(_row_major(_starts(windows), size), like=like)
+    return lambda winners: offsets.take(winners) + corners
+
+
+def _each_slab(planes: Array, winners: Array, windows: Windows) -> Iterator[tuple[slice, Array, Array]]:
+    """For each slab: its rows, its planes as one vector, and the index of each winner in that vector."""
+    locate, winners = _locator(planes, planes.shape[1:], windows), _planes(winners, windows)
+    for rows in slabs(winners, BLOCK // 2):
+        part, indices = planes[rows], locate(winners[rows])
+        by_plane = indices.reshape(len(part), math.prod(windows.count))
+        by_plane += np.arange(len(part), like=planes)[:, None] * math.prod(part.shape[1:])
+        yield rows, part.reshape(-1), indices.reshape(-1)
+
+
+def _scatter_to_winners(values: Array, winners: Array, shape: Shape, windows: Windows) -> Array:
+    result, values = empty(values, *shape), _planes(values, windows)
+    overlapping = any((taps - 1) * gap >= step for taps, step, gap, _, _ in zip(*windows))
+    for rows, flat, indices in _each_slab(_planes(result, windows), winners, windows):
+        flat.fill(0)
+        if overlapping:
+            np.add.at(flat, indices, values[rows].reshape(-1))
+        else:
+            flat[indices] = values[rows].reshape(-1)
+    return result
+
+
+def _gather_winners(x: Array, winners: Array, windows: Windows) -> Array:
+    result = empty(x, *winners.shape)
+    for rows, flat, indices in _each_slab(_planes(x, windows), winners, windows):
+        _planes(result, windows)[rows] = flat.take(indices).reshape(-1, *windows.count)
+    return result
+
+
+def _to_winners_rule(g: Any, winners: Array, x_shape: Shape, windows: Windows) -> Any:
+    return _to_winners(g, winners, x_shape, windows)
+
+
+def _cost(x: Array, *_: Any) -> float:
+    return 2 * x.size + 30_000  # type: ignore[no-any-return]
+
+
+_max_pool = Op(
+    "max_pool", _maxima, node="MaxPool2DWithIndicesBackward0", keeps=("winners",), x=_to_winners_rule, cost=_cost
+)
+_from_winners = Op("max_pool", _gather_winners, x=_to_winners_rule, linear=True, cost=_cost)
+_to_winners: Op = Op(
+    "max_pool_backward",
+    _scatter_to_winners,
+    values=lambda g, winners, windows: _from_winners(g, winners, windows),
+    linear=True,
+    cost=lambda values, winners, *_: 8 * values.size,
+)
+_indices = Op(
+    "max_pool", lambda x, windows: _locator(x, x.shape[-len(windows.kernel) :], windows)(_maxima(x, windows)[1])
+)
+
+
+def _pool(spatial: int, input: Tensor, return_indices: bool, *geometry: Any) -> Tensor | tuple[Tensor, Tensor]:
+    op = f"max_pool{spatial}d"
+    windows = pooling_windows(op, spatial, input, *geometry)
+    if input._data.dtype.kind == "b":
+        raise RuntimeError(f"{op}: input must hold numbers, got bool; convert it with .float()")
+    for length, gap, pad in zip(input._data.shape[-spatial:], windows.dilation, windows.before):
+        if pad and -pad % gap >= length:
+            raise RuntimeError(f"{op}: with dilation {gap} and padding {pad}, a window misses a size of {length}")
+    result = _max_pool(input, windows)
+    return (result, _indices(input, windows)) if return_indices else result
+
+
+# fmt: off
+@overload
+def max_pool1d(input: Tensor, kernel_size: Sizes, stride: Sizes | None = ..., padding: Sizes = ...,
+               dilation: Sizes = ..., ceil_mode: bool = ..., return_indices: Literal[False] = ...) -> Tensor: ...
+@overload
+def max_pool1d(input: Tensor, kernel_size: Sizes, stride: Sizes | None = ..., padding: Sizes = ...,
+               dilation: Sizes = ..., ceil_mode: bool = ..., return_indices: bool = ...) -> Any: ...
+# fmt: on
+def max_pool1d(
+    input: Tensor,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    dilation: Sizes = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """The maximum of each window along the last dimension; with `return_indices`, also where it is."""
+    return _pool(1, input, return_indices, kernel_size, stride, padding, dilation, ceil_mode)
+
+
+# fmt: off
+@overload
+def max_pool2d(input: Tensor, kernel_size: Sizes, stride: Sizes | None = ..., padding: Sizes = ...,
+               dilation: Sizes = ..., ceil_mode: bool = ..., return_indices: Literal[False] = ...) -> Tensor: ...
+@overload
+def max_pool2d(input: Tensor, kernel_size: Sizes, stride: Sizes | None = ..., padding: Sizes = ...,
+               dilation: Sizes = ..., ceil_mode: bool = ..., return_indices: bool = ...) -> Any: ...
+# fmt: on
+def max_pool2d(
+    input: Tensor,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    dilation: Sizes = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """The maximum of each window of an image; with `return_indices`, also its flat index in that image."""
+    return _pool(2, input, return_indices, kernel_size, stride, padding, dilation, ceil_mode)

@@ -1,0 +1,267 @@
+"""Layer, RMS, group and batch normalization: one op, which differs only in the axes that it averages over."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from aiograd._base import requires_grad
+from aiograd._dtypes import Array, Shape
+from aiograd._mode import current_mode
+from aiograd._ops.copies import clone, detach, overwrite
+from aiograd._ops.core.arguments import as_int, as_ints, check_same_dtype, data_of, float_data_of
+from aiograd._ops.core.declare import Op
+from aiograd._ops.core.inplace import check_writable
+from aiograd._ops.core.promotion import cast
+from aiograd._ops.nn.precision import WideOp, widened
+from aiograd._ops.nn.slabs import empty, slabs
+from aiograd._ops.unary import sqrt
+from aiograd._ops.views import reshape
+
+if TYPE_CHECKING:
+    from aiograd._tensor import Tensor
+
+
+def _count(shape: Shape, axes: Shape) -> int:
+    return math.prod(shape[axis] for axis in axes)
+
+
+def _summed(axes: Shape, *factors: Array) -> Array:
+    """The sum of a product over `axes`, which stay with size 1. einsum needs no temporary for it."""
+    shape, every = factors[0].shape, list(range(factors[0].ndim))
+    operands = [part for factor in factors for part in (factor, every)]
+    total = np.einsum(*operands, [axis for axis in every if axis not in axes])
+    return total.reshape([1 if axis in axes else size for axis, size in enumerate(shape)])
+
+
+def _slabs(x: Array, axes: Shape) -> Iterable[tuple[slice, ...]]:
+    """Cuts that leave each set of averaged elements whole: by sample, or for batch statistics by channel."""
+    if 0 not in axes:
+        return ((rows,) for rows in slabs(x))
+    if math.prod(x.shape[2:]) < 64:  # a channel's elements would lie too far apart
+        return [(slice(None),)]
+    return ((slice(None), channels) for channels in slabs(x.swapaxes(0, 1)))
+
+
+def _part(parameter: Array, x: Array, slab: tuple[slice, ...]) -> Array:
+    """What a slab needs of a weight or bias, which broadcasts against `x` and has no batch axis."""
+    return parameter[slab[1:]] if parameter.ndim == x.ndim - 1 else parameter
+
+
+def _center_into(out: Array, x: Array, axes: Shape, centered: bool) -> tuple[Array, Array]:
+    """Writes `x` less its mean; gives the mean and the variance."""
+    count = _count(x.shape, axes)
+    mean = x.sum(axes, keepdims=True) / count if centered else 0.0
+    np.subtract(x, mean, out=out)
+    return mean, _summed(axes, out, out) / count
+
+
+def _normalize(
+    x: Array, weight: Array | None, bias: Array | None, axes: Shape, eps: float, centered: bool
+) -> tuple[Array, ...]:
+    result = empty(x, *x.shape)
+    means, scales = empty(x, 2, *[1 if axis in axes else size for axis, size in enumerate(x.shape)])
+    for slab in _slabs(x, axes):
+        out = result[slab]
+        means[slab], variance = _center_into(out, x[slab], axes, centered)
+        out *= np.divide(1, np.sqrt(variance + eps), out=scales[slab])
+        if weight is not None:
+            out *= _part(weight, x, slab)
+        if bias is not None:
+            out += _part(bias, x, slab)
+    return result, means, scales
+
+
+def _normalize_rule(g: Any, needs: Any, x: Any, weight: Any, axes: Shape, eps: float, centered: bool) -> list[Any]:
+    def less_mean(values: Any) -> Any:
+        return values - np.mean(values, axes, keepdims=True) if centered else values
+
+    deviation = less_mean(x)
+    scale = 1 / np.sqrt(np.mean(deviation * deviation, axes, keepdims=True) + eps)
+    unit, x_grad = deviation * scale, None
+    if needs[0]:
+        unit_grad = g if weight is None else g * weight
+        x_grad = (less_mean(unit_grad) - unit * np.mean(unit_grad * unit, axes, keepdims=True)) * scale
+    return [x_grad, g * unit if needs[1] else None, g if needs[2] else None]
+
+
+def _normalize_fused(
+    g: Array, needs: Any, x: Array, weight: Any, bias_shape: Any, axes: Shape, centered: bool, means: Any, scales: Any
+) -> list[Array | None]:
+    count, shape = _count(x.shape, axes), bias_shape if weight is None else weight.shape
+    shared = () if shape is None else (0, *(axis for axis, size in enumerate(shape, 1) if size == 1))
+    x_grad = empty(x, *x.shape) if needs[0] else None
+    weight_grad, bias_grad = (np.zeros_like(x, shape=shape, order="C") if need else None for need in needs[1:])
+    for slab in _slabs(x, axes):
+        upstream, unit = g[slab], x[slab] - means[slab]
+        unit *= scales[slab]
+        if weight_grad is not None:
+            _part(weight_grad, x, slab)[...] += _summed(shared, upstream, unit)[0]
+        if bias_grad is not None:
+            _part(bias_grad, x, slab)[...] += _summed(shared, upstream)[0]
+        if x_grad is not None:
+            grad = np.multiply(upstream, 1 if weight is None else _part(weight, x, slab), out=x_grad[slab])
+            unit *= _summed(axes, grad, unit) / count
+            if centered:
+                grad -= _summed(axes, grad) / count
+            grad -= unit
+            grad *= scales[slab]
+    return [x_grad, weight_grad, bias_grad]
+
+
+def _normalization(name: str, node: str) -> Op:
+    return WideOp(
+        name,
+        _normalize,
+        node=node,
+        inputs=("x", "weight", "bias"),
+        keeps=("means", "scales"),
+        backward=_normalize_rule,
+        fused=_normalize_fused,
+        cost=lambda x, *_: 4 * x.size + 30_000,
+    )
+
+
+_layer_norm = _normalization("layer_norm", "NativeLayerNormBackward0")
+_rms_norm = _normalization("rms_norm", "RmsNormBackward0")
+_group_norm = _normalization("group_norm", "NativeGroupNormBackward0")
+_batch_norm = _normalization("batch_norm", "NativeBatchNormBackward0")
+
+
+def _shaped(tensor: Tensor, shape: Shape) -> Tensor:
+    return tensor if tensor._data.shape == shape else reshape(tensor, shape)
+
+
+def _parameter(op: str, name: str, parameter: Tensor | None, input: Tensor, wanted: Shape, shape: Shape) -> Any:
+    """An optional tensor that must have shape `wanted`, reshaped to `shape`."""
+    if parameter is None:
+        return None
+    actual = data_of(parameter, op, name).shape
+    if actual != wanted:
+        raise RuntimeError(
+            f"{op}: for input of shape {input._data.shape}, {name} must have shape {wanted}, got {actual}"
+        )
+    if parameter._data.dtype != input._data.dtype:  # float16 goes with float32 parameters too
+        check_same_dtype(op, widened(detach(input)), detach(parameter))
+    return _shaped(parameter, shape)
+
+
+def _normalize_rows(
+    op: Op, input: Tensor, sizes: int | Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float
+) -> Tensor:
+    shape, last = float_data_of(input, op.name).shape, as_ints((sizes,), op.name, "normalized_shape")
+    if not last or shape[-len(last) :] != last:
+        raise RuntimeError(f"{op.name}: normalized_shape {last} must be the last sizes of the input's shape, {shape}")
+    rows = math.prod(shape[: -len(last)]), math.prod(last)
+    weight = _parameter(op.name, "weight", weight, input, last, rows[1:])
+    bias = _parameter(op.name, "bias", bias, input, last, rows[1:])
+    return _shaped(op(_shaped(input, rows), weight, bias, (1,), float(eps), op is not _rms_norm), shape)
+
+
+def layer_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Bring the last dimensions, those of `normalized_shape`, to mean 0 and variance 1; then scale and shift."""
+    return _normalize_rows(_layer_norm, input, normalized_shape, weight, bias, eps)
+
+
+def rms_norm(
+    input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
+) -> Tensor:
+    """Bring the last dimensions, those of `normalized_shape`, to a mean square of 1; then scale."""
+    if eps is None:
+        eps = float(np.finfo(np.promote_types(float_data_of(input, "rms_norm").dtype, np.float32)).eps)
+    return _normalize_rows(_rms_norm, input, normalized_shape, weight, None, eps)
+
+
+def _batch_channels_rest(op: str, input: Tensor) -> tuple[int, int, int]:
+    shape = float_data_of(input, op).shape
+    if len(shape) < 2:
+        raise RuntimeError(f"{op}: input must have the shape (batch, channels, ...), got {shape}; use .unsqueeze(0)")
+    return shape[0], shape[1], math.prod(shape[2:])
+
+
+def group_norm(
+    input: Tensor, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
+) -> Tensor:
+    """Bring each group of channels of each sample to mean 0 and variance 1; then scale and shift each channel."""
+    op = "group_norm"
+    batch, channels, rest = _batch_channels_rest(op, input)
+    if as_int(num_groups, op, "num_groups") < 1 or channels % num_groups:
+        raise RuntimeError(f"{op}: num_groups must divide the input's {channels} channels, got {num_groups}")
+    groups = num_groups, channels // num_groups
+    weight = _parameter(op, "weight", weight, input, (channels,), (*groups, 1))
+    bias = _parameter(op, "bias", bias, input, (channels,), (*groups, 1))
+    grouped = reshape(input, (batch, *groups, rest))
+    return reshape(_group_norm(grouped, weight, bias, (2, 3), float(eps), True), input._data.shape)
+
+
+def _channel_moments(x: Array) -> Array:
+    """The mean and the unbiased variance of each channel."""
+    moments, count = empty(x, 2, 1, x.shape[1], 1), _count(x.shape, (0, 2))
+    for slab in _slabs(x, (0, 2)):
+        moments[0][slab], moments[1][slab] = _center_into(np.empty_like(x[slab]), x[slab], (0, 2), True)
+    moments[1] *= count / (count - 1)
+    return moments[:, 0, :, 0]
+
+
+_moments = Op("batch_norm", _channel_moments)
+
+
+def _track(x: Tensor, statistics: Sequence[Tensor], momentum: float) -> None:
+    for running in statistics:
+        if current_mode().records and requires_grad(running):
+            raise RuntimeError("batch_norm: a running statistic requires grad, but training overwrites it; detach it")
+        check_writable("batch_norm", running, False)
+    moments = _moments(widened(detach(x)))
+    for index, running in enumerate(statistics):
+        overwrite("batch_norm", running, running * (1 - momentum) + moments[index] * momentum)
+
+
+def batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Bring each channel to mean 0 and variance 1; then scale and shift it.
+
+    In training the statistics are the batch's, and the running ones move towards them, in place, by `momentum`.
+    Otherwise the running ones are used.
+    """
+    op, shape = "batch_norm", float_data_of(input, "batch_norm").shape
+    if not input._data.size and len(shape) == 1:
+        return clone(input)
+    batch, channels, rest = _batch_channels_rest(op, input)
+    named = {"running_mean": running_mean, "running_var": running_var, "weight": weight, "bias": bias}
+    mean, variance, weight, bias = (
+        _parameter(op, name, tensor, input, (channels,), (channels, 1)) for name, tensor in named.items()
+    )
+    if (mean is None) != (variance is None):
+        raise ValueError(f"{op}: only one of running_mean and running_var was given; pass both or neither")
+    if eps < 0 or (training and eps == 0):
+        raise ValueError(f"{op}: eps must be positive (outside of training, 0 will do), got {eps}")
+    x = _shaped(input, (batch, channels, rest))
+    if not training:
+        if mean is None:
+            raise RuntimeError(f"{op}: outside of training it needs running_mean and running_var; got None")
+        scale = (1 if weight is None else widened(weight)) / sqrt(widened(variance) + eps)
+        result = (widened(x) - mean) * scale
+        return _shaped(cast(result if bias is None else result + bias, x._data.dtype), shape)
+    if batch * rest == 1:
+        raise ValueError(f"{op}: input of shape {shape} has one value a channel, too few to train on; use a batch")
+    result = _batch_norm(x, weight, bias, (0, 2), float(eps), True)
+    if running_mean is not None and running_var is not None and x._data.size:
+        _track(x, (running_mean, running_var), momentum)
+    return _shaped(result, shape)
