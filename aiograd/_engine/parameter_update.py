@@ -49,7 +49,7 @@ _OPTIMISTIC_ATTEMPTS = 8
 _COST_PER_CALL = 1_000
 
 
-class _Seen(NamedTuple):
+class Seen(NamedTuple):
     """A tensor's memory at one moment."""
 
     tensor: Tensor
@@ -58,7 +58,7 @@ class _Seen(NamedTuple):
     count: int  # type: ignore[assignment]
 
     @classmethod
-    def now(cls, tensor: Tensor) -> _Seen:
+    def now(cls, tensor: Tensor) -> Seen:
         with LOCK:
             writes = tensor._writes
             return cls(tensor, tensor._data, writes, writes.begun and writes.ended)  # inference tensors have no `ended`
@@ -75,7 +75,7 @@ class _Proposal:
 
     __slots__ = ("new_array", "new_state", "parameter", "state")
 
-    def __init__(self, parameter: _Seen, state: dict[str, _Seen], new_array: Array, new_state: State) -> None:
+    def __init__(self, parameter: Seen, state: dict[str, Seen], new_array: Array, new_state: State) -> None:
         self.parameter = parameter
         self.state = state
         self.new_array = as_array(new_array)
@@ -106,7 +106,7 @@ class Step:
         self._states = states
         self._rule = rule
         self._passes = passes
-        self._grads: dict[Tensor, _Seen] = {}
+        self._grads: dict[Tensor, Seen] = {}
         self._taken: dict[Tensor, Tensor] = {}  # the `.grad`s that are owed back unless the step is published
         self._proposals: list[_Proposal] = []
 
@@ -154,7 +154,7 @@ class Step:
                         return
 
     def _use(self, grads: dict[Tensor, Tensor]) -> None:
-        self._grads = {parameter: _Seen.now(grad) for parameter, grad in grads.items()}
+        self._grads = {parameter: Seen.now(grad) for parameter, grad in grads.items()}
 
     def _cost(self) -> float:
         return self._passes * sum(grad.array.size + _COST_PER_CALL for grad in self._grads.values())
@@ -170,9 +170,9 @@ class Step:
         settings = {key: group.copy() for key, group in {id(group): group for group in self._groups.values()}.items()}
         for tensor, grad in self._grads.items():
             with LOCK:
-                parameter = _Seen.now(tensor)
+                parameter = Seen.now(tensor)
                 entries = self._states.get(tensor, {}).items()
-                state = {name: _Seen.now(value) for name, value in entries if hasattr(value, "_writes")}
+                state = {name: Seen.now(value) for name, value in entries if hasattr(value, "_writes")}
             self._check_fit(parameter.array, grad.array)
             arrays = {name: seen.array for name, seen in state.items()}
             result = self._rule(parameter.array, grad.array, arrays, settings[id(self._groups[tensor])])
@@ -210,7 +210,6 @@ class Step:
         return True
 
     def _free_old_arrays(self) -> None:
-        self._groups = {}
         while self._proposals:
             self._proposals.pop()
             self._grads.popitem()

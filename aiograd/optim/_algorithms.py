@@ -1,0 +1,185 @@
+"""The optimizers. Each update rule is written once, on bare arrays, and serves `step` and `step_async`."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from aiograd._dtypes import Array, float32
+from aiograd._engine.parameter_update import Group, State
+from aiograd.optim._optimizer import Optimizer, Params
+
+
+def _check_not_negative(optimizer: Optimizer, group: Group, *names: str) -> None:
+    for name in names:
+        if not group[name] >= 0:
+            raise ValueError(f"{optimizer._name}: {name} must be 0 or more, got {group[name]}")
+
+
+def _descent(parameter: Array, grad: Array, group: Group, decay: float) -> Array:
+    """The gradient of what is minimised, with an L2 penalty."""
+    grad = -grad if group["maximize"] else grad
+    return grad + decay * parameter if decay else grad
+
+
+def _moving_average(state: State, name: str, value: Array, keep: float) -> Array:
+    """Starts from zero."""
+    average = (1 - keep) * value
+    if name in state:
+        average += keep * state[name]
+    return average
+
+
+def _next_step(state: State, parameter: Array) -> Array:
+    """The step count, which PyTorch's state dicts hold as a 0-d float32."""
+    return state["step"] + 1 if "step" in state else np.ones_like(parameter, float32, shape=())
+
+
+class SGD(Optimizer):
+    """Stochastic gradient descent, with optional momentum. `foreach` and `fused` are accepted and change nothing."""
+
+    _passes = 4
+    _state_names = frozenset({"momentum_buffer"})
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-3,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float = 0,
+        nesterov: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        fused: bool | None = None,
+    ) -> None:
+        settings = dict(lr=lr, momentum=momentum, dampening=dampening, weight_decay=weight_decay, nesterov=nesterov)
+        super().__init__(params, {**settings, "maximize": maximize})
+
+    def _check_settings(self, group: Group) -> None:
+        _check_not_negative(self, group, "lr", "momentum", "weight_decay")
+        if group["nesterov"] and (not group["momentum"] or group["dampening"]):
+            raise ValueError(
+                f"{self._name}: nesterov needs momentum above 0 and no dampening, "
+                f"got momentum={group['momentum']} and dampening={group['dampening']}"
+            )
+
+    def _update(self, parameter: Array, grad: Array, state: State, group: Group) -> tuple[Array, State]:
+        direction, momentum = _descent(parameter, grad, group, group["weight_decay"]), group["momentum"]
+        if not momentum:
+            return parameter - group["lr"] * direction, {}
+        if "momentum_buffer" in state:
+            velocity = momentum * state["momentum_buffer"]
+            velocity += (1 - group["dampening"]) * direction if group["dampening"] else direction
+        else:
+            velocity = direction.copy()
+        direction = direction + momentum * velocity if group["nesterov"] else velocity
+        return parameter - group["lr"] * direction, {"momentum_buffer": velocity}
+
+
+class Adam(Optimizer):
+    """Adam (Kingma and Ba), or AMSGrad (Reddi et al.). `foreach` and `fused` are accepted and change nothing."""
+
+    _passes = 14
+    _state_names = frozenset({"step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq"})
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        decoupled_weight_decay: bool = False,
+        foreach: bool | None = None,
+        fused: bool | None = None,
+    ) -> None:
+        settings = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad, maximize=maximize)
+        super().__init__(params, {**settings, "decoupled_weight_decay": decoupled_weight_decay})
+
+    def _check_settings(self, group: Group) -> None:
+        _check_not_negative(self, group, "lr", "eps", "weight_decay")
+        if len(group["betas"]) != 2 or not all(0 <= beta < 1 for beta in group["betas"]):
+            raise ValueError(f"{self._name}: betas must be two numbers from 0 up to below 1, got {group['betas']}")
+
+    def _update(self, parameter: Array, grad: Array, state: State, group: Group) -> tuple[Array, State]:
+        rate, decay, (beta1, beta2) = group["lr"], group["weight_decay"], map(float, group["betas"])
+        if decay and group["decoupled_weight_decay"]:
+            parameter, decay = parameter * (1 - rate * decay), 0
+        grad = _descent(parameter, grad, group, decay)
+        new = {
+            "step": _next_step(state, parameter),
+            "exp_avg": _moving_average(state, "exp_avg", grad, beta1),
+            "exp_avg_sq": _moving_average(state, "exp_avg_sq", grad * grad, beta2),
+        }
+        square = new["exp_avg_sq"]
+        if group["amsgrad"]:
+            square = new["max_exp_avg_sq"] = np.maximum(square, state.get("max_exp_avg_sq", 0))
+        step = float(new["step"])
+        scale = np.sqrt(square)
+        scale /= math.sqrt(1 - beta2**step)
+        scale += group["eps"]
+        change = new["exp_avg"] / scale
+        change *= rate / (1 - beta1**step)
+        return parameter - change, new
+
+
+class AdamW(Adam):
+    """Adam with weight decay that shrinks the weights directly (Loshchilov and Hutter)."""
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        **options: Any,
+    ) -> None:
+        super().__init__(params, lr, betas, eps, weight_decay, amsgrad, decoupled_weight_decay=True, **options)
+
+
+class RMSprop(Optimizer):
+    """Divides the gradient by its running root mean square. `foreach` is accepted and changes nothing."""
+
+    _passes = 12
+    _state_names = frozenset({"step", "square_avg", "momentum_buffer", "grad_avg"})
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-2,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        momentum: float = 0,
+        centered: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+    ) -> None:
+        settings = dict(lr=lr, momentum=momentum, alpha=alpha, eps=eps, centered=centered, weight_decay=weight_decay)
+        super().__init__(params, {**settings, "maximize": maximize})
+
+    def _check_settings(self, group: Group) -> None:
+        _check_not_negative(self, group, "lr", "eps", "momentum", "weight_decay", "alpha")
+
+    def _update(self, parameter: Array, grad: Array, state: State, group: Group) -> tuple[Array, State]:
+        grad = _descent(parameter, grad, group, group["weight_decay"])
+        square = _moving_average(state, "square_avg", grad * grad, group["alpha"])
+        new = {"step": _next_step(state, parameter), "square_avg": square}
+        if group["centered"]:
+            mean = new["grad_avg"] = _moving_average(state, "grad_avg", grad, group["alpha"])
+            square = square - mean * mean
+        direction = grad / (np.sqrt(square) + group["eps"])
+        if group["momentum"]:
+            direction += group["momentum"] * state.get("momentum_buffer", 0)
+            new["momentum_buffer"] = direction
+        return parameter - group["lr"] * direction, new

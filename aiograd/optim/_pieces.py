@@ -1,0 +1,27 @@
+"""Run an elementwise update rule on pieces of a large parameter."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from aiograd._dtypes import Array
+from aiograd._engine.parameter_update import Group, Rule, State
+from aiograd._ops.core.tiles import BLOCK, blocks
+
+
+def in_pieces(rule: Rule, parameter: Array, grad: Array, state: State, group: Group) -> tuple[Array, State]:
+    """`rule`'s result. A piece's temporaries stay in the cache, and a cancel can land between two pieces."""
+    if type(parameter) is not np.ndarray or parameter.size <= 4 * BLOCK:
+        return rule(parameter, grad, state, group)
+    new_parameter, new_state = np.empty_like(parameter), State()
+    for block in blocks(parameter.shape, 2 * BLOCK):
+        part = {name: array[block] if array.ndim else array for name, array in state.items()}
+        new_parameter[block], new_part = rule(parameter[block], grad[block], part, group)
+        for name, array in new_part.items():
+            if not array.ndim:  # the step count, which is the same for every piece
+                new_state[name] = array
+                continue
+            if name not in new_state:
+                new_state[name] = np.empty_like(parameter)
+            new_state[name][block] = array
+    return new_parameter, new_state

@@ -1,0 +1,185 @@
+"""Update rules against values worked out by hand, groups, state dicts and schedules."""
+
+import copy
+import math
+import pickle
+
+import numpy as np
+import pytest
+
+import aiograd as ag
+from aiograd import optim
+from aiograd.optim.lr_scheduler import CosineAnnealingLR, LambdaLR, StepLR
+from tests.helpers import leaf
+
+
+def step_on(optimizer, *grads):
+    for grad in grads:
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                parameter.grad = ag.full_like(parameter, grad)
+        optimizer.step()
+
+
+# From 1, with rate 0.1, on the gradients 4 and then -2.
+HALVES = {"betas": (0.5, 0.5), "eps": 0}
+RULES = [
+    (optim.SGD, {}, 1 - 0.4 + 0.2),
+    (optim.SGD, {"maximize": True}, 1 + 0.4 - 0.2),
+    (optim.SGD, {"weight_decay": 1}, 0.5 + 0.15),
+    (optim.SGD, {"momentum": 0.75}, 0.6 - 0.1),
+    (optim.SGD, {"momentum": 0.75, "dampening": 0.5}, 0.6 - 0.2),
+    (optim.SGD, {"momentum": 0.75, "nesterov": True}, 1 - 0.7 + 0.125),
+    (optim.Adam, {"betas": (0.75, 0.5), "eps": 0}, 0.9 - 0.1 * (0.25 / 0.4375) / math.sqrt(6 / 0.75)),
+    (optim.Adam, {"betas": (0, 0.5), "eps": 0, "amsgrad": True}, 0.9 + 0.2 / math.sqrt(8 / 0.75)),
+    (optim.Adam, {"betas": (0, 0), "eps": 1, "weight_decay": 1}, 11 / 12 + 0.1 * 13 / 25),
+    (optim.AdamW, {**HALVES, "weight_decay": 1}, (0.9 - 0.1) * 0.9),
+    (optim.RMSprop, {"alpha": 0.75, "eps": 0}, 1 - 0.2 + 0.1),
+    (optim.RMSprop, {"alpha": 0.75, "eps": 0, "momentum": 0.25}, 1 - 0.2 + 0.05),
+    (optim.RMSprop, {"alpha": 0.5, "eps": 0, "centered": True}, 1 - 0.2 + 0.2 / math.sqrt(6)),
+]
+
+
+@pytest.mark.parametrize("shape", [(), (2,), (0, 3)])
+@pytest.mark.parametrize(("kind", "settings", "expected"), RULES)
+def test_two_steps(kind, settings, expected, shape):
+    w = ag.ones(shape, requires_grad=True)
+    alias = w.detach()
+    step_on(kind([w], lr=np.float64(0.1), **settings), 4, -2)
+    np.testing.assert_allclose(alias.numpy(), np.full(shape, expected, np.float32), rtol=1e-5, strict=True)
+    assert (w._version, w.is_leaf) == (2, True)
+
+
+def test_a_step_neither_changes_nor_keeps_the_gradient():
+    w = leaf(0.0)
+    optimizer = optim.SGD([w], lr=1, momentum=0.5)
+    step_on(optimizer, 2)
+    assert w.grad.item() == 2
+    optimizer.zero_grad(set_to_none=False)
+    assert (w.grad.item(), optimizer.state[w]["momentum_buffer"].item()) == (0, 2)
+    optimizer.zero_grad()
+    optimizer.step()
+    assert (w.grad, w.item()) == (None, -2)
+
+
+def test_a_closure_runs_with_grad_on():
+    w = leaf(3.0)
+
+    def closure():
+        (w * w).sum().backward()
+        return "loss"
+
+    with ag.no_grad():
+        assert optim.SGD([w], lr=0.5).step(closure) == "loss"
+    assert w.item() == 0
+
+
+def test_a_parameter_that_cannot_be_written_stops_the_whole_step():
+    frozen = np.ones(1)
+    frozen.flags.writeable = False
+    w = leaf(1.0)
+    optimizer = optim.Adam([w, ag.from_numpy(frozen).requires_grad_()])
+    with pytest.raises(RuntimeError, match="read-only"):
+        step_on(optimizer, 1)
+    assert (w.item(), optimizer.state) == (1, {})
+
+
+@pytest.mark.parametrize(
+    ("make", "error", "words"),
+    [
+        (lambda w: optim.SGD(w), TypeError, "put it in a list"),
+        (lambda w: optim.SGD({w}), TypeError, "no fixed order"),
+        (lambda w: optim.SGD([]), ValueError, "empty"),
+        (lambda w: optim.SGD([1.0]), TypeError, "must be a Tensor"),
+        (lambda w: optim.SGD([w * 2]), ValueError, "not a leaf"),
+        (lambda w: optim.SGD([{"params": w}, {"params": w}]), ValueError, "two groups"),
+        (lambda w: optim.SGD([{"params": w, "lr": -1}]), ValueError, "lr must be"),
+        (lambda w: optim.SGD([w], nesterov=True), ValueError, "momentum=0"),
+        (lambda w: optim.Adam([w], lr=math.nan), ValueError, "lr must be"),
+        (lambda w: optim.Adam([w], betas=(0.9, 1)), ValueError, "betas"),
+        (lambda w: optim.RMSprop([w], alpha=-1), ValueError, "alpha"),
+        (lambda w: StepLR([w], 1), TypeError, "Optimizer"),
+        (lambda w: StepLR(optim.SGD([w]), 0), ValueError, "step_size"),
+        (lambda w: StepLR(optim.SGD([w]), 1, last_epoch=3), KeyError, "initial_lr"),
+        (lambda w: LambdaLR(optim.SGD([w]), [abs, abs]), ValueError, "2 functions for 1 groups"),
+    ],
+)
+def test_bad_arguments(make, error, words):
+    with pytest.raises(error, match=words):
+        make(leaf(1.0))
+
+
+def test_a_parameter_listed_twice_steps_once():
+    w = leaf(0.0)
+    with pytest.warns(UserWarning, match="twice"):
+        optimizer = optim.SGD([w, w], lr=1)
+    step_on(optimizer, 1)
+    assert w.item() == -1
+
+
+def test_a_state_dict_numbers_the_parameters_and_stays_as_it_was():
+    optimizer = optim.Adam([{"params": [("a", leaf(1.0))]}, {"params": [("b", leaf(1.0))], "lr": 0.5}])
+    step_on(optimizer, 1)
+    state = optimizer.state_dict()
+    step_on(optimizer, 1)
+    groups = [(group["params"], group["param_names"], group["lr"]) for group in state["param_groups"]]
+    assert groups == [([0], ["a"], 1e-3), ([1], ["b"], 0.5)]
+    assert {name: value.item() for name, value in state["state"][1].items()} == pytest.approx(
+        {"step": 1, "exp_avg": 0.1, "exp_avg_sq": 0.001}
+    )
+
+
+def through_state_dict(optimizer):
+    resumed = optim.Adam(copy.deepcopy(optimizer.param_groups[0]["params"]))
+    resumed.load_state_dict(optimizer.state_dict())
+    return resumed
+
+
+@pytest.mark.parametrize("resume", [through_state_dict, copy.deepcopy, lambda it: pickle.loads(pickle.dumps(it))])
+def test_a_resumed_optimizer_goes_on_the_same(resume):
+    optimizer = optim.Adam([leaf(1.0)], lr=0.3, amsgrad=True)
+    step_on(optimizer, 4, -2)
+    both = optimizer, resume(optimizer)
+    for each in both:
+        step_on(each, 1, 3)
+    first, second = (each.param_groups[0]["params"][0] for each in both)
+    assert first is not second and first.item() == second.item()
+
+
+@pytest.mark.parametrize(
+    ("other", "words"),
+    [
+        (lambda: optim.Adam([leaf(1.0), leaf(1.0)]), r"have \[2\] parameters"),
+        (lambda: optim.Adam([leaf(1.0, 2.0)]), r"shape \(1,\), got \(2,\)"),
+        (lambda: optim.SGD([leaf(1.0)]), "same kind of optimizer"),
+    ],
+)
+def test_a_state_that_does_not_fit_changes_nothing(other, words):
+    w, other = leaf(1.0), other()
+    optimizer = optim.Adam([w], lr=0.5)
+    step_on(optimizer, 1, 1)
+    step_on(other, 1)
+    with pytest.raises(ValueError, match=words):
+        optimizer.load_state_dict(other.state_dict())
+    assert (optimizer.param_groups[0]["lr"], optimizer.state[w]["step"].item()) == (0.5, 2)
+
+
+SCHEDULES = [
+    (lambda it: StepLR(it, 2, 0.5), [8, 8, 4, 4, 2, 2]),
+    (lambda it: CosineAnnealingLR(it, 3, eta_min=4), [8, 7, 5, 4, 5, 7]),
+    (lambda it: LambdaLR(it, lambda epoch: epoch / 8), [0, 1, 2, 3, 4, 5]),
+]
+
+
+@pytest.mark.parametrize(("make", "expected"), SCHEDULES)
+def test_schedules_also_when_resumed_at_every_epoch(make, expected):
+    optimizer = optim.SGD([leaf(1.0)], lr=8)
+    schedule = make(optimizer)
+    for rate in expected:
+        assert [optimizer.param_groups[0]["lr"]] == schedule.get_last_lr() == pytest.approx([rate])
+        schedule.step()
+        saved = optimizer.state_dict(), schedule.state_dict()
+        optimizer = optim.SGD([leaf(1.0)], lr=100)
+        schedule = make(optimizer)
+        optimizer.load_state_dict(saved[0])
+        schedule.load_state_dict(saved[1])
