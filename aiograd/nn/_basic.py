@@ -1,0 +1,144 @@
+"""Linear layers, embeddings, dropout and reshaping."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Self, Unpack
+
+from aiograd._ops.core.arguments import data_of
+from aiograd._tensor import Tensor
+from aiograd.nn import functional as F
+from aiograd.nn import init
+from aiograd.nn._module import Module
+from aiograd.nn._stateless import Stateless
+from aiograd.nn._weights import Placement, add_weight, check_probability, fill_uniform
+from aiograd.nn.parameter import Parameter
+
+
+class Identity(Module):
+    """Returns its input. It ignores its constructor's arguments, so that it can stand in for any layer."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__()
+
+    def forward(self, input: Tensor) -> Tensor:
+        return input
+
+
+class Linear(Module):
+    """`input @ weight.T + bias`, with `weight` of shape (out_features, in_features)."""
+
+    weight: Parameter
+    bias: Parameter | None
+    _shown = ("in_features", "out_features", "bias")
+
+    def __init__(self, in_features: int, out_features: int, bias: bool = True, **placement: Unpack[Placement]) -> None:
+        super().__init__()
+        self.in_features, self.out_features = in_features, out_features
+        add_weight(self, "weight", (out_features, in_features), placement)
+        add_weight(self, "bias", (out_features,), placement, bias)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Draw new initial weights."""
+        fill_uniform(self.in_features, self.weight, self.bias)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.linear(input, self.weight, self.bias)
+
+
+class Embedding(Module):
+    """A table of vectors, looked up by integer. The row `padding_idx` starts as zeros and gets no gradient."""
+
+    weight: Parameter
+    _shown = ("num_embeddings", "embedding_dim", "padding_idx")
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        sparse: bool = False,
+        _weight: Tensor | None = None,
+        **placement: Unpack[Placement],
+    ) -> None:
+        super().__init__()
+        if padding_idx is not None and not -num_embeddings <= padding_idx < num_embeddings:
+            raise AssertionError(f"Embedding: padding_idx={padding_idx} is outside the {num_embeddings} rows")
+        if sparse:
+            raise NotImplementedError("Embedding: aiograd has no sparse gradients; leave sparse=False")
+        self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
+        self.padding_idx = None if padding_idx is None else padding_idx % num_embeddings
+        self.max_norm, self.norm_type, self.scale_grad_by_freq = max_norm, norm_type, scale_grad_by_freq
+        if _weight is None:
+            add_weight(self, "weight", (num_embeddings, embedding_dim), placement)
+            self.reset_parameters()
+        else:
+            self.weight = Parameter(_weight)
+
+    @classmethod
+    def from_pretrained(cls, embeddings: Tensor, freeze: bool = True, *args: Any, **options: Any) -> Self:
+        """A table on the memory of `embeddings`. Further arguments are the constructor's, from `padding_idx` on."""
+        shape = data_of(embeddings, "Embedding.from_pretrained", "embeddings").shape
+        if len(shape) != 2:
+            raise AssertionError(f"Embedding.from_pretrained: embeddings must have 2 dimensions, got shape {shape}")
+        options["_weight"] = embeddings
+        return cls(*shape, *args, **options).requires_grad_(not freeze)
+
+    def reset_parameters(self) -> None:
+        """Draw new initial weights."""
+        init.normal_(self.weight)
+        if self.padding_idx is not None:
+            self.weight.detach()[self.padding_idx] = 0
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.embedding(input, self.weight, self.padding_idx, self.max_norm, self.norm_type, self.scale_grad_by_freq)
+
+
+class _Dropout(Stateless):
+    def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
+        super().__init__(p=check_probability(self, "p", p), inplace=inplace)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self._call(input, training=self.training)
+
+
+class Dropout(_Dropout, function=F.dropout):
+    """While training, zeroes each element with probability `p` and scales the rest up to keep the mean."""
+
+
+class Dropout1d(_Dropout, function=F.dropout1d):
+    """`Dropout` of whole channels of (batch, channels, length)."""
+
+
+class Dropout2d(_Dropout, function=F.dropout2d):
+    """`Dropout` of whole channels of (batch, channels, height, width)."""
+
+
+class Flatten(Module):
+    """Merges a range of dimensions: by default, all but the batch."""
+
+    _shown = ("start_dim", "end_dim")
+
+    def __init__(self, start_dim: int = 1, end_dim: int = -1) -> None:
+        super().__init__()
+        self.start_dim, self.end_dim = start_dim, end_dim
+
+    def forward(self, input: Tensor) -> Tensor:
+        return input.flatten(self.start_dim, self.end_dim)
+
+
+class Unflatten(Module):
+    """Splits one dimension into several."""
+
+    _shown = ("dim", "unflattened_size")
+
+    def __init__(self, dim: int, unflattened_size: Sequence[int]) -> None:
+        super().__init__()
+        self.dim, self.unflattened_size = dim, unflattened_size
+
+    def forward(self, input: Tensor) -> Tensor:
+        return input.unflatten(self.dim, self.unflattened_size)

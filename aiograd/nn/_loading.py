@@ -1,0 +1,107 @@
+"""`load_state_dict`: check everything, then change everything in one step."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from aiograd._engine.commit import publish
+from aiograd._engine.parameter_update import overwrite_together
+from aiograd._interrupt import uninterrupted
+from aiograd._lock import LOCK
+from aiograd._ops.core.inplace import check_writable
+from aiograd._tensor import Tensor
+from aiograd.nn.parameter import Parameter
+
+if TYPE_CHECKING:
+    from aiograd.nn._module import Module
+
+_MOST_KEYS_SHOWN = 12
+
+
+class IncompatibleKeys(NamedTuple):
+    """The keys that the module has and the state dict lacks, and the other way round."""
+
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+    def __repr__(self) -> str:
+        if not any(self):
+            return "<all keys match>"
+        return f"IncompatibleKeys(missing_keys={self.missing_keys}, unexpected_keys={self.unexpected_keys})"
+
+
+class _Slot(NamedTuple):
+    """Where a module keeps one tensor."""
+
+    table: dict[str, Any]
+    name: str
+    tensor: Tensor
+    optional: bool
+
+
+def load_state(module: Module, state: Mapping[str, Any], strict: bool, assign: bool) -> IncompatibleKeys:
+    op = f"{type(module).__name__}.load_state_dict"
+    if not isinstance(state, Mapping):
+        raise TypeError(f"{op}: expected a dict of tensors, got {type(state).__name__}; read a file with aiograd.load")
+    slots = {
+        f"{path}.{name}" if path else name: _Slot(table, name, table[name], name in owner._optional_keys)
+        for path, owner in module.named_modules(remove_duplicate=False)
+        for table, name in owner._saved_entries()
+    }
+    missing = [key for key, slot in slots.items() if key not in state and not slot.optional]
+    unexpected = [key for key in state if key not in slots]
+    problems = [misfit for key in slots if key in state and (misfit := _misfit(key, slots[key], state[key], assign))]
+    problems[_MOST_KEYS_SHOWN:] = ["and more such keys"] if problems[_MOST_KEYS_SHOWN:] else []
+    if strict and (missing or unexpected):
+        problems += [
+            f"{kind} keys: {_listed(keys)}" for kind, keys in (("Missing", missing), ("Unexpected", unexpected)) if keys
+        ]
+        problems.append("To load only the keys that match, pass strict=False.")
+    if problems:
+        raise RuntimeError("\n  ".join([f"{op}: the state does not fit, so nothing was loaded.", *problems]))
+    with uninterrupted():
+        pairs = [(slot, state[key]) for key, slot in slots.items() if key in state]
+        if assign:
+            _assign(pairs)
+        else:
+            _copy(op, {slot.tensor: value for slot, value in pairs})
+    return IncompatibleKeys(missing, unexpected)
+
+
+def _listed(keys: list[str]) -> str:
+    rest = len(keys) - _MOST_KEYS_SHOWN
+    return ", ".join(map(repr, keys[:_MOST_KEYS_SHOWN])) + (f" and {rest} more" if rest > 0 else "")
+
+
+def _misfit(key: str, slot: _Slot, value: object, assign: bool) -> str | None:
+    if not isinstance(value, Tensor):
+        return f"{key!r} must be a Tensor, got {type(value).__name__}; convert it with aiograd.tensor(...)"
+    if value.shape != slot.tensor.shape:
+        theirs, own = tuple(value.shape), tuple(slot.tensor.shape)
+        return f"size mismatch for {key!r}: the state has shape {theirs}, and the module {own}"
+    if assign and slot.tensor.requires_grad and not value.is_floating_point():
+        return f"{key!r} is {value.dtype}, which cannot require grad; convert it, or leave out assign=True"
+    return None
+
+
+def _copy(op: str, values: dict[Tensor, Tensor]) -> None:
+    written = {target._writes for target in values}
+    arrays = []
+    for target, value in values.items():
+        check_writable(op, target, records=False)
+        # A value on the module's own memory could be overwritten before its turn.
+        fitted = value.detach().to(target.device, target.dtype, copy=value._writes in written)
+        arrays.append((target, fitted._data))
+    overwrite_together(arrays)
+
+
+def _assign(pairs: list[tuple[_Slot, Tensor]]) -> None:
+    # By the tensor replaced, so that tied weights stay tied.
+    replacements = {
+        slot.tensor: Parameter(value, slot.tensor.requires_grad) if isinstance(slot.tensor, Parameter) else value
+        for slot, value in pairs
+    }
+    with LOCK:
+        publish([(operator.setitem, slot.table, slot.name, replacements[slot.tensor]) for slot, _ in pairs])

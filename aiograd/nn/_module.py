@@ -1,0 +1,340 @@
+"""`Module`: a tree of parameters, buffers and other modules."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, ClassVar, Self
+
+from aiograd._device import CPU, DeviceLike
+from aiograd._dtypes import DTypeLike, float16, float32, float64
+from aiograd._engine.parameter_update import clear_grads
+from aiograd._graph.hooks import Hooks, RemovableHandle
+from aiograd._interrupt import uninterrupted
+from aiograd._lock import LOCK
+from aiograd._ops.factories import empty
+from aiograd._tensor import Tensor
+from aiograd.nn._hooks import ForwardHook, add_hook, call_with_hooks, renumbered
+from aiograd.nn._loading import IncompatibleKeys, load_state
+from aiograd.nn.parameter import Parameter
+
+_TABLES = ("_parameters", "_buffers", "_modules")
+
+
+class Module:
+    """The base of all layers and models. Assign parameters and modules in `__init__`, and define `forward`.
+
+    `forward` may be an `async def`; then await the call of the module.
+    """
+
+    training: bool
+    _parameters: dict[str, Parameter | None]
+    _buffers: dict[str, Tensor | None]
+    _modules: dict[str, Module | None]
+    _non_persistent_buffers_set: set[str]
+    _forward_pre_hooks: Hooks
+    _forward_hooks: Hooks
+    _shown: ClassVar[tuple[str, ...]] = ()  # the attributes in the repr
+    _optional_keys: ClassVar[tuple[str, ...]] = ()  # what a state dict may lack, even when loading is strict
+
+    def __init__(self) -> None:
+        vars(self).update({table: {} for table in _TABLES}, training=True, _non_persistent_buffers_set=set())
+        vars(self).update(_forward_pre_hooks=Hooks(), _forward_hooks=Hooks())
+
+    def _no_forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Compute the module's output. Call the module and not this, so that its hooks run."""
+        raise NotImplementedError(f"{type(self).__name__} has no forward method; define one")
+
+    # An attribute, so that type checkers let each subclass choose its own parameters.
+    forward: Callable[..., Any] = _no_forward
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._forward_hooks.by_key or self._forward_pre_hooks.by_key:
+            return call_with_hooks(self, args, kwargs)
+        return self.forward(*args, **kwargs)
+
+    def register_forward_pre_hook(
+        self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False
+    ) -> RemovableHandle:
+        """Call `hook(module, args)` before `forward`. It may return arguments to use instead."""
+        entry = ForwardHook(hook, with_kwargs)
+        return add_hook("register_forward_pre_hook", self, self._forward_pre_hooks, entry, prepend)
+
+    def register_forward_hook(
+        self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False, always_call: bool = False
+    ) -> RemovableHandle:
+        """Call `hook(module, args, output)` after `forward`. It may return an output to use instead."""
+        entry = ForwardHook(hook, with_kwargs, always_call)
+        return add_hook("register_forward_hook", self, self._forward_hooks, entry, prepend)
+
+    def register_parameter(self, name: str, param: Parameter | None) -> None:
+        """Add a parameter. None keeps the name free of one, as for a layer without a bias."""
+        self._register("_parameters", name, param, Parameter)
+
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        """Add a tensor that is state but is not trained. Unless `persistent`, state dicts leave it out."""
+        self._register("_buffers", name, tensor, Tensor)
+        names = self._non_persistent_buffers_set
+        (names.discard if persistent else names.add)(name)
+
+    def add_module(self, name: str, module: Module | None) -> None:
+        """Add a child."""
+        self._register("_modules", name, module, Module)
+
+    register_module = add_module
+
+    def _register(self, table: str, name: str, value: object, kind: type, replace: bool = False) -> None:
+        owner = type(self).__name__
+        if table not in vars(self):
+            raise AttributeError(f"{owner}: {name!r} is assigned too early; call super().__init__() first")
+        if not isinstance(name, str):
+            raise TypeError(f"{owner}: a name must be a string, got {name!r}")
+        if not name or "." in name:
+            raise KeyError(f"{owner}: a name cannot be empty or have a dot in it, got {name!r}")
+        if value is not None and not isinstance(value, kind):
+            remedy = "; wrap it in nn.Parameter, or assign to its .data" if kind is Parameter else ""
+            raise TypeError(f"{owner}: {name!r} must be a {kind.__name__} or None, got {type(value).__name__}{remedy}")
+        if isinstance(value, Parameter) and not value.is_leaf:
+            raise ValueError(f"{owner}: parameter {name!r} has a history; assign nn.Parameter(it.detach())")
+        if name not in vars(self)[table] and hasattr(self, name):
+            # A method of the same name would hide the entry from every read.
+            if not replace or hasattr(type(self), name):
+                raise KeyError(f"{owner} already has an attribute {name!r}; choose another name")
+            delattr(self, name)
+        vars(self)[table][name] = value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, Parameter) or name in vars(self).get("_parameters", ()):
+            self._register("_parameters", name, value, Parameter, replace=True)
+        elif isinstance(value, Module) or name in vars(self).get("_modules", ()):
+            self._register("_modules", name, value, Module, replace=True)
+        elif name in vars(self).get("_buffers", ()):
+            self._register("_buffers", name, value, Tensor)
+        else:
+            super().__setattr__(name, value)
+
+    def __getattr__(self, name: str) -> Any:
+        attributes = self.__dict__
+        for table in _TABLES:
+            if name in attributes.get(table, ()):
+                return attributes[table][name]
+        remedy = "" if "_modules" in attributes else "; call super().__init__() first"
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}{remedy}", name=name, obj=self)
+
+    def __delattr__(self, name: str) -> None:
+        for table in _TABLES:
+            if name in vars(self)[table]:
+                del vars(self)[table][name]
+                self._non_persistent_buffers_set.discard(name)
+                return
+        super().__delattr__(name)
+
+    def __dir__(self) -> list[str]:
+        registered = (name for table in _TABLES for name in vars(self)[table] if name.isidentifier())
+        return sorted({*super().__dir__(), *registered})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._forward_pre_hooks, self._forward_hooks = map(renumbered, (self._forward_pre_hooks, self._forward_hooks))
+
+    def named_modules(
+        self, memo: set[Module] | None = None, prefix: str = "", remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Module]]:
+        """This module and all below it, parents first, with their dotted paths."""
+        memo = set() if memo is None else memo
+        if self in memo:
+            return
+        if remove_duplicate:
+            memo.add(self)
+        yield prefix, self
+        for name, child in self._modules.items():
+            if child is not None:
+                yield from child.named_modules(memo, _joined(prefix, name), remove_duplicate)
+
+    def modules(self) -> Iterator[Module]:
+        """This module and all below it, each once."""
+        return (module for _, module in self.named_modules())
+
+    def named_children(self) -> Iterator[tuple[str, Module]]:
+        """The modules directly below this one, with their names."""
+        return self._named("_modules", "", recurse=False, remove_duplicate=True)
+
+    def children(self) -> Iterator[Module]:
+        """The modules directly below this one."""
+        return (child for _, child in self.named_children())
+
+    def named_parameters(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Parameter]]:
+        """The parameters, with their dotted paths."""
+        return self._named("_parameters", prefix, recurse, remove_duplicate)
+
+    def parameters(self, recurse: bool = True) -> Iterator[Parameter]:
+        """The parameters, each once however often it is shared."""
+        return (parameter for _, parameter in self.named_parameters(recurse=recurse))
+
+    def named_buffers(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Tensor]]:
+        """The buffers, with their dotted paths."""
+        return self._named("_buffers", prefix, recurse, remove_duplicate)
+
+    def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
+        """The buffers, each once."""
+        return (buffer for _, buffer in self.named_buffers(recurse=recurse))
+
+    def _named(self, table: str, prefix: str, recurse: bool, remove_duplicate: bool) -> Iterator[tuple[str, Any]]:
+        seen = set()
+        for path, module in self.named_modules(None, prefix, remove_duplicate) if recurse else [(prefix, self)]:
+            for name, member in list(vars(module)[table].items()):
+                if member is not None and not (remove_duplicate and id(member) in seen):
+                    seen.add(id(member))
+                    yield _joined(path, name), member
+
+    def get_submodule(self, target: str) -> Module:
+        """The module at a dotted path."""
+        return self._find(target, Module)  # type: ignore[no-any-return]
+
+    def get_parameter(self, target: str) -> Parameter:
+        """The parameter at a dotted path."""
+        return self._find(target, Parameter)  # type: ignore[no-any-return]
+
+    def get_buffer(self, target: str) -> Tensor:
+        """The buffer at a dotted path."""
+        return self._find(target, Tensor)  # type: ignore[no-any-return]
+
+    def _find(self, path: str, kind: type) -> Any:
+        found = self
+        for name in path.split(".") if path else ():
+            found = getattr(found, name)
+        if not isinstance(found, kind):
+            raise AttributeError(f"{type(self).__name__}: {path!r} is a {type(found).__name__}, not a {kind.__name__}")
+        return found
+
+    def apply(self, fn: Callable[[Module], object]) -> Self:
+        """Call `fn` on every module, children first."""
+        for child in self.children():
+            child.apply(fn)
+        fn(self)
+        return self
+
+    def train(self, mode: bool = True) -> Self:
+        """Set `training` on every module. Unlike grad mode, it holds for all tasks that use them."""
+        if not isinstance(mode, bool):
+            raise ValueError(f"train: mode must be True or False, got {mode!r}")
+        self.training = mode
+        for child in self.children():
+            child.train(mode)
+        return self
+
+    def eval(self) -> Self:
+        """`train(False)`: no dropout, and batch norm uses its running statistics."""
+        return self.train(False)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Freeze or unfreeze every parameter."""
+        for parameter in self.parameters():
+            parameter.requires_grad_(requires_grad)
+        return self
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Clear every parameter's `.grad`."""
+        clear_grads(self.parameters(), set_to_none)
+
+    def to(
+        self,
+        *targets: DeviceLike | DTypeLike | Tensor | None,
+        device: DeviceLike | None = None,
+        dtype: DTypeLike | None = None,
+        non_blocking: bool = False,
+    ) -> Self:
+        """Move all parameters and buffers, and convert the float ones. Parameters stay the same objects."""
+        probe = empty(0).to(*targets, device=device, dtype=dtype)
+        if not probe.is_floating_point():
+            raise TypeError(f"{type(self).__name__}.to: dtype must be a float dtype, got {probe.dtype}")
+
+        def converted(tensor: Tensor) -> Tensor:
+            if tensor.is_floating_point():
+                return tensor.to(*targets, device=device, dtype=dtype)
+            return tensor.to(empty(0, device=tensor.device).to(*targets, device=device).device)
+
+        with uninterrupted():
+            leaves: list[Tensor] = [*self.parameters()]
+            leaves += [leaf.grad for leaf in leaves if leaf.grad is not None]
+            data = [converted(leaf.detach()) for leaf in leaves]
+            buffers = {buffer: converted(buffer) for buffer in self.buffers()}
+            with LOCK:
+                for leaf, values in zip(leaves, data):
+                    leaf.data = values
+                for module in self.modules():
+                    module._buffers.update(
+                        {name: buffers[old] for name, old in module._buffers.items() if old is not None}
+                    )
+        return self
+
+    def cpu(self) -> Self:
+        """`to("cpu")`."""
+        return self.to(CPU)
+
+    def _saved_entries(self) -> Iterator[tuple[dict[str, Any], str]]:
+        """This module's own part of a state dict: each name, with the table that holds it."""
+        tables: list[dict[str, Any]] = [self._parameters, self._buffers]
+        for table in tables:
+            for name, tensor in table.items():
+                if tensor is not None and name not in self._non_persistent_buffers_set:
+                    yield table, name
+
+    def state_dict(
+        self, *, destination: dict[str, Tensor] | None = None, prefix: str = "", keep_vars: bool = False
+    ) -> dict[str, Tensor]:
+        """Parameters and persistent buffers by dotted path, sharing their memory, from between two steps."""
+        state = OrderedDict() if destination is None else destination
+        with LOCK:
+            for table, name in self._saved_entries():
+                state[prefix + name] = table[name] if keep_vars else table[name].detach()
+            for name, child in self._modules.items():
+                if child is not None:
+                    child.state_dict(destination=state, prefix=f"{prefix}{name}.", keep_vars=keep_vars)
+        return state
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> IncompatibleKeys:
+        """Copy in the values of a state dict. If any of it does not fit, nothing changes.
+
+        Args:
+            strict: refuse missing and unexpected keys, instead of returning them.
+            assign: take over the tensors, with their dtype and device, as new parameters. Make optimizers afterwards.
+        """
+        return load_state(self, state_dict, strict, assign)
+
+    def extra_repr(self) -> str:
+        """The settings that `repr` shows. Override it to show your own."""
+        values = {name: getattr(self, name) for name in self._shown}
+        if "bias" in self._parameters and "bias" in values:
+            values["bias"] = values["bias"] is not None
+        return ", ".join(f"{name}={value!r}" for name, value in values.items())
+
+    def __repr__(self) -> str:
+        lines = self.extra_repr().splitlines()
+        for name, child in self._modules.items():
+            lines += f"({name}): {child!r}".splitlines()
+        if len(lines) > 1 or self._modules:
+            lines = ["\n", *(f"  {line}\n" for line in lines)]
+        return f"{type(self).__name__}({''.join(lines)})"
+
+    def half(self) -> Self:
+        """`to(float16)`."""
+        return self.to(float16)
+
+    def double(self) -> Self:
+        """`to(float64)`."""
+        return self.to(float64)
+
+    def float(self) -> Self:
+        """`to(float32)`."""
+        return self.to(float32)
+
+
+def _joined(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix else name

@@ -1,0 +1,172 @@
+"""Normalisation layers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import ClassVar, Unpack
+
+from aiograd._dtypes import int64
+from aiograd._lock import LOCK
+from aiograd._ops.core.arguments import as_ints, data_of
+from aiograd._ops.factories import ones, zeros
+from aiograd._tensor import Tensor
+from aiograd.nn import functional as F
+from aiograd.nn._module import Module
+from aiograd.nn._weights import Placement, add_weight, fill_constant
+from aiograd.nn.parameter import Parameter
+
+
+class _Norm(Module):
+    """Normalises, then scales and shifts by what it has learnt."""
+
+    weight: Parameter | None
+    bias: Parameter | None
+
+    def __init__(self, shape: Sequence[int], scales: bool, shifts: bool, placement: Placement) -> None:
+        super().__init__()
+        add_weight(self, "weight", shape, placement, scales)
+        add_weight(self, "bias", shape, placement, scales and shifts)
+        _Norm.reset_parameters(self)
+
+    def reset_parameters(self) -> None:
+        """Go back to scale 1 and shift 0."""
+        fill_constant(1, self.weight)
+        fill_constant(0, self.bias)
+
+
+class LayerNorm(_Norm):
+    """Mean 0 and variance 1 over the last dimensions, whose sizes are `normalized_shape`."""
+
+    _shown = ("normalized_shape", "eps", "elementwise_affine", "bias")
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        bias: bool = True,
+        **placement: Unpack[Placement],
+    ) -> None:
+        shape = as_ints((normalized_shape,), "LayerNorm", "normalized_shape")
+        super().__init__(shape, elementwise_affine, bias, placement)
+        self.normalized_shape, self.eps, self.elementwise_affine = shape, eps, elementwise_affine
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
+
+
+class RMSNorm(_Norm):
+    """Root mean square 1 over the last dimensions, whose sizes are `normalized_shape`."""
+
+    _shown = ("normalized_shape", "eps", "elementwise_affine")
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float | None = None,
+        elementwise_affine: bool = True,
+        **placement: Unpack[Placement],
+    ) -> None:
+        shape = as_ints((normalized_shape,), "RMSNorm", "normalized_shape")
+        super().__init__(shape, elementwise_affine, False, placement)
+        self.normalized_shape, self.eps, self.elementwise_affine = shape, eps, elementwise_affine
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.rms_norm(input, self.normalized_shape, self.weight, self.eps)
+
+
+class GroupNorm(_Norm):
+    """Mean 0 and variance 1 within each sample's groups of channels."""
+
+    _shown = ("num_groups", "num_channels", "eps", "affine", "bias")
+
+    def __init__(
+        self,
+        num_groups: int,
+        num_channels: int,
+        eps: float = 1e-5,
+        affine: bool = True,
+        *,
+        bias: bool = True,
+        **placement: Unpack[Placement],
+    ) -> None:
+        if num_groups < 1 or num_channels % num_groups:
+            raise ValueError(f"GroupNorm: num_groups={num_groups} must divide num_channels={num_channels}")
+        super().__init__((num_channels,), affine, bias, placement)
+        self.num_groups, self.num_channels, self.eps, self.affine = num_groups, num_channels, eps, affine
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
+
+
+class _BatchNorm(_Norm):
+    running_mean: Tensor | None
+    running_var: Tensor | None
+    num_batches_tracked: Tensor | None
+    _input_dims: ClassVar[tuple[int, ...]]
+    _shown = ("num_features", "eps", "momentum", "affine", "track_running_stats")
+    _optional_keys = ("num_batches_tracked",)  # which many published files lack
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        *,
+        bias: bool = True,
+        **placement: Unpack[Placement],
+    ) -> None:
+        super().__init__((num_features,), affine, bias, placement)
+        self.num_features, self.eps, self.momentum, self.affine = num_features, eps, momentum, affine
+        self.track_running_stats = track_running_stats
+        statistics = {
+            "running_mean": zeros(num_features, **placement),
+            "running_var": ones(num_features, **placement),
+            "num_batches_tracked": zeros((), dtype=int64, device=placement.get("device")),
+        }
+        for name, tensor in statistics.items():
+            self.register_buffer(name, tensor if track_running_stats else None)
+
+    def reset_running_stats(self) -> None:
+        """Forget the batches seen so far."""
+        fill_constant(0, self.running_mean, self.num_batches_tracked)
+        fill_constant(1, self.running_var)
+
+    def reset_parameters(self) -> None:
+        """Go back to scale 1 and shift 0, and forget the batches seen so far."""
+        super().reset_parameters()
+        self.reset_running_stats()
+
+    def forward(self, input: Tensor) -> Tensor:
+        name = type(self).__name__
+        if data_of(input, name).ndim not in self._input_dims:
+            expected = " or ".join(map(str, self._input_dims))
+            raise ValueError(
+                f"{name}: the input must have {expected} dimensions, batch first, got {tuple(input.shape)}"
+            )
+        mean, variance, count = self.running_mean, self.running_var, self.num_batches_tracked
+        if self.training and not self.track_running_stats:
+            mean = variance = count = None
+        momentum = self.momentum
+        if momentum is None:  # a plain average of all batches
+            momentum = 0.0 if count is None else 1 / (count.item() + 1)
+        from_batch = self.training or mean is None
+        output = F.batch_norm(input, mean, variance, self.weight, self.bias, from_batch, momentum, self.eps)
+        if self.training and count is not None:
+            with LOCK:
+                count.add_(1)
+        return output
+
+
+class BatchNorm1d(_BatchNorm):
+    """Normalises each channel of (batch, channels[, length]); after `eval()`, by running statistics."""
+
+    _input_dims = (2, 3)
+
+
+class BatchNorm2d(_BatchNorm):
+    """Normalises each channel of (batch, channels, height, width); after `eval()`, by running statistics."""
+
+    _input_dims = (4,)

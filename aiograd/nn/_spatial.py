@@ -1,0 +1,162 @@
+"""Convolutions and pooling as layers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import ClassVar, TypeAlias, Unpack
+
+from aiograd._ops.core.arguments import as_ints
+from aiograd._tensor import Tensor
+from aiograd.nn import functional as F
+from aiograd.nn._module import Module
+from aiograd.nn._stateless import OneInput
+from aiograd.nn._weights import Placement, add_weight, check_choice, fill_uniform
+from aiograd.nn.parameter import Parameter
+
+Sizes: TypeAlias = int | Sequence[int]
+
+
+class _Conv(Module):
+    weight: Parameter
+    bias: Parameter | None
+    _dims: ClassVar[int]
+    _convolve: ClassVar[Callable[..., Tensor]]
+    _shown = ("in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation", "groups", "bias")
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Sizes,
+        stride: Sizes = 1,
+        padding: Sizes | str = 0,
+        dilation: Sizes = 1,
+        groups: int = 1,
+        bias: bool = True,
+        padding_mode: str = "zeros",
+        **placement: Unpack[Placement],
+    ) -> None:
+        super().__init__()
+        name = type(self).__name__
+        if groups < 1 or in_channels % groups or out_channels % groups:
+            raise ValueError(f"{name}: groups={groups} must divide both {in_channels} and {out_channels} channels")
+        check_choice(self, "padding_mode", padding_mode, ("zeros", "reflect", "replicate", "circular"))
+        self.in_channels, self.out_channels, self.groups = in_channels, out_channels, groups
+        self.kernel_size = self._per_dim("kernel_size", kernel_size)
+        self.stride = self._per_dim("stride", stride)
+        self.dilation = self._per_dim("dilation", dilation)
+        self.padding = padding if isinstance(padding, str) else self._per_dim("padding", padding)
+        self.padding_mode = padding_mode
+        if isinstance(padding, str):
+            check_choice(self, "padding", padding, ("same", "valid"))
+        if padding == "same" and set(self.stride) != {1}:
+            raise ValueError(f"{name}: padding='same' needs stride 1, got {stride}; give the padding as a number")
+        add_weight(self, "weight", (out_channels, in_channels // groups, *self.kernel_size), placement)
+        add_weight(self, "bias", (out_channels,), placement, bias)
+        self.reset_parameters()
+
+    def _per_dim(self, name: str, given: Sizes) -> tuple[int, ...]:
+        sizes = as_ints((given,), type(self).__name__, name)
+        if len(sizes) not in (1, self._dims):
+            raise ValueError(f"{type(self).__name__}: {name} must be one integer or {self._dims}, got {given}")
+        return sizes * (self._dims // len(sizes))
+
+    def reset_parameters(self) -> None:
+        """Draw new initial weights."""
+        fill_uniform(math.prod(self.weight.shape[1:]), self.weight, self.bias)
+
+    def _margins(self) -> list[int]:
+        """The padding in the order that `pad` takes: last dimension first, before and after."""
+        if not isinstance(self.padding, str):
+            return [size for size in reversed(self.padding) for _ in range(2)]
+        totals = [step * (size - 1) * (self.padding == "same") for size, step in zip(self.kernel_size, self.dilation)]
+        return [size for total in reversed(totals) for size in (total // 2, total - total // 2)]
+
+    def forward(self, input: Tensor) -> Tensor:
+        padding: Sizes | str = self.padding
+        if self.padding_mode != "zeros":
+            input, padding = F.pad(input, self._margins(), self.padding_mode), 0
+        return type(self)._convolve(input, self.weight, self.bias, self.stride, padding, self.dilation, self.groups)
+
+
+class Conv1d(_Conv):
+    """Cross-correlation over (batch, channels, length)."""
+
+    _dims, _convolve = 1, F.conv1d
+
+
+class Conv2d(_Conv):
+    """Cross-correlation over (batch, channels, height, width)."""
+
+    _dims, _convolve = 2, F.conv2d
+
+
+class _MaxPool(OneInput):
+    def __init__(
+        self,
+        kernel_size: Sizes,
+        stride: Sizes | None = None,
+        padding: Sizes = 0,
+        dilation: Sizes = 1,
+        return_indices: bool = False,
+        ceil_mode: bool = False,
+    ) -> None:
+        window = _window(kernel_size, stride, padding, ceil_mode)
+        super().__init__(**window, dilation=dilation, return_indices=return_indices)
+
+
+def _window(kernel_size: Sizes, stride: Sizes | None, padding: Sizes, ceil_mode: bool) -> dict[str, Sizes]:
+    stride = kernel_size if stride is None else stride
+    return {"kernel_size": kernel_size, "stride": stride, "padding": padding, "ceil_mode": ceil_mode}
+
+
+class MaxPool1d(_MaxPool, function=F.max_pool1d):
+    """The largest value in each window of the last dimension."""
+
+
+class MaxPool2d(_MaxPool, function=F.max_pool2d):
+    """The largest value in each window of the last two dimensions."""
+
+
+class AvgPool1d(OneInput, function=F.avg_pool1d):
+    """The mean of each window of the last dimension."""
+
+    def __init__(
+        self,
+        kernel_size: Sizes,
+        stride: Sizes | None = None,
+        padding: Sizes = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+    ) -> None:
+        super().__init__(**_window(kernel_size, stride, padding, ceil_mode), count_include_pad=count_include_pad)
+
+
+class AvgPool2d(OneInput, function=F.avg_pool2d):
+    """The mean of each window of the last two dimensions."""
+
+    def __init__(
+        self,
+        kernel_size: Sizes,
+        stride: Sizes | None = None,
+        padding: Sizes = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+        divisor_override: int | None = None,
+    ) -> None:
+        window = _window(kernel_size, stride, padding, ceil_mode)
+        super().__init__(**window, count_include_pad=count_include_pad, divisor_override=divisor_override)
+
+
+class _AdaptivePool(OneInput):
+    def __init__(self, output_size: int | Sequence[int | None]) -> None:
+        super().__init__(output_size=output_size)
+
+
+class AdaptiveAvgPool1d(_AdaptivePool, function=F.adaptive_avg_pool1d):
+    """Means of windows chosen so that the last dimension becomes `output_size`."""
+
+
+class AdaptiveAvgPool2d(_AdaptivePool, function=F.adaptive_avg_pool2d):
+    """Means of windows chosen so that the last two dimensions become `output_size`."""
