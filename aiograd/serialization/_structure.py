@@ -1,0 +1,135 @@
+"""Nested state as flat named tensors and a JSON outline in the file's metadata, and back.
+
+In the outline, None, bools, numbers, strings and lists stand for themselves. The rest are objects of one key:
+`{"tensor": name}`, `{"tuple": [...]}` and `{"dict": [[key, value], ...]}`.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from aiograd._base import wrap
+from aiograd._device import CPU, Device
+from aiograd._dtypes import Array
+from aiograd._engine.parameter_update import Seen
+from aiograd._graph.steps import HEAVY
+from aiograd._interrupt import check_cancelled
+from aiograd._lock import LOCK
+from aiograd._ops.factories import as_tensor
+from aiograd._tensor import Tensor
+
+FORMAT_VERSION = 1
+_VERSION_KEY, _OUTLINE_KEY = "aiograd.version", "aiograd.outline"
+_RESERVED_NAME = "__metadata__"
+_PLAIN = (type(None), bool, int, float, str)
+
+
+class Snapshot:
+    """What some state is at one moment between two steps. Only small tensors are copied."""
+
+    def __init__(self, op: str, state: Any) -> None:
+        self._op = op
+        self._tensors: dict[str, Seen] = {}
+        self._first_names: dict[tuple[Any, ...], str] = {}
+        with LOCK:
+            try:
+                self._outline = self._outline_of(state, ())
+            except RecursionError:
+                raise ValueError(f"{op}: the state contains itself, or is nested too deeply; flatten it") from None
+            self._copy_smallest()
+
+    def _copy_smallest(self) -> None:
+        """Running statistics change in place with every forward pass, which must not spoil a save."""
+        budget = 4 * HEAVY
+        for name, seen in sorted(self._tensors.items(), key=lambda item: item[1].array.size):
+            budget -= seen.array.size
+            if budget < 0:
+                return
+            if seen.is_unwritten():
+                self._tensors[name] = Seen.now(wrap(seen.array.copy(), seen.tensor.device))
+
+    def _outline_of(self, value: Any, path: tuple[Any, ...]) -> Any:
+        if isinstance(value, Tensor | np.ndarray):
+            return {"tensor": self._add(as_tensor(value), path)}
+        value = value.item() if isinstance(value, np.generic) else value
+        if isinstance(value, _PLAIN):
+            return value
+        if isinstance(value, Mapping):
+            if not all(isinstance(key, _PLAIN) for key in value):
+                raise self._refusal(path, "has a key that is not a string or a number; key it by names")
+            return {"dict": [[key, self._outline_of(item, (*path, key))] for key, item in value.items()]}
+        if isinstance(value, list | tuple):
+            items = [self._outline_of(item, (*path, index)) for index, item in enumerate(value)]
+            return items if isinstance(value, list) else {"tuple": items}
+        kinds = "tensors, numbers, strings and None, in dicts, lists and tuples"
+        remedy = "its .state_dict()" if hasattr(value, "state_dict") else kinds
+        raise self._refusal(path, f"is a {type(value).__name__}, which only pickle could store; save {remedy}")
+
+    def _refusal(self, path: tuple[Any, ...], problem: str) -> TypeError:
+        return TypeError(f"{self._op}: obj{''.join(f'[{key!r}]' for key in path)} {problem}")
+
+    def _add(self, tensor: Tensor, path: tuple[Any, ...]) -> str:
+        """Tied tensors are each written, for other readers; the outline names the first, which ties them again."""
+        name = ".".join(map(str, path)) or "tensor"
+        while name in self._tensors or name == _RESERVED_NAME:
+            name += "#"
+        seen = self._tensors[name] = Seen.now(tensor)
+        memory = (tensor.device, tensor.data_ptr(), seen.array.shape, seen.array.strides, seen.array.dtype)
+        return self._first_names.setdefault(memory, name)
+
+    def arrays(self) -> dict[str, Array]:
+        """Each tensor as a row-major array on the host, which is what safetensors takes any array for."""
+        arrays = {}
+        for name, seen in self._tensors.items():
+            check_cancelled()
+            arrays[name] = wrap(seen.array, seen.tensor.device).cpu().contiguous()._data
+        return arrays
+
+    def metadata(self) -> dict[str, str]:
+        # "pt" tells other libraries that the layouts are PyTorch's.
+        return {"format": "pt", _VERSION_KEY: str(FORMAT_VERSION), _OUTLINE_KEY: json.dumps(self._outline)}
+
+    def check_unwritten(self) -> None:
+        for name, seen in self._tensors.items():
+            if not seen.is_unwritten():
+                raise RuntimeError(
+                    f"{self._op}: {name!r} was modified in place while it was being saved, so the old file was kept; "
+                    "update weights with step_async, or wait for the save before calling step()"
+                )
+
+
+def rebuild(subject: str, arrays: dict[str, Array], metadata: dict[str, str], device: Device) -> Any:
+    tensors = {name: wrap(array, CPU).to(device) for name, array in arrays.items()}
+    if _VERSION_KEY not in metadata:
+        return tensors
+    if metadata[_VERSION_KEY] != str(FORMAT_VERSION):
+        raise RuntimeError(
+            f"{subject} is in format {metadata[_VERSION_KEY]!r}, and this aiograd reads format {FORMAT_VERSION}; "
+            "upgrade aiograd"
+        )
+    try:
+        return _from_outline(json.loads(metadata[_OUTLINE_KEY]), tensors)
+    except (KeyError, TypeError, ValueError, RecursionError) as error:
+        raise RuntimeError(
+            f"{subject} has metadata that does not describe its tensors ({error!r}); "
+            "save it again, or read the bare tensors with safetensors.numpy.load_file"
+        ) from None
+
+
+def _from_outline(outline: Any, tensors: dict[str, Tensor]) -> Any:
+    match outline:
+        case {"tensor": name}:
+            return tensors[name]
+        case {"tuple": items}:
+            return tuple(_from_outline(item, tensors) for item in items)
+        case {"dict": pairs}:
+            return {key: _from_outline(item, tensors) for key, item in pairs}
+        case dict():
+            raise ValueError(f"unknown kind of entry {list(outline)}")
+        case list():
+            return [_from_outline(item, tensors) for item in outline]
+    return outline

@@ -1,0 +1,90 @@
+"""Replacing a file in one step: write beside it, flush to the disk, rename."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import stat
+import threading
+from pathlib import Path
+from typing import Self
+
+from aiograd._interrupt import check_cancelled
+from aiograd.serialization._library import safetensors
+from aiograd.serialization._structure import Snapshot
+
+
+class Replacement:
+    """A new file that is to take the place of `path`. Leaving the block removes it, unless it has.
+
+    The system frees a large file when its last name or descriptor goes, which takes a tenth of a second. So both
+    files are held open, and with `cleans_up_aside` closed on a thread.
+    """
+
+    def __init__(self, op: str, path: Path, cleans_up_aside: bool = False) -> None:
+        self._op = op
+        self._path = path
+        self._cleans_up_aside = cleans_up_aside
+        self._draft: Path | None = None
+        self._held: list[int] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def write(self, snapshot: Snapshot) -> None:
+        library = safetensors(self._op)
+        self._path = Path(os.path.realpath(self._path))  # a symbolic link stays one
+        self._check_target()
+        draft = self._draft = self._path.with_name(f".{self._path.name[:40]}.{os.urandom(6).hex()}.tmp")
+        draft.touch(exist_ok=False)
+        permissions = stat.S_IMODE((self._path if self._path.exists() else draft).stat().st_mode)
+        try:
+            library.numpy.save_file(snapshot.arrays(), draft, snapshot.metadata())
+        except library.SafetensorError as error:
+            raise OSError(f"{self._op}: could not write {str(self._path)!r}: {error}") from None
+        self._hold(draft)
+        snapshot.check_unwritten()
+        check_cancelled()
+        with draft.open("r+b") as file:
+            os.fsync(file.fileno())
+        draft.chmod(permissions)  # the library makes its files private
+        self._hold(self._path)
+
+    def _check_target(self) -> None:
+        path = self._path
+        if not path.parent.is_dir():
+            raise FileNotFoundError(errno.ENOENT, f"{self._op}: make this folder first", str(path.parent))
+        if path.is_dir():
+            raise IsADirectoryError(errno.EISDIR, f"{self._op}: give the path of a file, not of a folder", str(path))
+        if path.exists() and not path.is_file():
+            raise OSError(errno.EINVAL, f"{self._op}: only a regular file can be replaced", str(path))
+
+    def _hold(self, path: Path) -> None:
+        if os.name == "posix":  # elsewhere an open file cannot be renamed
+            with contextlib.suppress(OSError):
+                self._held.append(os.open(path, os.O_RDONLY))
+
+    def take_effect(self) -> None:
+        assert self._draft is not None
+        os.replace(self._draft, self._path)
+        self._draft = None
+
+    def __exit__(self, *exception: object) -> None:
+        try:
+            if self._draft is not None:
+                self._draft.unlink(missing_ok=True)
+        finally:
+            if not (self._cleans_up_aside and self._held and self._close_on_a_thread()):
+                self._close()
+
+    def _close_on_a_thread(self) -> bool:
+        try:
+            threading.Thread(target=self._close, name="aiograd save", daemon=True).start()
+        except RuntimeError:
+            return False
+        return True
+
+    def _close(self) -> None:
+        while self._held:
+            os.close(self._held.pop())

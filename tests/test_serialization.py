@@ -1,0 +1,271 @@
+"""Saving and loading: round trips, atomic replacement, and files that are not what they should be."""
+
+import asyncio
+import json
+import os
+import pickle
+import stat
+import sys
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import aiograd as ag
+from aiograd import nn, optim
+from tests.helpers import Blocker, run_program, turns
+
+LARGE = 1_000_000  # elements; more than a save copies at its start
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "weights.safetensors"
+
+
+@pytest.fixture
+def held_writer(monkeypatch):
+    """Holds a save just before its bytes are written."""
+    blocker, write = Blocker(), safetensors.numpy.save_file
+    monkeypatch.setattr(safetensors.numpy, "save_file", lambda *args: (blocker(), write(*args)))
+    return blocker
+
+
+def plain(value):
+    """Comparable with ==, types included."""
+    if isinstance(value, ag.Tensor):
+        return str(value.dtype), tuple(value.shape), value.tolist()
+    if isinstance(value, dict):
+        return [(key, plain(item)) for key, item in value.items()]
+    return type(value), [plain(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def write_raw(path, header, data=b""):
+    text = json.dumps(header).encode()
+    path.write_bytes(len(text).to_bytes(8, "little") + text + data)
+
+
+def test_nested_state_round_trips(path):
+    grid = ag.tensor(np.arange(6).reshape(2, 3))
+    state = {
+        "dtypes": [grid.to(dtype=dtype) for dtype in ("bool", "uint8", "int16", "uint64", "float16", "float64")],
+        "layouts": (
+            grid.T,
+            grid[:, ::2],
+            grid[:1].expand(4, 3),
+            grid[1, 1],
+            grid[:0],
+            ag.from_numpy(grid.numpy()[::-1]),
+        ),
+        "a.b": grid + 1,
+        "a": {"b": grid + 2, 0: None, "0": [True, 1, 1.0, float("inf"), "é\n<", (), {}], "tensor": "text"},
+        "__metadata__": grid + 3,
+    }
+    ag.save(state, path)
+    assert plain(ag.load(path)) == plain(state)
+    assert ag.load(str(path), map_location="cpu:1")["a.b"].device == ag.device("cpu:1")
+
+
+def test_a_model_is_a_file_that_other_libraries_read_and_ties_come_back(path):
+    model = nn.Sequential(nn.Embedding(3, 2), nn.Linear(2, 3, bias=False))
+    model[1].weight = model[0].weight
+    ag.save(model.state_dict(), path)
+    foreign = safetensors.numpy.load_file(path)
+    assert foreign["0.weight"].tolist() == foreign["1.weight"].tolist() == model[0].weight.tolist()
+    loaded = ag.load(path)
+    loaded["0.weight"].zero_()
+    assert not loaded["1.weight"].numpy().any()
+
+
+async def test_training_resumes_from_one_file(path):
+    def build():
+        model = nn.Linear(2, 1)
+        optimizer = optim.AdamW(model.parameters(), lr=0.1)
+        return {"model": model, "optimizer": optimizer, "schedule": optim.lr_scheduler.StepLR(optimizer, 2)}
+
+    async def train(parts):
+        for _ in range(3):
+            await (parts["model"](ag.ones(2)) ** 2).sum().backward_async()
+            await parts["optimizer"].step_async()
+            parts["schedule"].step()
+
+    first, second = build(), build()
+    await train(first)
+    await ag.save_async({name: part.state_dict() for name, part in first.items()}, path)
+    for name, state in (await ag.load_async(path)).items():
+        second[name].load_state_dict(state)
+    await asyncio.gather(train(first), train(second))
+    for name in first:
+        assert plain(second[name].state_dict()) == plain(first[name].state_dict())
+
+
+def test_a_file_of_format_1_still_loads():
+    expected = {
+        "model": {"weight": ag.tensor([[1.0, 2.0]]), "tied": ag.tensor([[1.0, 2.0]])},
+        "optimizer": {"state": {0: {"step": ag.tensor(3.0)}}, "param_groups": [{"betas": (0.9, 0.999), "fused": None}]},
+        "epoch": 7,
+    }
+    loaded = ag.load(Path(__file__).parent / "data" / "format_1.safetensors")
+    assert plain(loaded) == plain(expected)
+    assert loaded["model"]["weight"].data_ptr() == loaded["model"]["tied"].data_ptr()
+
+
+def test_bfloat16_loads_as_float32_beside_other_dtypes(path):
+    header = {
+        "late": {"dtype": "I8", "shape": [], "data_offsets": [6, 7]},
+        "early": {"dtype": "BF16", "shape": [3], "data_offsets": [0, 6]},
+    }
+    write_raw(path, header, bytes.fromhex("803f 20c0 807f ff"))
+    assert plain(ag.load(path)) == [("early", ("float32", (3,), [1, -2.5, np.inf])), ("late", ("int8", (), -1))]
+
+
+def test_a_file_cut_at_any_byte_is_called_truncated(path):
+    ag.save({"w": ag.ones(2)}, path)
+    whole = path.read_bytes()
+    for length in range(len(whole)):
+        path.write_bytes(whole[:length])
+        with pytest.raises(RuntimeError, match=r"weights\.safetensors.*truncated"):
+            ag.load(path)
+
+
+def write_zip(path):
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("model/data.pkl", pickle.dumps({}))
+
+
+@pytest.mark.parametrize(
+    ("write", "words"),
+    [
+        (write_zip, r"torch\.save.*never unpickles"),
+        (lambda path: path.write_bytes(pickle.dumps({"w": [1.0] * 9})), "is a pickle"),
+        (lambda path: path.write_text("version https://git-lfs.github.com/spec/v1\n"), "git lfs pull"),
+        (lambda path: path.write_text("<!doctype html><title>404</title>"), "not a safetensors file.*doctype"),
+        (lambda path: write_raw(path, {"__metadata__": {"aiograd.version": "2"}}), "format '2'.*upgrade"),
+        (lambda path: write_raw(path, {"__metadata__": {"aiograd.version": "1"}}), "does not describe"),
+        (
+            lambda path: write_raw(path, {"w": {"dtype": "F8_E5M2", "shape": [1], "data_offsets": [0, 1]}}, b"0"),
+            "'w'.*F8_E5M2",
+        ),
+    ],
+)
+def test_other_files_get_an_error_that_names_the_cause(path, write, words):
+    write(path)
+    with pytest.raises(RuntimeError, match=words):
+        ag.load(path)
+
+
+def test_what_only_pickle_could_store_is_refused(path):
+    loop = []
+    loop.append(loop)
+    with pytest.raises(TypeError, match=r"obj\['model'\] is a Linear.*state_dict\(\)"):
+        ag.save({"model": nn.Linear(1, 1)}, path)
+    with pytest.raises(TypeError, match="key"):
+        ag.save({(1, 2): 3}, path)
+    with pytest.raises(ValueError, match="contains itself"):
+        ag.save(loop, path)
+    assert not list(path.parent.iterdir())
+
+
+def test_paths_that_cannot_be_used(path):
+    with pytest.raises(FileNotFoundError):
+        ag.load(path)
+    with pytest.raises(FileNotFoundError, match="folder"):
+        ag.save({}, path / "inner")
+    with pytest.raises(IsADirectoryError):
+        ag.save({}, path.parent)
+    with pytest.raises(TypeError, match="path"):
+        ag.save(path.name, {})
+    assert not list(path.parent.iterdir())
+
+
+@pytest.mark.skipif(os.name != "posix", reason="permissions and links")
+def test_a_save_keeps_permissions_and_links(path):
+    ordinary, link = path.with_name("ordinary"), path.with_name("latest")
+    ordinary.touch()
+    ag.save(1, path)
+    assert path.stat().st_mode == ordinary.stat().st_mode
+    path.chmod(0o640)
+    link.symlink_to(path)
+    ag.save(2, link)
+    assert (link.is_symlink(), ag.load(path), stat.S_IMODE(path.stat().st_mode)) == (True, 2, 0o640)
+
+
+def test_without_the_library_the_error_gives_the_command(path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "safetensors.numpy", None)
+    for call in (lambda: ag.save({}, path), lambda: ag.load(path)):
+        with pytest.raises(ImportError, match=r"pip install '\.\[safetensors\]'"):
+            call()
+
+
+def test_a_crash_while_saving_leaves_the_old_file(path):
+    ag.save("old", path)
+    program = (
+        f"import os, aiograd; os.fsync = lambda file: os._exit(0); aiograd.save('new', {str(path)!r}); print('end')"
+    )
+    assert run_program(program) == ""
+    assert ag.load(path) == "old"
+
+
+def test_a_failed_write_leaves_the_old_file_and_nothing_else(path, monkeypatch):
+    def full_disk(file):
+        raise OSError("no space left")
+
+    ag.save("old", path)
+    monkeypatch.setattr(os, "fsync", full_disk)
+    with pytest.raises(OSError, match="no space"):
+        ag.save("new", path)
+    assert (ag.load(path), list(path.parent.iterdir())) == ("old", [path])
+
+
+async def test_a_cancel_at_any_turn_tells_the_truth_and_leaves_no_litter(path):
+    ag.save("old", path)
+    for delay in range(1000):
+        task = asyncio.create_task(ag.save_async("new", path))
+        await turns(delay if delay < 8 else delay**2)
+        task.cancel()
+        await asyncio.wait([task])
+        assert (ag.load(path), list(path.parent.iterdir())) == ("old" if task.cancelled() else "new", [path])
+        if not task.cancelled():
+            break
+    assert 1 < delay < 999
+
+
+async def test_a_cancel_during_the_write_leaves_the_old_file(path, held_writer):
+    path.write_bytes(b"old")
+    task = asyncio.create_task(ag.save_async(ag.ones(2), path))
+    await held_writer.wait_entered()
+    task.cancel()
+    held_writer.release.set()
+    await asyncio.wait([task])
+    assert (task.cancelled(), path.read_bytes(), list(path.parent.iterdir())) == (True, b"old", [path])
+
+
+async def test_a_save_is_a_snapshot_whatever_steps_and_running_statistics_do(path, held_writer):
+    weight, statistic = ag.zeros(LARGE, requires_grad=True), ag.zeros(3)
+    task = asyncio.create_task(ag.save_async([weight, statistic], path))
+    await held_writer.wait_entered()
+    await optim.SGD([weight], lr=1).step_async([ag.ones_like(weight)])
+    statistic += 1
+    held_writer.release.set()
+    await task
+    assert not any(tensor.numpy().any() for tensor in ag.load(path))
+
+
+async def test_a_large_tensor_written_in_place_fails_the_save(path, held_writer):
+    weight = ag.zeros(LARGE)
+    task = asyncio.create_task(ag.save_async({"weight": weight}, path))
+    await held_writer.wait_entered()
+    weight += 1
+    held_writer.release.set()
+    with pytest.raises(RuntimeError, match="'weight' was modified in place"):
+        await task
+    assert not list(path.parent.iterdir())
+
+
+def test_a_load_that_a_save_overtakes_gives_one_whole_file(path, monkeypatch):
+    ag.save(ag.zeros(2), path)
+    safe_open, saves = safetensors.safe_open, [lambda: ag.save({"longer": ag.ones(5)}, path)]
+    monkeypatch.setattr(safetensors, "safe_open", lambda *args: (saves and saves.pop()(), safe_open(*args))[1])
+    assert ag.load(path)["longer"].tolist() == [1] * 5
