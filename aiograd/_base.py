@@ -12,6 +12,7 @@ from aiograd._graph.hooks import Hooks
 from aiograd._graph.node import Node
 from aiograd._graph.version import INFERENCE, Version
 from aiograd._lock import LOCK
+from aiograd._memory import place
 from aiograd._mode import current_mode
 
 if TYPE_CHECKING:
@@ -59,9 +60,9 @@ class TensorBase:
 
 
 def wrap(data: Array, device: Device, edge: Node | None = None, writes: Version | None = None) -> Tensor:
-    """A Tensor around an array, which is neither copied nor checked."""
+    """A Tensor around an array, which is not checked, and is copied only to get it onto a GPU."""
     tensor = new(TensorBase._result_class)
-    tensor._data = data
+    tensor._data = place(data, device) if device.is_cuda else data
     tensor._device = device
     tensor._writes = writes or (INFERENCE if current_mode().inference else Version())
     tensor._edge = edge

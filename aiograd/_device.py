@@ -10,11 +10,12 @@ _NAME = re.compile(r"(cpu|cuda)(?::(0|[1-9][0-9]{0,8}))?")
 
 
 class device:
-    """`device("cpu")`, `device("cpu:1")` or `device("cpu", 1)`. Equal devices are the same object."""
+    """`device("cpu")`, `device("cpu:1")` or `device("cuda", 0)`. Equal devices are the same object."""
 
-    __slots__ = ("_index", "_type")
+    __slots__ = ("_index", "_type", "is_cuda")
     _type: str
     _index: int | None
+    is_cuda: bool
 
     def __new__(cls, type: DeviceLike, index: int | None = None) -> device:
         if isinstance(type, device) and index is None:
@@ -26,11 +27,10 @@ class device:
             return _known[name]
         match = _NAME.fullmatch(name)
         if match is None or int(match[2] or 0) > MAX_INDEX:
-            raise RuntimeError(f"unknown device {name!r}; use 'cpu', or 'cpu:N' with N from 0 to {MAX_INDEX}")
-        if match[1] == "cuda":
-            raise RuntimeError(f"device {name!r} is not available: CUDA is not supported; use 'cpu' or 'cpu:N'")
+            raise RuntimeError(f"unknown device {name!r}; use 'cpu', 'cpu:N' or 'cuda:N', with N up to {MAX_INDEX}")
         made = object.__new__(cls)
-        made._type, made._index = match[1], int(match[2] or 0) or None
+        made._type, made.is_cuda, number = match[1], match[1] == "cuda", int(match[2] or 0)
+        made._index = number if number or made.is_cuda else None  # "cpu:0" is "cpu", and "cuda" is "cuda:0"
         return _known.setdefault(str(made), made)
 
     @property

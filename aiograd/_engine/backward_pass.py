@@ -16,7 +16,7 @@ from aiograd._device import CPU, Device
 from aiograd._dtypes import Array
 from aiograd._engine.commit import publish
 from aiograd._engine.engine import current_engine
-from aiograd._engine.gradients import as_array, for_user, is_sole_holder, size_of
+from aiograd._engine.gradients import for_user, is_sole_holder, size_of
 from aiograd._engine.instruments import Instrument, PassInfo, tell
 from aiograd._engine.ledger import Ledger
 from aiograd._engine.node_steps import node_steps, observed
@@ -30,6 +30,7 @@ from aiograd._graph.saved import Freed, modified_error
 from aiograd._graph.steps import HEAVY, Place, Steps, place_for
 from aiograd._graph.version import INFERENCE
 from aiograd._lock import LOCK
+from aiograd._memory import copy_to
 from aiograd._mode import Mode, set_mode
 from aiograd._quiet import quiet
 
@@ -179,6 +180,8 @@ class Pass(Work):
 
     def result_cost(self) -> int:
         captured = self.captured or {}
+        if any(node._out_device.is_cuda for node in captured):
+            return 2 * HEAVY
         return sum(1_000 if is_sole_holder(captured, node) else 1_000 + size_of(captured[node]) for node in captured)
 
     def collect_result(self) -> Steps[None]:
@@ -194,7 +197,7 @@ class Pass(Work):
                 results[node] = wrap(captured.pop(node), node._out_device)
             else:
                 yield place_for(size_of(captured[node]))
-                results[node] = wrap(as_array(captured.pop(node)).copy(), node._out_device)
+                results[node] = wrap(copy_to(captured.pop(node), node._out_device), node._out_device)
             yield Place.LOOP
         self.result = request.make_result([results[node] for node in request.inputs])
 

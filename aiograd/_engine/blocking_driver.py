@@ -55,11 +55,11 @@ class BlockingDriver:
     def run(self, steps: Steps[object]) -> None:
         """Run steps, and all that they set going, until nothing is left. Raises if the work has stopped."""
         work, watch = self.work, this_thread.watch
-        (lane,) = work.lanes
-        lane.begin(steps)
+        work.lanes[0].begin(steps)
         while not work.stopped:
             awaiting = self._is_awaiting()
-            if lane.has_work():
+            lane = next((lane for lane in work.lanes if lane.has_work()), None)
+            if lane is not None:
                 lane.run(Place.USER_THREAD, math.inf if watch is None else perf_counter() + BREATH_SECONDS)
                 if watch is not None:
                     watch.breathe()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 import threading
 from collections import deque
@@ -10,14 +11,13 @@ from itertools import starmap
 from sys import getrefcount
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-import numpy as np
-
 from aiograd._base import TensorBase, grad_dtype_of, state_of, wrap
 from aiograd._dtypes import Array
 from aiograd._engine.gradients import add_to, as_array, is_sole_holder, size_of
 from aiograd._graph.steps import Place, Steps
 from aiograd._graph.version import Version
 from aiograd._lock import LOCK
+from aiograd._memory import current, finish, gpu, run_on
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
@@ -110,7 +110,10 @@ class Commit:
             yield Place.KERNEL_THREAD
             old = state_of(update.tensor).grad
             if not update.is_current(old) and not self._adds_in_place(old):
-                self._prepare(key, update, old)
+                with current(update.tensor._device):
+                    self._prepare(key, update, old)
+                if update.tensor._device.is_cuda:
+                    finish(update.tensor._device)
             yield Place.LOOP
 
     def actions(self, budget: float) -> list[Action] | None:
@@ -133,15 +136,23 @@ class Commit:
             elif not update.is_current(old):
                 takes_over = old is None and self._can_take_over(key)
                 budget -= _COST_PER_TENSOR + (0 if takes_over else size_of(self._staged[key]))
-                if budget < 0:
+                if not update.tensor._device.is_cuda and budget >= 0:
+                    self._prepare(key, update, old)
+                elif budget == math.inf:
+                    run_on(update.tensor._device, self._prepare, key, update, old)
+                else:
                     return None
-                self._prepare(key, update, old)
             if old is None or self._create_graph:
                 actions.append((setattr, state, "grad", update.new))
                 continue
             written[old._writes] = written.get(old._writes, 0) + 1
             if in_place:
-                actions.append((operator.iadd, old._data, _array_of(self._staged[key])))
+                add = (operator.iadd, old._data, _array_of(self._staged[key]))
+                if old._device.is_cuda:
+                    bound = gpu(old._device)
+                    actions += [(bound.__enter__,), add, (bound.__exit__, None, None, None)]
+                else:
+                    actions.append(add)
             else:
                 actions.append((self.replaced.append, old._data))
                 actions.append((setattr, old, "_data", update.new))

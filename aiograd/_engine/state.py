@@ -101,7 +101,8 @@ class PassState:
                 yield
 
     def _add_device(self, device: Device) -> None:
-        if self._split_by_device and device not in self.devices:
+        # Without splitting, devices in host memory share a state, so that their nodes run in one order.
+        if (self._split_by_device or device.is_cuda or self.home.device.is_cuda) and device not in self.devices:
             self.devices[device] = DeviceState(device)
             self._simple = False
 

@@ -18,6 +18,7 @@ from aiograd._graph.node import Node, name_of
 from aiograd._graph.steps import Place, Steps, UserCall
 from aiograd._interrupt import Watch, this_thread
 from aiograd._lock import LOCK
+from aiograd._memory import finish, gpu
 from aiograd._mode import Mode, current_mode, set_mode
 from aiograd._quiet import quiet
 
@@ -224,12 +225,25 @@ class Lane:
     def run(self, place: Place, deadline: float) -> Place | None:
         """Run until the deadline. Returns the place needed to go on, or None if there is nothing to run."""
         try:
+            if self.device.is_cuda:
+                return self._run_on_gpu(place, deadline)
             return self.work.kernel_context().run(self._run, place, deadline)
         except BaseException as error:
             self.work.fail(error, self.node)
             return None
         finally:
             self.node = None
+
+    def _run_on_gpu(self, place: Place, deadline: float) -> Place | None:
+        """Never on the loop. Waiting after each stretch bounds the launches that a cancel has to outlast."""
+        if place is Place.LOOP:
+            return Place.KERNEL_THREAD if self.has_work() else None
+        self.needed_thread = True
+        with gpu(self.device):
+            try:
+                return self.work.kernel_context().run(self._run, place, deadline)
+            finally:
+                finish(self.device)
 
     def _run(self, place: Place, deadline: float) -> Place | None:
         while not self.work.halted:

@@ -14,6 +14,7 @@ from aiograd._base import TensorBase, history_of, new, requires_grad, state_of, 
 from aiograd._device import CPU, Device, DeviceLike, as_device
 from aiograd._dtypes import Array, DType, DTypeLike, as_dtype, get_default_dtype
 from aiograd._graph.node import name_of
+from aiograd._memory import address, on_host
 from aiograd._mode import current_mode
 from aiograd._ops import copies, views
 from aiograd._ops.core.arguments import as_dim, data_of
@@ -106,7 +107,7 @@ class Values(Differentiable):
 
     def data_ptr(self) -> int:
         """The address of the first element."""
-        return self._data.__array_interface__["data"][0]  # type: ignore[no-any-return]
+        return address(self._data)
 
     def is_contiguous(self) -> bool:
         """Whether the memory is in row-major order, without gaps."""
@@ -140,6 +141,15 @@ class Values(Differentiable):
         """`to("cpu")`."""
         return copies.move(self, CPU)
 
+    def cuda(self: Any, device: int | None = None) -> Tensor:
+        """`to("cuda:N")`."""
+        return copies.move(self, Device("cuda", device or 0))
+
+    @property
+    def is_cuda(self) -> bool:
+        """Whether the memory is on a GPU."""
+        return self._device.is_cuda
+
     def type_as(self, other: Tensor) -> Tensor:
         """The tensor with the dtype of `other`."""
         return cast(self, data_of(other, "type_as", "other").dtype)
@@ -156,6 +166,10 @@ class Values(Differentiable):
         """An array on the same memory. Writes made through it are not noticed by nodes that saved the tensor."""
         if not force and current_mode().records and requires_grad(self):
             raise RuntimeError("numpy: this tensor requires grad, which an array would lose; use .detach().numpy()")
+        if self._device.is_cuda:
+            if not force:
+                raise TypeError(f"numpy: this tensor is on {self._device}, not in host memory; use .cpu().numpy()")
+            return on_host(self._data)  # type: ignore[no-any-return]
         return copies.detach(self)._data.view()  # type: ignore[arg-type, no-any-return]
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
@@ -202,7 +216,7 @@ class Values(Differentiable):
         return format(self.item(), spec) if not self.ndim else object.__format__(self, spec)
 
     def __repr__(self) -> str:
-        data, prefix = self._data, "tensor("
+        data, prefix = on_host(self._data), "tensor("
         parts = [np.array2string(data, separator=", ", precision=4, prefix=prefix)]
         if not data.size and data.ndim != 1:
             parts.append(f"size={data.shape}")
@@ -225,13 +239,13 @@ class Values(Differentiable):
         state = object.__getstate__(self)
         attributes, slots = state if isinstance(state, tuple) else (state, {})
         slots = {name: value for name, value in slots.items() if name not in TensorBase.__slots__}
-        arguments = (_PICKLE_FORMAT, type(self), self._data, str(self._device), requires_grad(self))
+        arguments = (_PICKLE_FORMAT, type(self), on_host(self._data), str(self._device), requires_grad(self))
         return _rebuild, arguments, (attributes, slots)
 
     def __copy__(self) -> Any:
         _, arguments, (attributes, slots) = self.__reduce_ex__(4)
         duplicate = _rebuild(*arguments)
-        duplicate._writes = self._writes
+        duplicate._data, duplicate._writes = self._data, self._writes
         return _with_attributes(duplicate, attributes, slots)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:

@@ -29,6 +29,7 @@ from aiograd._dtypes import Array
 from aiograd._graph.node import Edges, Gradients, OutputSpec
 from aiograd._graph.version import INFERENCE, Version
 from aiograd._interrupt import check_cancelled
+from aiograd._memory import run_on
 from aiograd._mode import Mode, current_mode
 from aiograd._ops.core.arguments import common_device
 from aiograd._ops.core.layout import Layout, Rule, Saving, parameters_of
@@ -133,6 +134,10 @@ class Op:
             if tensor._result_class is not result_class and issubclass(tensor._result_class, result_class):
                 result_class = tensor._result_class
 
+        if home.is_cuda and any(tensor._device is not home for tensor in tensors):
+            # A 0-d tensor on `cpu` goes with any device, but a GPU kernel cannot read it there.
+            return self.apply([arg.to(home) if isinstance(arg, TensorBase) else arg for arg in args], device)  # type: ignore[attr-defined]
+
         layout, saving = self._layouts.get(len(args)) or self.layout(len(args)), None
         if mode.records:
             edges = tuple([edge_of(args[at]) if isinstance(args[at], TensorBase) else None for at in layout.inputs])
@@ -143,7 +148,8 @@ class Op:
                     if isinstance(args[position], TensorBase):
                         guards = (args[position]._writes, args[position]._writes.ended, position, guards)
 
-        result, keeps = self.run_kernel(values), ()
+        keeps: Sequence[Array] = ()
+        result = run_on(home, self.run_kernel, values) if home.is_cuda else self.run_kernel(values)
         if self.keeps:
             result, *keeps = result
         outputs = []

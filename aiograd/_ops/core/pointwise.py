@@ -63,7 +63,7 @@ class PointwiseOp(Op):
         arrays = [value for value in values if hasattr(value, "strides")]
         if len(arrays) > 1 and any(array.shape != arrays[0].shape for array in arrays):
             try:
-                np.broadcast(*arrays)
+                np.broadcast_shapes(*(array.shape for array in arrays))
             except ValueError:
                 shapes = " and ".join(str(array.shape) for array in arrays)
                 raise RuntimeError(
@@ -128,7 +128,7 @@ def _short_unary(op: PointwiseOp) -> Callable[[Any], Tensor]:
             return general(x)  # type: ignore[no-any-return]
         data = x._data
         dtype, size = data.dtype, data.size
-        if size > _TWO_BLOCKS or dtype not in FLOATS:
+        if size > _TWO_BLOCKS or dtype not in FLOATS or type(data) is not ndarray:
             return general(x)  # type: ignore[no-any-return]
         if mode.watched:
             check_cancelled()
@@ -136,7 +136,7 @@ def _short_unary(op: PointwiseOp) -> Callable[[Any], Tensor]:
         guards: Any = (x._writes, x._writes.ended, 0, ()) if saves_x and edge is not None else None
         out = quiet().run(kernel, data)
         result = new(x._result_class)
-        result._data = out = out if type(out) is ndarray or out.ndim else np.asarray(out)
+        result._data = out = out if type(out) is ndarray else np.asarray(out)
         result._device = device = x._device
         result._writes = writes = Version()
         result._state = None
@@ -181,7 +181,7 @@ def _short_binary(op: PointwiseOp, general: Callable[[Any, Any], Tensor]) -> Cal
             right = y
         else:
             return general(x, y)
-        if dtype not in FLOATS:
+        if dtype not in FLOATS or type(left) is not ndarray:
             return general(x, y)
         if mode.watched:
             if left.size > LARGE or (is_tensor and right.size > LARGE):
@@ -205,7 +205,7 @@ def _short_binary(op: PointwiseOp, general: Callable[[Any, Any], Tensor]) -> Cal
         if out is None:
             return general(x, y)  # which explains the error
         result = new(result_class)
-        result._data = out = out if type(out) is ndarray or out.ndim else np.asarray(out)
+        result._data = out = out if type(out) is ndarray else np.asarray(out)
         result._device = device
         result._writes = writes = Version()
         result._state = None
