@@ -6,6 +6,7 @@ import os
 import pickle
 import stat
 import sys
+import time
 import zipfile
 from pathlib import Path
 
@@ -262,6 +263,19 @@ async def test_a_large_tensor_written_in_place_fails_the_save(path, held_writer)
     with pytest.raises(RuntimeError, match="'weight' was modified in place"):
         await task
     assert not list(path.parent.iterdir())
+
+
+def test_a_save_waits_for_a_small_write_that_has_begun(path, monkeypatch):
+    statistic = ag.zeros(2)
+
+    def finish_write(seconds):
+        statistic.numpy()[:] = 1
+        statistic._writes.end_write()
+
+    statistic._writes.begin_write()
+    monkeypatch.setattr(time, "sleep", finish_write)
+    ag.save(statistic, path)
+    assert ag.load(path).tolist() == [1, 1]
 
 
 def test_a_load_that_a_save_overtakes_gives_one_whole_file(path, monkeypatch):

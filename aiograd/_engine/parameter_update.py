@@ -17,7 +17,7 @@ from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-from aiograd._base import state_of, wrap
+from aiograd._base import TensorBase, state_of, wrap
 from aiograd._device import CPU, Device
 from aiograd._dtypes import Array
 from aiograd._engine.async_calls import call_on
@@ -55,7 +55,7 @@ class Seen(NamedTuple):
     tensor: Tensor
     array: Array
     writes: Version
-    count: int  # type: ignore[assignment]
+    ended: int
 
     @classmethod
     def now(cls, tensor: Tensor) -> Seen:
@@ -67,25 +67,29 @@ class Seen(NamedTuple):
         return self.tensor._data is self.array and self.tensor._writes is self.writes and self.is_unwritten()
 
     def is_unwritten(self) -> bool:
-        return self.writes.begun == self.count
+        return self.writes.begun == self.ended
 
 
 class _Proposal:
     """What one parameter and its optimizer state are to become, and what that was computed from."""
 
-    __slots__ = ("new_array", "new_state", "parameter", "state")
+    def __init__(self, parameter: Tensor, entries: dict[str, Any]) -> None:
+        self.parameter = Seen.now(parameter)
+        self.entries = entries.copy()
+        self.state = {name: Seen.now(entries[name]) for name in entries if isinstance(entries[name], TensorBase)}
 
-    def __init__(self, parameter: Seen, state: dict[str, Seen], new_array: Array, new_state: State) -> None:
-        self.parameter = parameter
-        self.state = state
-        self.new_array = as_array(new_array)
-        device = parameter.tensor._device
-        self.new_state = {name: wrap(as_array(array), device, writes=Version()) for name, array in new_state.items()}
+    def compute(self, rule: Rule, grad: Array, group: Group) -> None:
+        array, state = rule(self.parameter.array, grad, {name: seen.array for name, seen in self.state.items()}, group)
+        device = self.parameter.tensor._device
+        self.new_array = as_array(array)
+        self.new_state = {name: wrap(as_array(value), device, writes=Version()) for name, value in state.items()}
 
-    def is_current(self, state: dict[str, Any]) -> bool:
-        if not self.parameter.is_current() or any(name in state and name not in self.state for name in self.new_state):
-            return False
-        return all(state.get(name) is seen.tensor and seen.is_current() for name, seen in self.state.items())
+    def is_current(self, entries: dict[str, Any]) -> bool:
+        return (
+            entries.keys() == self.entries.keys()
+            and all(entries[name] is value for name, value in self.entries.items())
+            and all(seen.is_current() for seen in (self.parameter, *self.state.values()))
+        )
 
 
 class Step:
@@ -170,13 +174,10 @@ class Step:
         settings = {key: group.copy() for key, group in {id(group): group for group in self._groups.values()}.items()}
         for tensor, grad in self._grads.items():
             with LOCK:
-                parameter = Seen.now(tensor)
-                entries = self._states.get(tensor, {}).items()
-                state = {name: Seen.now(value) for name, value in entries if hasattr(value, "_writes")}
-            self._check_fit(parameter.array, grad.array)
-            arrays = {name: seen.array for name, seen in state.items()}
-            result = self._rule(parameter.array, grad.array, arrays, settings[id(self._groups[tensor])])
-            self._proposals.append(_Proposal(parameter, state, *result))
+                proposal = _Proposal(tensor, self._states.get(tensor, {}))
+            self._check_fit(proposal.parameter.array, grad.array)
+            proposal.compute(self._rule, grad.array, settings[id(self._groups[tensor])])
+            self._proposals.append(proposal)
             yield place
 
     def _check_fit(self, parameter: Array, grad: Array) -> None:

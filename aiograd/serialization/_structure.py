@@ -7,6 +7,7 @@ In the outline, None, bools, numbers, strings and lists stand for themselves. Th
 from __future__ import annotations
 
 import json
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -25,6 +26,7 @@ from aiograd._tensor import Tensor
 FORMAT_VERSION = 1
 _VERSION_KEY, _OUTLINE_KEY = "aiograd.version", "aiograd.outline"
 _RESERVED_NAME = "__metadata__"
+_ATTEMPTS = 20
 _PLAIN = (type(None), bool, int, float, str)
 
 
@@ -33,24 +35,35 @@ class Snapshot:
 
     def __init__(self, op: str, state: Any) -> None:
         self._op = op
+        for _ in range(_ATTEMPTS):
+            with LOCK:
+                self._note(state)
+                if self._copy_smallest():
+                    return
+            time.sleep(0)
+
+    def _note(self, state: Any) -> None:
         self._tensors: dict[str, Seen] = {}
         self._first_names: dict[tuple[Any, ...], str] = {}
-        with LOCK:
-            try:
-                self._outline = self._outline_of(state, ())
-            except RecursionError:
-                raise ValueError(f"{op}: the state contains itself, or is nested too deeply; flatten it") from None
-            self._copy_smallest()
+        try:
+            self._outline = self._outline_of(state, ())
+        except RecursionError:
+            raise ValueError(f"{self._op}: the state contains itself, or is nested too deeply; flatten it") from None
 
-    def _copy_smallest(self) -> None:
-        """Running statistics change in place with every forward pass, which must not spoil a save."""
+    def _copy_smallest(self) -> bool:
+        """Running statistics change in place with every forward pass, which must not spoil a save.
+
+        False if another thread is in the middle of such a change.
+        """
         budget = 4 * HEAVY
         for name, seen in sorted(self._tensors.items(), key=lambda item: item[1].array.size):
             budget -= seen.array.size
             if budget < 0:
-                return
-            if seen.is_unwritten():
-                self._tensors[name] = Seen.now(wrap(seen.array.copy(), seen.tensor.device))
+                break
+            if not seen.is_unwritten():
+                return False
+            self._tensors[name] = Seen.now(wrap(seen.array.copy(), seen.tensor.device))
+        return True
 
     def _outline_of(self, value: Any, path: tuple[Any, ...]) -> Any:
         if isinstance(value, Tensor | np.ndarray):

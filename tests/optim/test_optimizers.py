@@ -164,6 +164,14 @@ def test_a_state_that_does_not_fit_changes_nothing(other, words):
     assert (optimizer.param_groups[0]["lr"], optimizer.state[w]["step"].item()) == (0.5, 2)
 
 
+def test_a_momentum_buffer_of_none_counts_as_no_momentum_yet():
+    w = leaf(0.0)
+    optimizer = optim.SGD([w], lr=1, momentum=0.5)
+    optimizer.load_state_dict({**optimizer.state_dict(), "state": {0: {"momentum_buffer": None}}})
+    step_on(optimizer, 2, 2)
+    assert w.item() == -5
+
+
 SCHEDULES = [
     (lambda it: StepLR(it, 2, 0.5), [8, 8, 4, 4, 2, 2]),
     (lambda it: CosineAnnealingLR(it, 3, eta_min=4), [8, 7, 5, 4, 5, 7]),

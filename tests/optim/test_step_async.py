@@ -12,6 +12,7 @@ import pytest
 import aiograd as ag
 from aiograd import optim
 from aiograd._graph.steps import HEAVY
+from aiograd.utils.checkpoint import checkpoint
 from tests.helpers import PATIENCE, Blocker, Gate, awaiting, grad_of, leaf, turns, until
 
 SIZES = pytest.mark.parametrize("size", [3, HEAVY + 1], ids=["on_loop", "on_thread"])
@@ -268,6 +269,32 @@ async def test_graphs_and_views_keep_the_weights_of_their_forward_pass():
     await in_flight
     assert (w.grad.tolist(), x.grad.tolist()) == ([4, 12], [4, 9])
     assert (w.tolist(), before.tolist(), view.tolist(), w._version) == ([10, 20], [2, 3], [3], 2)
+
+
+class Product(ag.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, w):
+        ctx.save_for_backward(x, w)
+        return x * w
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, w = ctx.saved_tensors
+        return grad * w, grad * x
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize(
+    "product",
+    [Product.apply, lambda x, w: checkpoint(lambda x: x * w.t(), x, use_reentrant=False)],
+    ids=["function", "checkpoint"],
+)
+async def test_functions_and_checkpoints_keep_the_weights_of_their_forward_pass(product, create_graph):
+    w, x = leaf(2.0), leaf(5.0)
+    loss = product(x, w).sum()
+    await optim.SGD([w], lr=1).step_async([ag.ones_like(w)])
+    grads = await ag.autograd.grad_async(loss, [x, w], create_graph=create_graph)
+    assert (w.item(), [grad.item() for grad in grads]) == (1, [2, 5])
 
 
 async def test_a_later_write_in_place_is_noticed_by_graphs_on_the_new_weights():
