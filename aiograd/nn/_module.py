@@ -276,6 +276,10 @@ class Module:
         """`to("cpu")`."""
         return self.to(CPU)
 
+    def cuda(self, device: int | None = None) -> Self:
+        """`to("cuda:N")`."""
+        return self.to(empty(0).cuda(device).device)
+
     def _saved_entries(self) -> Iterator[tuple[dict[str, Any], str]]:
         """This module's own part of a state dict: each name, with the table that holds it."""
         tables: list[dict[str, Any]] = [self._parameters, self._buffers]
