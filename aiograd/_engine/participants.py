@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterable
-from typing import Protocol
+from collections.abc import Coroutine, Iterable
+from typing import Any, Protocol, TypeVar
 
 from aiograd._engine.waiting import outlast_cancels
 from aiograd._engine.work import context_outside_work
+
+T = TypeVar("T")
 
 
 class Participant(Protocol):
@@ -25,21 +27,39 @@ class Participant(Protocol):
 
 async def tell_all(participants: Iterable[Participant], step: str) -> None:
     """Take one step with every participant at once. The first error is raised once all have answered."""
-    calls = [getattr(participant, step)() for participant in participants]
-    results = await asyncio.gather(*calls, return_exceptions=True)
-    errors = [result for result in results if isinstance(result, BaseException)]
+
+    async def tell(participant: Participant) -> None:
+        await getattr(participant, step)()
+
+    results = await asyncio.gather(*map(tell, participants), return_exceptions=True)
+    errors = [_as_failure(result, step) for result in results if result is not None]
     for later in errors[1:]:
         errors[0].add_note(f"another participant's {step} failed with {later!r}")
     if errors:
         raise errors[0]
 
 
-async def settle(participants: Iterable[Participant], step: str) -> None:
-    """`tell_all`, to its end whatever cancels arrive meanwhile. A cancel is raised afterwards."""
-    # A context outside the pass, or what the participants start would be cancelled with it.
-    task = asyncio.get_running_loop().create_task(tell_all(participants, step), context=context_outside_work())
+def _as_failure(error: BaseException, step: str) -> BaseException:
+    """A cancel of the caller is raised by `gather` itself, so one among its results is somebody else's."""
+    if not isinstance(error, asyncio.CancelledError):
+        return error
+    return RuntimeError(
+        f"a participant's {step} was cancelled by something other than its pass, such as a future that it awaited; "
+        "catch the CancelledError there"
+    )
+
+
+async def run_to_end(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Await a coroutine to its end whatever cancels arrive meanwhile. A cancel is raised afterwards."""
+    # A context outside the pass, or what the coroutine starts would be cancelled with it.
+    task = asyncio.get_running_loop().create_task(coroutine, context=context_outside_work())
     cancel = await outlast_cancels(task.done, lambda: asyncio.wait([task]))
     if cancel is not None:
         cancel.__context__ = None if task.cancelled() else task.exception()
         raise cancel
-    task.result()
+    return task.result()
+
+
+async def settle(participants: Iterable[Participant], step: str) -> None:
+    """Tell every participant the outcome, which no cancel may keep from any of them."""
+    await run_to_end(tell_all(participants, step))

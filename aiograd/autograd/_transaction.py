@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple, TypeVar, cast
 
+from aiograd._device import CPU
 from aiograd._engine.backward_pass import Pass, Request, current_pass
 from aiograd._engine.ledger import Ledger
-from aiograd._engine.participants import Participant, settle, tell_all
+from aiograd._engine.offload import open_work
+from aiograd._engine.participants import Participant, run_to_end, settle, tell_all
 from aiograd._engine.run import drive, open_pass
+from aiograd._graph.steps import Steps
 from aiograd._lock import LOCK
 from aiograd._tensor import Tensor
 from aiograd._tensor.requests import backward_request
+
+__all__ = ["PassOptions", "Transaction", "join_pass", "pass_options", "run_to_end", "running_pass"]
 
 P = TypeVar("P", bound=Participant)
 
@@ -24,8 +30,9 @@ def running_pass(op: str) -> Pass:
 
 
 def join_pass(key: Hashable, make_participant: Callable[[], P]) -> P:
-    """From inside a pass: take part in its commit. Within one pass, the same `key` gives the same participant."""
-    participants = running_pass("join_pass").ledger.participants
+    """From inside a pass: take part in its commit. Within one commit, the same `key` gives the same participant."""
+    run = running_pass("join_pass")
+    participants = (run.request.hand_over_to or run.ledger).participants
     with LOCK:
         if key not in participants:
             participants[key] = make_participant()
@@ -52,7 +59,33 @@ class Transaction:
     """Passes that commit together, later, or not at all. It is a `Participant` itself, and tells its own in turn."""
 
     def __init__(self) -> None:
+        self.committed = False
         self._ledger = Ledger()
+        self._state = "open"
+
+    @property
+    def participants(self) -> list[Participant]:
+        """Those that have joined its passes."""
+        return list(self._ledger.participants.values())
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether a commit would do nothing."""
+        ledger = self._ledger
+        staged = any(commit is not None and commit.cost() for commit in (ledger.commit, ledger.commit.adopted))
+        return not (staged or ledger.participants or ledger.has_user_code())
+
+    def _require(self, op: str, *states: str) -> None:
+        if self._state not in states:
+            raise RuntimeError(f"{op}: this transaction is {self._state}; start a new one")
+
+    @contextmanager
+    def _spoilt_by_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self._state = "spoilt by a step that did not finish"
+            raise
 
     async def backward(
         self,
@@ -63,20 +96,48 @@ class Transaction:
         retain_graph: bool = False,
         priority: float = 0,
     ) -> list[Tensor | None]:
-        """Run a pass and stage its gradients, except those of the leaves in `returning`, which are returned."""
+        """Run a pass and stage its gradients, except those of the leaves in `returning`, which are returned.
+
+        If the pass fails, the transaction can only be aborted: its participants may hold a part of that pass.
+        """
+        self._require("backward", "open")
         request = backward_request("backward_async", roots, grads, retain_graph, False, None, priority)
         request.hand_over_to, request.withheld = self._ledger, returning
-        return await drive(open_pass(request))  # type: ignore[no-any-return]
+        with self._spoilt_by_failure():
+            return await drive(open_pass(request))  # type: ignore[no-any-return]
 
     async def prepare(self) -> None:
-        await tell_all(self._ledger.participants.values(), "prepare")
+        """Do the sums now, which also finds a gradient that no longer fits its tensor."""
+        self._require("prepare", "open")
+        self._state, participants = "prepared", self.participants
+        if self.is_empty:
+            return
+        with self._spoilt_by_failure():
+            async with open_work("prepare", CPU, 0) as driver:
+                await driver.run(_adding_up(self._ledger))
+            if participants:
+                await tell_all(participants, "prepare")
 
     async def commit(self) -> None:
-        """Write all that is staged. Committing again writes only what has been staged since."""
+        """Write all that is staged, once. After an error, `committed` says whether that came from a later hook."""
+        if self.committed:
+            return
+        self._require("commit", "open", "prepared")
         driver = open_pass(Request("commit", [], [], None, True, False, False, is_prepared=True))
-        cast(Pass, driver.work).ledger, self._ledger = self._ledger, Ledger()
-        await drive(driver)
+        run = cast(Pass, driver.work)
+        run.ledger, self._ledger, self._state = self._ledger, Ledger(), "over"
+        try:
+            await drive(driver)
+        finally:
+            self.committed = run.committed
 
     async def abort(self) -> None:
-        ledger, self._ledger = self._ledger, Ledger()
-        await settle(ledger.participants.values(), "abort")
+        """Drop all that is staged."""
+        participants, self._ledger, self._state = self.participants, Ledger(), "over"
+        if participants:
+            await settle(participants, "abort")
+
+
+def _adding_up(ledger: Ledger) -> Steps[None]:
+    yield from ledger.commit.merge_adopted()
+    yield from ledger.commit.prepare()
