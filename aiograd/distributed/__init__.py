@@ -1,0 +1,26 @@
+"""Modules that live on Dask workers, and backward passes that cross to them and back."""
+
+try:
+    import distributed as _dask  # noqa: F401
+except ModuleNotFoundError as _missing:
+    raise ModuleNotFoundError(
+        f"aiograd.distributed needs Dask, but {_missing.name!r} is not installed; "
+        "run `pip install '.[dask]'` in aiograd's source directory",
+        name=_missing.name,
+    ) from _missing
+
+from aiograd.distributed._data_parallel import DataParallel, replicate
+from aiograd.distributed._errors import PartialCommit, WorkerLost
+from aiograd.distributed._handles import RemoteModule, RemoteOptimizer, remote
+from aiograd.distributed._host import Usage
+
+__all__ = [
+    "DataParallel",
+    "PartialCommit",
+    "RemoteModule",
+    "RemoteOptimizer",
+    "Usage",
+    "WorkerLost",
+    "remote",
+    "replicate",
+]

@@ -1,0 +1,241 @@
+"""The Dask actor that holds one module on a worker, with its graphs, staged gradients and optimizers."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from aiograd import Tensor, no_grad, offload, set_grad_enabled
+from aiograd.autograd import grad_async
+from aiograd.autograd._transaction import PassOptions, Transaction
+from aiograd.distributed._background import TICKS_PER_EXPIRY, Alarm, spawn
+from aiograd.distributed._commit import Coordinator, Prepared
+from aiograd.distributed._link import closed_error
+from aiograd.distributed._wire import Array, Failure, Locator, Reply, Request, dumps, loads, to_array, to_tensor
+
+
+class Usage(NamedTuple):
+    """What a worker holds for one module's callers."""
+
+    calls: int  # running now
+    graphs: int  # waiting for a backward pass
+    transactions: int  # passes with gradients staged but not committed
+    optimizers: int
+
+
+class _Graph(NamedTuple):
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+
+
+@dataclass
+class _Staged:
+    transaction: Transaction = field(default_factory=Transaction)
+    passes: int = 0  # that have finished
+
+
+class Host:
+    """Every method runs on the worker's loop. All that it keeps for a caller is named by the id of a lease."""
+
+    def __init__(self, name: str, expiry: float) -> None:
+        self._name, self._expiry = name, expiry
+        self._module: Any = None
+        self._is_closed = False
+        self._calls: dict[str, asyncio.Task[Reply]] = {}
+        self._graphs: dict[str, _Graph] = {}
+        self._staged: dict[str, _Staged] = {}
+        self._commits: dict[str, asyncio.Task[tuple[bool, Failure | None]]] = {}
+        self._optimizers: dict[str, Any] = {}
+        self._cancelled: set[str] = set()  # a cancel has a connection of its own, so it can overtake its call
+        # In ticks and not in seconds, so that a stall of this worker is not held against its callers.
+        self._ages: dict[str, int] = {}
+        self._alarm = Alarm(self._tick, expiry / TICKS_PER_EXPIRY)
+
+    async def serve(self, request: Request) -> Reply:
+        """The only method that Dask calls. Dask cannot cancel it, so user code runs in a task of its own."""
+        call_id = request.call_id
+        if call_id is None:
+            return await self._answer(request)
+        if call_id not in self._cancelled:
+            self._start_lease(call_id)
+            task = self._calls[call_id] = asyncio.create_task(self._answer(request))
+            await asyncio.wait([task])
+            del self._calls[call_id]
+            if call_id not in self._graphs and call_id not in self._cancelled:
+                self._ages.pop(call_id, None)
+            if not task.cancelled():
+                return task.result()
+        return Reply(failure=Failure.of(self._dropped("the call")))
+
+    async def _answer(self, request: Request) -> Reply:
+        try:
+            if self._is_closed and request.call_id is not None:
+                raise closed_error(self._name)
+            return Reply(await getattr(self, request.method)(*request.args))
+        except BaseException as error:
+            task = asyncio.current_task()
+            if isinstance(error, asyncio.CancelledError) and task is not None and task.cancelling():
+                raise
+            return Reply(failure=Failure.of(error))
+
+    def _dropped(self, what: str) -> RuntimeError:
+        if self._is_closed:
+            return closed_error(self._name)
+        return RuntimeError(
+            f"{self._name}: the worker dropped {what}, having heard nothing from the caller for {self._expiry:g} s; "
+            "keep the caller's loop running, or give `remote` a longer expiry"
+        )
+
+    async def load(self, module: bytes) -> None:
+        self._module = await offload(loads, module)
+
+    async def forward(
+        self, graph_id: str, arguments: bytes, sent: list[tuple[Array, bool]], records: bool
+    ) -> tuple[bytes, list[tuple[Array, bool]]]:
+        inputs = [to_tensor(array).requires_grad_(requires_grad) for array, requires_grad in sent]
+
+        def start() -> Any:
+            # Copies, because a module may write to its input, and autograd forbids that for a leaf.
+            args, kwargs = loads(arguments, [each.clone() if each.requires_grad else each for each in inputs])
+            return self._module(*args, **kwargs)
+
+        with set_grad_enabled(records):
+            value = await _run(start, on_loop=inspect.iscoroutinefunction(self._module.forward))
+        result = dumps(value, f"{self._name}: the result", without_tensors=True)
+        outputs = [(to_array(each), records and each.requires_grad) for each in result.tensors]
+        if any(requires_grad for _, requires_grad in outputs):
+            self._graphs[graph_id] = _Graph(inputs, result.tensors)
+        return result.data, outputs
+
+    async def backward(
+        self,
+        graph_id: str,
+        sent: list[Array | None],
+        wanted: Sequence[bool],
+        transaction_id: str | None,
+        options: PassOptions,
+    ) -> list[Array | None]:
+        graph = self._graphs.get(graph_id) if options.retain_graph else self._graphs.pop(graph_id, None)
+        if graph is None:
+            raise RuntimeError(
+                f"{self._name}: the worker no longer has the graph of this call. An earlier pass, finished, failed "
+                f"or cancelled, has freed it, or it expired after {self._expiry:g} s without word from the caller. "
+                "Run the forward pass again, or give the earlier backward or grad call retain_graph=True."
+            )
+        roots = [output for output, array in zip(graph.outputs, sent) if array is not None]
+        grads = [to_tensor(array).to(output.device) for output, array in zip(graph.outputs, sent) if array is not None]
+        leaves = [leaf for leaf, is_wanted in zip(graph.inputs, wanted) if is_wanted]
+        common: dict[str, Any] = {"retain_graph": options.retain_graph, "priority": options.priority}
+        found: Iterator[Tensor | None]
+        if transaction_id is None:
+            found = iter(await grad_async(roots, leaves, grads, allow_unused=True, **common))
+        else:
+            if transaction_id not in self._staged:
+                self._staged[transaction_id] = _Staged()
+                self._start_lease(transaction_id)
+            staged = self._staged[transaction_id]
+            found = iter(await staged.transaction.backward(roots, grads, returning=leaves, **common))
+            staged.passes += 1
+        results = [next(found) if is_wanted else None for is_wanted in wanted]
+        return [None if grad is None else to_array(grad) for grad in results]
+
+    async def prepare(self, transaction_id: str, passes: int, here: Locator) -> list[Prepared]:
+        """Returns every host, from this one on, that has something to commit."""
+        staged = self._staged.get(transaction_id)
+        # Fewer passes mean that the transaction expired, and that a later pass started it afresh.
+        if staged is None or staged.passes != passes:
+            raise self._dropped("the staged gradients")
+        transaction = staged.transaction
+        if transaction.is_empty:
+            await self._drop(transaction_id)
+            return []
+        self._start_lease(transaction_id)
+        await transaction.prepare()
+        coordinators = [each for each in transaction.participants if isinstance(each, Coordinator)]
+        return [(here, transaction_id), *(host for each in coordinators for host in each.hand_over())]
+
+    async def commit(self, transaction_id: str) -> tuple[bool, Failure | None]:
+        """Returns whether the gradients are committed, and what was raised. Asked again, it gives the same answer."""
+        if transaction_id not in self._commits:
+            if transaction_id not in self._staged:
+                return False, Failure.of(self._dropped("the staged gradients"))
+            transaction = self._staged.pop(transaction_id).transaction
+            self._commits[transaction_id] = asyncio.create_task(_commit(transaction))
+        return await self._commits[transaction_id]
+
+    async def run(self, optimizer_id: str | None, call: bytes) -> bytes:
+        """Call a function on the module, or on one of its optimizers."""
+        subject = self._module if optimizer_id is None else self._optimizers[optimizer_id]
+        function, args, kwargs = await offload(loads, call)
+        with no_grad():
+            result = await _run(lambda: function(subject, *args, **kwargs), inspect.iscoroutinefunction(function))
+        return (await offload(dumps, result, f"{self._name}: the result")).data
+
+    async def make_optimizer(self, optimizer_id: str, call: bytes) -> None:
+        def make() -> Any:
+            factory, args, kwargs = loads(call)
+            return factory(self._module.parameters(), *args, **kwargs)
+
+        # It has no age: a caller that is merely slow should not lose its optimizer's state.
+        self._optimizers[optimizer_id] = await offload(make)
+
+    async def usage(self) -> Usage:
+        return Usage(len(self._calls), len(self._graphs), len(self._staged), len(self._optimizers))
+
+    async def cancel(self, call_id: str) -> None:
+        self._cancelled.add(call_id)
+        await self._drop(call_id)
+        self._start_lease(call_id)
+
+    async def release(self, lease_ids: Sequence[str]) -> None:
+        await asyncio.gather(*map(self._drop, lease_ids))
+
+    async def renew(self, lease_ids: Sequence[str]) -> None:
+        self._ages.update(dict.fromkeys(self._ages.keys() & lease_ids, 0))
+
+    async def close(self) -> None:
+        self._is_closed = True
+        await self.release([*self._ages, *self._optimizers])
+        self._module = None
+
+    def _start_lease(self, lease_id: str) -> None:
+        self._ages[lease_id] = 0
+        self._alarm.set(asyncio.get_running_loop())
+
+    def _tick(self) -> None:
+        self._ages = {lease_id: age + 1 for lease_id, age in self._ages.items()}
+        expired = [lease_id for lease_id, age in self._ages.items() if age > TICKS_PER_EXPIRY]
+        if expired:
+            self._cancelled.difference_update(expired)
+            spawn(self.release(expired))
+        if self._ages:
+            self._alarm.set(asyncio.get_running_loop())
+
+    async def _drop(self, lease_id: str) -> None:
+        self._ages.pop(lease_id, None)
+        if (task := self._calls.get(lease_id)) is not None:
+            task.cancel()
+            await asyncio.wait([task])
+        for table in (self._graphs, self._commits, self._optimizers):
+            table.pop(lease_id, None)
+        if (staged := self._staged.pop(lease_id, None)) is not None:
+            with contextlib.suppress(Exception):  # one participant's error must not keep the others' leases alive
+                await staged.transaction.abort()
+
+
+async def _run(start: Callable[[], Any], on_loop: bool) -> Any:
+    """As everywhere in aiograd, a `def` runs off the loop, and what it returns is awaited if it can be."""
+    result = start() if on_loop else await offload(start)
+    return await result if inspect.isawaitable(result) else result
+
+
+async def _commit(transaction: Transaction) -> tuple[bool, Failure | None]:
+    try:
+        await transaction.commit()
+    except Exception as error:
+        return transaction.committed, Failure.of(error)
+    return True, None
