@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 def _scaled(op: str, input: Any, other: Any, alpha: Number) -> tuple[Any, Any]:
     input, other = promote(op, input, other)
-    dtype = (input if isinstance(input, TensorBase) else other).dtype
+    dtype = (input if isinstance(input, TensorBase) else other)._data.dtype
     if dtype.kind != "f" and isinstance(alpha, float):
         raise RuntimeError(f"{op}: alpha must be an integer for {dtype} operands, got {alpha}; use .float() first")
     return input, other * (bool(alpha) if dtype.kind == "b" else alpha)
@@ -73,20 +73,20 @@ def mul(input: Operand, other: Operand) -> Tensor:
     return _mul(input, other)
 
 
-def _check_divisor(y: Array) -> None:
+def _check_divisor(x: Array, y: Array) -> None:
     if y.dtype.kind == "b":
         raise NotImplementedError("bools have no integer division or remainder; convert them with .long()")
-    if y.dtype.kind != "f" and not y.all():
+    if y.dtype.kind != "f" and x.size and not y.all():
         raise RuntimeError("ZeroDivisionError: an integer tensor was divided by 0; use floats to get inf or NaN")
 
 
 def _floored(x: Array, y: Array) -> Array:
-    _check_divisor(y)
+    _check_divisor(x, y)
     return np.floor_divide(x, y)
 
 
 def _truncated(x: Array, y: Array) -> Array:
-    _check_divisor(y)
+    _check_divisor(x, y)
     return np.trunc(x / y) if x.dtype.kind == "f" else (x - np.fmod(x, y)) // y
 
 
@@ -116,7 +116,7 @@ def floor_divide(input: Operand, other: Operand) -> Tensor:
 
 
 def _floor_remainder(x: Array, y: Array) -> Array:
-    _check_divisor(y)
+    _check_divisor(x, y)
     return np.remainder(x, y)
 
 
@@ -129,7 +129,7 @@ def remainder(input: Operand, other: Operand) -> Tensor:
 
 
 def _trunc_remainder(x: Array, y: Array) -> Array:
-    _check_divisor(y)
+    _check_divisor(x, y)
     return np.fmod(x, y)
 
 

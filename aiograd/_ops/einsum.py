@@ -97,7 +97,7 @@ def _summed_to(term: _Term, needed: set[Label]) -> _Term:
     axes = term.axes([label for label in term.labels if label not in needed])
     if not axes:
         return term
-    return _Term(term.tensor.sum(axes, dtype=term.tensor.dtype), [label for label in term.labels if label in needed])
+    return _Term(term.tensor.sum(axes), [label for label in term.labels if label in needed])
 
 
 def _contracted(a: _Term, b: _Term, needed: set[Label], sizes: dict[Label, int]) -> _Term:
@@ -109,6 +109,7 @@ def _contracted(a: _Term, b: _Term, needed: set[Label], sizes: dict[Label, int])
     leading = [batch] if batch else []
     left = grouped(a.tensor, *map(a.axes, (*leading, rows, inner)))
     right = grouped(b.tensor, *map(b.axes, (*leading, inner, columns)))
+    left, right = promote("einsum", left, right)  # a sum widens integers
     labels = [*batch, *rows, *columns]
     return _Term(reshape(matmul(left, right) if inner else left * right, [sizes[label] for label in labels]), labels)
 

@@ -216,7 +216,7 @@ def _winners_share(g: Any, needs: Any, x: Any, values: Any, out: Any, keeps_x: A
     return np.where(x_wins, share, 0), np.where(value_wins, _gather(share, dim, index), 0)
 
 
-def _extremes(x: Array, values: Array, keeps_x: Array, ufunc: np.ufunc, dim: int, index: Array) -> Array:
+def _extremes(x: Array, values: Array, keeps_x: Array, ufunc: Any, dim: int, index: Array) -> Array:
     result = np.where(keeps_x, x, _scattered(x, values, False, dim, index))
     ufunc.at(result, _along(dim, index), values)
     return result

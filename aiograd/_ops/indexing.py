@@ -138,7 +138,7 @@ def _as_entry(entry: Any, x: Tensor) -> Any:
         raise IndexError(f"index: an index tensor must hold integers or bools, got {index.dtype}; use .long()")
     if not index.ndim and index.dtype.kind != "b":
         return int(index)
-    tensor = move(entry, x._device) if isinstance(entry, TensorBase) else wrap(index, x._device)
+    tensor = move(entry, x._device) if isinstance(entry, TensorBase) else wrap(index, x._device)  # type: ignore[arg-type]
     # PyTorch reads a uint8 tensor as a mask.
     is_mask = index.dtype.kind == "b" or (index.dtype == np.uint8 and isinstance(entry, TensorBase))
     return cast(tensor, np.dtype(bool) if is_mask else int64)

@@ -126,8 +126,8 @@ def randint(
     given: list[Any] = [each for each in (low, high, size) if each is not None]
     if len(given) < 2 or not isinstance(given[-1], Sequence):
         raise TypeError(f"randint: expected ([low,] high, size) with size a tuple, got {tuple(given)}")
-    low, high, size = [0, *given][-3:]
-    return _integers("randint", low, high, shape_option("randint", (size,)), generator, options)
+    first, last = [0, *given][-3:-1]
+    return _integers("randint", first, last, shape_option("randint", (given[-1],)), generator, options)
 
 
 def randint_like(

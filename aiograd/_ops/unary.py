@@ -10,7 +10,7 @@ import numpy as np
 from aiograd._dtypes import Array
 from aiograd._ops.copies import clone
 from aiograd._ops.core.arguments import as_int, data_of
-from aiograd._ops.core.pointwise import pointwise
+from aiograd._ops.core.pointwise import PointwiseFunction, pointwise
 from aiograd._ops.masking import dropped, masked
 
 if TYPE_CHECKING:
@@ -303,8 +303,8 @@ def nan_to_num(
     return _nan_to_num(input, nan or 0.0, posinf, neginf)
 
 
-def _rounded(name: str, op: Any, input: Tensor) -> Tensor:
-    return op(input) if data_of(input, name).dtype.kind == "f" else clone(input)  # type: ignore[no-any-return]
+def _rounded(name: str, op: PointwiseFunction, input: Tensor) -> Tensor:
+    return op(input) if data_of(input, name).dtype.kind == "f" else clone(input)
 
 
 _floor = pointwise("floor", np.floor, x=lambda g: np.zeros_like(g))

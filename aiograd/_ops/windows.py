@@ -153,4 +153,7 @@ def as_strided(input: Tensor, size: Sequence[int], stride: Sequence[int], storag
             f"as_strided: size {shape}, stride {strides} and offset {offset} reach over {needed} elements, "
             f"but the memory has {base._data.size}"
         )
-    return _as_strided(base, whole._replace(shape=shape, strides=strides, offset=offset))
+    result = _as_strided(base, whole._replace(shape=shape, strides=strides, offset=offset))
+    if link is not None and (made := link_of(result)) is not None:  # the tangent may be the input's own
+        made.tangent_base = input if link.tangent_base is None else link.tangent_base
+    return result

@@ -14,7 +14,7 @@ import numpy as np
 
 from aiograd._base import TensorBase, requires_grad, wrap
 from aiograd._device import Device
-from aiograd._dtypes import as_dtype
+from aiograd._dtypes import as_dtype, get_default_dtype
 from aiograd._mode import current_mode
 from aiograd._ops import copies, factories
 from aiograd._ops.core.arguments import common_device
@@ -54,6 +54,13 @@ def as_operands(*values: Any) -> list[Any]:
     return [
         value if value is None or isinstance(value, OPERAND_TYPES) else _converted(value, device) for value in values
     ]
+
+
+def as_floats(tensor: Any, dtype: Any = None) -> Any:
+    """The tensor with `dtype`; without one, integers and bools get the default float dtype."""
+    if dtype is not None:
+        return cast(tensor, as_dtype(dtype, "NumPy"))
+    return tensor if tensor.dtype.kind == "f" else cast(tensor, get_default_dtype())
 
 
 def _tensors_in(value: Any) -> Iterator[Any]:

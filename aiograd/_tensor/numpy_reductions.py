@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from aiograd._dtypes import as_dtype, get_default_dtype
-from aiograd._ops import copies, ordering, reductions, scans, softmax
+from aiograd._ops import copies, ordering, reductions, scans, softmax, statistics
 from aiograd._ops.core.arguments import as_dims
+from aiograd._ops.operands import promoted_tensors
 from aiograd._ops.products import grouped
-from aiograd._tensor.numpy_dispatch import ADAPTERS, WITHOUT_GRADIENT, as_tensors, implements
+from aiograd._tensor.numpy_dispatch import ADAPTERS, WITHOUT_GRADIENT, as_floats, as_operands, as_tensors, implements
 
 WITHOUT_GRADIENT.update(
     (np.all, np.any, np.argmax, np.argmin, np.argpartition, np.argsort, np.argwhere, np.count_nonzero, np.digitize),
@@ -23,12 +23,6 @@ def _reduced(op: Callable[..., Any], a: Any, axis: Any, keepdims: bool, **option
     if axis == ():  # no dimension, where the ops take it for all
         return op(a.unsqueeze(0), 0, **options)
     return op(a, axis, keepdim=bool(keepdims), **options)
-
-
-def _floating(a: Any, dtype: Any = None) -> Any:
-    if dtype is not None:
-        return a.to(as_dtype(dtype, "NumPy"))
-    return a if a.dtype.kind == "f" else a.to(get_default_dtype())
 
 
 def _accumulating(op: Callable[..., Any], default_axis: int | None = None) -> Callable[..., Any]:
@@ -47,7 +41,7 @@ def _picking(op: Callable[..., Any], default_axis: int | None = None) -> Callabl
 
 def _averaging(op: Callable[..., Any]) -> Callable[..., Any]:
     def adapter(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
-        return _reduced(op, _floating(a, dtype), axis, keepdims)
+        return _reduced(op, as_floats(a, dtype), axis, keepdims)
 
     return adapter
 
@@ -56,7 +50,7 @@ def _spreading(op: Callable[..., Any]) -> Callable[..., Any]:
     def adapter(
         a: Any, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False, correction: Any = None
     ) -> Any:
-        return _reduced(op, _floating(a, dtype), axis, keepdims, correction=ddof if correction is None else correction)
+        return _reduced(op, as_floats(a, dtype), axis, keepdims, correction=ddof if correction is None else correction)
 
     return adapter
 
@@ -81,16 +75,34 @@ def _range(a: Any, dim: Any, keepdim: bool = False) -> Any:
     return ordering.amax(a, dim, keepdim) - ordering.amin(a, dim, keepdim)
 
 
-def _median(a: Any, dim: Any, keepdim: bool = False) -> Any:
-    """The mean of the two middle elements, where `aiograd.median` takes the lower."""
-    dims = as_dims(dim, a.ndim, "np.median")
-    others = [axis for axis in range(a.ndim) if axis not in dims]
-    ordered = ordering.sort(grouped(_floating(a), others, dims)).values
-    count = ordered.shape[1]
-    middle = ordered[:, (count - 1) // 2 : count // 2 + 1].mean(1).masked_fill(ordered.isnan().any(1), np.nan)
-    return middle.reshape(
-        [1 if axis in dims else size for axis, size in enumerate(a.shape) if keepdim or axis in others]
-    )
+@implements(np.quantile)
+def _quantile(a: Any, q: Any, axis: Any = None, *, method: str = "linear", keepdims: bool = False) -> Any:
+    a, q = as_tensors(a, q)
+    if method not in statistics.INTERPOLATIONS or q.ndim > 1 or not a.numel():
+        return NotImplemented
+    dims = as_dims(axis, a.ndim, "np.quantile")
+    others = [dim for dim in range(a.ndim) if dim not in dims]
+    found = statistics.quantile(grouped(as_floats(a), others, dims), q, 1, interpolation=method)
+    kept = [1 if dim in dims else size for dim, size in enumerate(a.shape) if keepdims or dim in others]
+    return found.reshape([*q.shape, *kept])
+
+
+@implements(np.percentile)
+def _percentile(a: Any, q: Any, axis: Any = None, *, method: str = "linear", keepdims: bool = False) -> Any:
+    return _quantile(a, as_tensors(q, a)[0].double() / 100, axis, method=method, keepdims=keepdims)
+
+
+@implements(np.median)
+def _median(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    return _quantile(a, 0.5, axis, method="midpoint", keepdims=keepdims)
+
+
+@implements(np.bincount)
+def _bincount(x: Any, /, weights: Any = None, minlength: int = 0) -> Any:
+    if weights is None:
+        return NotImplemented
+    x, weights = as_tensors(x, weights)
+    return statistics.bincount(x, weights, minlength)
 
 
 ADAPTERS.update(
@@ -109,7 +121,6 @@ ADAPTERS.update(
         np.nanmax: _picking(_passing_over_nan(ordering.amax, -np.inf)),
         np.nanmin: _picking(_passing_over_nan(ordering.amin, np.inf)),
         np.ptp: _picking(_range),
-        np.median: _picking(_median),
         np.cumsum: _running(scans.cumsum),
         np.cumprod: _running(scans.cumprod),
         (np.add, "reduce"): _accumulating(reductions.sum, 0),
@@ -151,10 +162,8 @@ def _diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any =
         return a
     shape = list(np.shape(a))
     shape[axis] = 1
-    parts = as_tensors(*(part for part in (prepend, a, append) if part is not None))
-    dtype = as_tensors(a)[0].dtype if np.ndim(a) else None
-    parts = [part if part.ndim else part.to(np.result_type(dtype, part.item())).expand(shape) for part in parts]
-    return scans.diff(copies.cat(parts, axis), n, axis)
+    parts = promoted_tensors("np.diff", *as_operands(*(part for part in (prepend, a, append) if part is not None)))
+    return scans.diff(copies.cat([part if part.ndim else part.expand(shape) for part in parts], axis), n, axis)
 
 
 @implements(np.trapezoid)
@@ -170,6 +179,6 @@ def _trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Any:
 def _cov(m: Any, *, rowvar: bool = True, bias: bool = False, ddof: int | None = None) -> Any:
     if m.ndim not in (1, 2):
         return NotImplemented
-    rows = _floating(m[None] if m.ndim == 1 else m if rowvar else m.T)
+    rows = as_floats(m[None] if m.ndim == 1 else m if rowvar else m.T)
     centred = rows - rows.mean(1, keepdim=True)
     return (centred @ centred.T / max(rows.shape[1] - (int(not bias) if ddof is None else ddof), 0)).squeeze()

@@ -88,7 +88,7 @@ ADAPTERS.update({function: _filling(function) for function in (np.zeros_like, np
 
 @implements(np.full_like)
 def _full_like(a: Any, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Any:
-    return copies.copy_(np.zeros_like(a, dtype, shape=shape), as_tensors(fill_value, a)[0])  # type: ignore[arg-type]
+    return copies.copy_(np.zeros_like(a, dtype, shape=shape), as_tensors(fill_value, a)[0])
 
 
 @implements(np.reshape)

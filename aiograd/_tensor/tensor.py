@@ -14,10 +14,12 @@ from aiograd._ops import (
     choices,
     comparison,
     copies,
+    distances,
     factories,
     gathering,
     indexing,
     inspecting,
+    matrix_functions,
     ordering,
     products,
     random,
@@ -26,6 +28,7 @@ from aiograd._ops import (
     scans,
     searching,
     special,
+    statistics,
     unary,
     views,
     windows,
@@ -33,8 +36,16 @@ from aiograd._ops import (
 from aiograd._ops import softmax as softmax_ops
 from aiograd._ops.core.inplace import inplace
 from aiograd._ops.core.promotion import OPERAND_TYPES, cast
+from aiograd._ops.linalg import determinants, solving
 from aiograd._ops.restriding import restriding
-from aiograd._tensor import numpy_dispatch, numpy_elementwise, numpy_products, numpy_reductions, numpy_shapes  # noqa: F401
+from aiograd._tensor import (  # noqa: F401
+    numpy_dispatch,
+    numpy_elementwise,
+    numpy_linalg,
+    numpy_products,
+    numpy_reductions,
+    numpy_shapes,
+)
 from aiograd._tensor.values import Values
 
 
@@ -342,6 +353,23 @@ class Tensor(Values):
     uniform_ = random.uniform_
 
     is_complex = inspecting.is_complex
+
+    dist = distances.dist
+    norm = distances.norm
+
+    bincount = statistics.bincount
+    quantile = statistics.quantile
+    unique = statistics.unique
+
+    cross = matrix_functions.cross
+    inverse = matrix_functions.inverse
+    logdet = matrix_functions.logdet
+    pinverse = matrix_functions.pinverse
+
+    det = determinants.det
+    slogdet = determinants.slogdet
+
+    matrix_power = solving.matrix_power
 
     absolute, absolute_ = abs, abs_
     arccos, arccos_ = acos, acos_

@@ -5,14 +5,15 @@ import numpy as np
 
 from tests.ops.table import call, constant, integers, mask, normal, positive, uniform
 
+words = str.split
 inf, nan = math.inf, math.nan
 SPECIAL = np.array([-inf, -1.5, -0.0, 0.0, 2.0, inf, nan])
 
 # By op: NumPy's function, and an interval on which it is smooth almost everywhere.
 UNARY = {
-    **{name: (getattr(np, name), -3, 3) for name in "abs ceil cos cosh deg2rad exp exp2 expm1 floor rad2deg".split()},
-    **{name: (getattr(np, name), -3, 3) for name in "round sign sin sinh square tanh trunc".split()},
-    **{name: (getattr(np, name), 0.2, 3) for name in "log log10 log1p log2 reciprocal sqrt".split()},
+    **{name: (getattr(np, name), -3, 3) for name in words("abs ceil cos cosh deg2rad exp exp2 expm1 floor rad2deg")},
+    **{name: (getattr(np, name), -3, 3) for name in words("round sign sin sinh square tanh trunc")},
+    **{name: (getattr(np, name), 0.2, 3) for name in words("log log10 log1p log2 reciprocal sqrt")},
     "neg": (np.negative, -3, 3),
     "tan": (np.tan, -1.3, 1.3),
     "acos": (np.arccos, -0.9, 0.9),
@@ -33,8 +34,8 @@ BINARY = {
     "mul": np.multiply,
     "div": np.divide,
     "atan2": np.arctan2,
-    **{name: getattr(np, name) for name in "copysign floor_divide fmax fmin fmod hypot logaddexp".split()},
-    **{name: getattr(np, name) for name in "maximum minimum remainder".split()},
+    **{name: getattr(np, name) for name in words("copysign floor_divide fmax fmin fmod hypot logaddexp")},
+    **{name: getattr(np, name) for name in words("maximum minimum remainder")},
     "clamp_min": np.maximum,
     "clamp_max": np.minimum,
     "rsub": lambda x, y: y - x,
@@ -69,13 +70,13 @@ ROWS = [
     ),
     *(
         call(name, normal(2, 3), -0.7).gives(BINARY[name], numpy=True)
-        for name in "add sub mul div floor_divide fmod remainder clamp_min clamp_max copysign rsub".split()
+        for name in words("add sub mul div floor_divide fmod remainder clamp_min clamp_max copysign rsub")
     ),
     *(call(name, SPECIAL[:, None], SPECIAL).gives(function, numpy=True) for name, function in COMPARISONS.items()),
-    *(call(name, SPECIAL, 2).gives(COMPARISONS[name]) for name in "eq ne lt le gt ge".split()),
+    *(call(name, SPECIAL, 2).gives(COMPARISONS[name]) for name in words("eq ne lt le gt ge")),
     *(
         call(name, SPECIAL).gives(getattr(np, name), numpy=True)
-        for name in "isfinite isinf isnan isneginf isposinf logical_not signbit".split()
+        for name in words("isfinite isinf isnan isneginf isposinf logical_not signbit")
     ),
     *(
         call(f"bitwise_{name}", integers(-9, 9, 2, 3), integers(0, 5, 3)).gives(function, numpy=True)
@@ -161,7 +162,7 @@ ROWS = [
     call("masked_fill", normal(3), mask(4, 3), normal()).gives(lambda x, at, value: np.where(at, value, x)),
     *(
         row
-        for name in "add sub mul truediv floordiv mod pow".split()
+        for name in words("add sub mul truediv floordiv mod pow")
         for function in [getattr(operator, name)]
         for row in (
             call(f"Tensor.__{name}__", positive(2, 3), positive(3)).gives(function),

@@ -34,6 +34,8 @@ def for_rows(condition=lambda row: True):
 
 def inplace_form(row):
     method = getattr(aiograd.Tensor, f"{row.name.removeprefix('Tensor.')}_", None)
+    if row.name == "detach":  # `detach_` writes no values
+        return None
     return method if row.args and isinstance(row.args[0], np.ndarray) else None
 
 

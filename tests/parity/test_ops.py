@@ -43,6 +43,8 @@ def test_other_dtypes(row, dtype):
     """Whatever PyTorch computes in a dtype, with the float arguments converted to it, aiograd computes too."""
     if row.name.startswith(("nn.", "linalg.")) and dtype != "float32":
         pytest.skip("layers and factorizations are for floats")
+    if "float" not in dtype and row.name in ("softmax", "log_softmax", "topk", "kthvalue"):
+        pytest.skip("softmax is for floats, and PyTorch's order among tied integers is unspecified")
     with np.errstate(all="ignore"):
         try:
             theirs = Trial(row, torch, dtype=dtype).values()

@@ -1,0 +1,95 @@
+"""How values are distributed: distinct ones, counts and quantiles."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from aiograd._dtypes import Array, float32, float64, int64
+from aiograd._ops.core.arguments import as_dim, as_int, data_of, float_data_of
+from aiograd._ops.core.declare import MultiOp
+from aiograd._ops.factories import as_tensor
+from aiograd._ops.gathering import index_add, index_select, with_a_dim
+from aiograd._ops.operands import takes_axis, with_size
+from aiograd._ops.ordering import sort
+
+if TYPE_CHECKING:
+    from aiograd._tensor import Tensor
+
+INTERPOLATIONS = ("linear", "lower", "higher", "nearest", "midpoint")
+
+
+def _distinct(x: Array, dim: int | None) -> list[Array]:
+    _, first, inverse, counts = np.unique(x, True, True, True, dim, equal_nan=False)
+    return [each.astype(int64) for each in (first, inverse.reshape(x.shape if dim is None else -1), counts)]
+
+
+_unique = MultiOp("unique", _distinct)
+
+
+def unique(
+    input: Tensor,
+    sorted: bool = True,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+    dim: int | None = None,
+) -> Any:
+    """The distinct elements, or slices along `dim`, in order. The gradient goes to the first occurrence of each."""
+    axis = as_dim(dim or 0, data_of(input, "unique").ndim, "unique")
+    first, inverse, counts = _unique(input, None if dim is None else axis)
+    values = index_select(input.reshape(-1) if dim is None else input, axis, first)
+    extras = [extra for extra, wanted in ((inverse, return_inverse), (counts, return_counts)) if wanted]
+    return (values, *extras) if extras else values
+
+
+def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
+    """For each integer from 0, how often it occurs, or the sum of its `weights`."""
+    data = data_of(input, "bincount")
+    if (
+        data.ndim != 1
+        or data.dtype.kind not in "iu"
+        or (data < 0).any()
+        or as_int(minlength, "bincount", "minlength") < 0
+    ):
+        raise RuntimeError(
+            f"bincount: expected a vector of integers and a minlength, none negative; got {data.dtype} of shape "
+            f"{data.shape} and {minlength}"
+        )
+    if weights is None:
+        weights = input.new_ones(data.shape, dtype=int64)
+    elif data_of(weights, "bincount", "weights").shape != data.shape:
+        raise RuntimeError(f"bincount: weights must have the input's shape {data.shape}, got {weights._data.shape}")
+    elif weights.dtype != float32:
+        weights = weights.double()
+    length = max(minlength, int(data.max()) + 1 if data.size else 0)
+    return index_add(weights.new_zeros(length), 0, input.long(), weights)
+
+
+@takes_axis
+def quantile(
+    input: Tensor, q: float | Tensor, dim: int | None = None, keepdim: bool = False, *, interpolation: str = "linear"
+) -> Tensor:
+    """The value that a share `q` of the elements lie below. A vector of shares gives a new first dimension.
+
+    Between two elements, `interpolation` is "linear", "lower", "higher", "nearest" or "midpoint".
+    """
+    shape, shares = float_data_of(input, "quantile").shape, as_tensor(q, float64, input._device)
+    if not input._data.size or shares._data.ndim > 1 or not ((shares >= 0) & (shares <= 1)).all():
+        raise RuntimeError(f"quantile: needs elements, and q from 0 to 1 or a vector of such; got {shape} and q={q}")
+    if interpolation not in INTERPOLATIONS:
+        raise RuntimeError(f"quantile: interpolation must be one of {INTERPOLATIONS}, got {interpolation!r}")
+    axis = as_dim(dim or 0, len(shape), "quantile")
+    ordered = sort(input.reshape(-1) if dim is None else with_a_dim(input).movedim(axis, 0), 0).values
+    rank = shares * (len(ordered) - 1)
+    if interpolation in ("linear", "midpoint"):
+        weight = 0.5 if interpolation == "midpoint" else rank.frac().reshape(-1, *(1,) * (ordered.ndim - 1))
+        below, above = (index_select(ordered, 0, each.long()) for each in (rank, rank.ceil()))
+        result = below.lerp(above, weight if isinstance(weight, float) else weight.to(input.dtype))
+    else:
+        chosen = {"lower": rank.floor, "higher": rank.ceil, "nearest": rank.round}[interpolation]()
+        result = index_select(ordered, 0, chosen.long())
+    kept = (1,) * keepdim
+    reduced = kept * len(shape) if dim is None or not shape else with_size(shape, axis, *kept)
+    return result.masked_fill(ordered[-1].isnan(), math.nan).reshape((*shares._data.shape, *reduced))
