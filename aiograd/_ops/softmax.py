@@ -12,6 +12,7 @@ from aiograd._ops.core.arguments import Dims, as_dim, as_dims, data_of, float_da
 from aiograd._ops.core.promotion import cast
 from aiograd._ops.nn.precision import WideOp
 from aiograd._ops.nn.slabs import around, empty, slabs
+from aiograd._ops.operands import takes_axis
 from aiograd._ops.reductions import keep_dims
 
 if TYPE_CHECKING:
@@ -85,11 +86,13 @@ def _operands(op: str, input: Tensor, dim: int, dtype: DTypeLike | None) -> tupl
     return input, as_dim(dim, float_data_of(input, op).ndim, op)
 
 
+@takes_axis
 def softmax(input: Tensor, dim: int, dtype: DTypeLike | None = None) -> Tensor:
     """`exp(input)`, scaled to sum to 1 along `dim`. A row that is all `-inf` gives NaN."""
     return softmax_op(*_operands("softmax", input, dim, dtype))
 
 
+@takes_axis
 def log_softmax(input: Tensor, dim: int, dtype: DTypeLike | None = None) -> Tensor:
     """The logarithm of `softmax`, accurate where that would round to 0."""
     return _log_softmax(*_operands("log_softmax", input, dim, dtype))
@@ -112,6 +115,7 @@ _logsumexp = WideOp(
 )
 
 
+@takes_axis
 def logsumexp(input: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
     """`log(sum(exp(input)))` over `dim`, without overflow."""
     data = data_of(input, "logsumexp")
