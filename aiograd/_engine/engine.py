@@ -17,7 +17,7 @@ from aiograd._engine.async_calls import call_on
 from aiograd._engine.executor import all_schedulers
 from aiograd._engine.fair_queue import FairQueue
 from aiograd._engine.instruments import Instrument
-from aiograd._engine.threads import ThreadPool
+from aiograd._engine.threads import Job, ThreadPool
 from aiograd._engine.waiting import outlast_cancels, resolve, running_loop
 from aiograd._engine.work import Work, current_work
 from aiograd._errors import Overloaded
@@ -257,6 +257,14 @@ class Engine:
                 pool = ThreadPool(f"aiograd {device} {'kernels' if for_kernels else 'user code'}", limit)
                 self._pools = {**self._pools, (device, place): pool}  # a new dict, so that readers need no lock
             return self._pools[device, place]
+
+    def _run_aside(self, device: Device, job: Job) -> bool:
+        """Run a job that belongs to no work, such as freeing memory. False if no thread is to be had."""
+        try:
+            self._pool(device, Place.KERNEL_THREAD).submit(job)
+        except RuntimeError:
+            return False
+        return True
 
     def _threads_have_work(self) -> bool:
         return any(pool.busy or pool.queue for pool in self._pools.values())

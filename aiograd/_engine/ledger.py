@@ -20,7 +20,7 @@ class Ledger:
         self.commit = Commit(create_graph)
         self.callbacks: deque[Callable[[], Any]] = deque()
         self.participants: dict[Hashable, Participant] = {}
-        self._hooked_leaves: list[tuple[AccumulateGrad, bool, Array | None]] = []
+        self._hooked_leaves: list[tuple[AccumulateGrad, Array | None]] = []
 
     def accumulate(self, node: AccumulateGrad, grad: Array | None) -> None:
         leaf = node.variable
@@ -30,7 +30,7 @@ class Ledger:
             self.commit.stage(leaf, grad)
         if node._extras is not None:
             # The gradient is kept only if a hook will want it, since the commit can take over one that is not.
-            self._hooked_leaves.append((node, grad is not None, grad if node._extras.post_hooks else None))
+            self._hooked_leaves.append((node, grad if node._extras.post_hooks else None))
 
     def hand_over(self, other: Ledger) -> None:
         self.commit.hand_over(other.commit)
@@ -46,12 +46,13 @@ class Ledger:
 
     def after_commit(self) -> Steps[None]:
         called = set()  # a checkpoint can report a leaf that the outer pass reaches too
-        for node, got_gradient, grad in self._hooked_leaves:
+        for node, grad in self._hooked_leaves:
             leaf = node.variable
-            if got_gradient and id(leaf) not in called:
+            if id(leaf) not in called:
                 called.add(id(leaf))
                 for hook in state_of(leaf).post_accumulate_hooks or ():
-                    if (yield UserCall(hook, leaf)) is not None:
+                    result = yield UserCall(hook, leaf)
+                    if result is not None and result is not leaf:  # as `lambda p: p.sub_(p.grad)` returns
                         raise RuntimeError(f"post-accumulate hook {hook!r} returned a value; it must return None")
             for hook in node._ensure_extras().post_hooks:
                 yield UserCall(hook, (), (for_user(grad, node._out_device),))

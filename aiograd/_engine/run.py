@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import contextvars
 import math
 import sys
@@ -149,8 +148,7 @@ def _free_off_loop(run: Pass) -> None:
             time.sleep(0)
 
     if sum(map(size_of, replaced)) > 8 * HEAVY:
-        with contextlib.suppress(RuntimeError):  # with no thread to be had, they are freed here
-            run.engine._pool(run.lanes[0].device, Place.KERNEL_THREAD).submit(Job(free))
+        run.engine._run_aside(run.lanes[0].device, Job(free))
 
 
 def close_pass(driver: LoopDriver | BlockingDriver, error: BaseException | None) -> None:

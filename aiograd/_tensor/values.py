@@ -252,12 +252,26 @@ class Values(Differentiable):
         if history_of(self) is not None:
             raise RuntimeError("deepcopy: only a leaf tensor can be copied, as its graph cannot; use .detach() first")
         _, (version, cls, data, *rest), attributes = self.__reduce_ex__(4)
-        duplicate = memo[id(self)] = _rebuild(version, cls, data.copy(order="K"), *rest)
+        duplicate = memo[id(self)] = _rebuild(version, cls, _copy_keeping_aliases(data, memo), *rest)
+        if not self.is_inference():
+            duplicate._writes = memo.setdefault(id(self._writes), duplicate._writes)
+            duplicate._writes.aliased = True
         if self._state is not None:
             state = state_of(duplicate)
             state.has_grad_dtype, state.grad_dtype = self._state.has_grad_dtype, self._state.grad_dtype
             state.grad = copy.deepcopy(self._state.grad, memo)
         return _with_attributes(duplicate, *copy.deepcopy(attributes, memo))
+
+
+def _copy_keeping_aliases(data: Array, memo: dict[int, Any]) -> Array:
+    """Within one `deepcopy`, arrays that shared memory get copies that do too."""
+    owner = data
+    while isinstance(owner.base, np.ndarray):
+        owner = owner.base
+    if not (owner.flags.forc and data.size):
+        return data.copy(order="K")
+    memory = copy.deepcopy(owner, memo).ravel(order="K")
+    return np.ndarray(data.shape, data.dtype, memory, address(data) - address(owner), data.strides)
 
 
 def _with_attributes(tensor: Tensor, attributes: dict[str, Any] | None, slots: dict[str, Any]) -> Tensor:

@@ -34,6 +34,7 @@ from aiograd._mode import Mode, current_mode
 from aiograd._ops.core.arguments import common_device
 from aiograd._ops.core.layout import Layout, Rule, Saving, parameters_of
 from aiograd._ops.core.op_node import Guards, OpNode, each_guard, pack
+from aiograd._ops.core.saved_attributes import saved_attributes
 from aiograd._quiet import quiet
 
 if TYPE_CHECKING:
@@ -105,12 +106,7 @@ class Op:
         return type(self._node_name, (OpNode,), namespace | self._node_members())
 
     def _node_members(self) -> dict[str, Any]:
-        """`_saved_self` and its kin, by PyTorch's names and by the kernel's own."""
-        fixed = self.parameters[:-1] if self.variadic else self.parameters
-        positions = {name: position for position, name in enumerate(fixed)}
-        positions |= {alias: positions[name] for alias, name in zip(("self", "other"), self.inputs) if name in fixed}
-        members = {f"_saved_{name}": _saved_property(position) for name, position in positions.items()}
-        return members | {"_saved_result": _saved_property(None)}
+        return saved_attributes(self)
 
     def apply(self, args: Sequence[Any], device: Device | None = None) -> Any:
         """Run the kernel and record it. `device` is where the result goes, if not where the operands are."""
@@ -222,8 +218,8 @@ class Op:
             outputs[0]._edge = node
             return node
         node._declare_outputs([_spec_of(output) for output in outputs])
-        for index in reversed(range(len(outputs))):  # newest runs first, so that hooks fire in output order
-            outputs[index]._edge = node._edge_of_output(index)
+        for index, output in enumerate(outputs):
+            output._edge = node._edge_of_output(index)
         return node
 
     def _apply_modes(
@@ -247,7 +243,7 @@ class Op:
         for _, _, position in each_guard(node._guards):
             tensor = args[position] if position < len(args) else outputs[position - layout.first_output]
             tensor = tensor if level is None else level.snapshot(tensor)
-            node._kept[position] = tensor if mode.saved_hooks is None else pack(tensor, mode)
+            node._kept[position] = tensor if mode.saved_hooks is None else pack(tensor, mode, position >= len(args))
             node._ensure_extras()  # which keeps the node off the engine's fast path
 
     def differentiate(self, grad: Any, needs: Edges, kept: Sequence[Any], layout: Layout, fused: bool) -> Gradients:
@@ -275,7 +271,3 @@ class MultiOp(Op):
 def _spec_of(output: Tensor) -> OutputSpec | None:
     data = output._data
     return OutputSpec(data.shape, data.dtype, output._device) if data.dtype.kind == "f" else None
-
-
-def _saved_property(position: int | None) -> property:
-    return property(lambda node: node._saved(node._layout().first_output if position is None else position))
