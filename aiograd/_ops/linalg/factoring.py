@@ -45,10 +45,10 @@ _cholesky = Op(
 def cholesky(A: Tensor, *, upper: bool = False) -> Tensor:
     """The lower triangle L with `L @ L.mT = A`, or with `upper` its transpose. Only that triangle of A is read."""
     checked("linalg.cholesky", A, square=True)
-    return transposed(_cholesky(transposed(A))) if upper else _cholesky(A)  # type: ignore[no-any-return]
+    return transposed(_cholesky(transposed(A))) if upper else _cholesky(A)
 
 
-def _orthogonalize(a: Array, mode: str) -> tuple[Array, Array]:
+def _orthogonalize(a: Array, mode: Any) -> tuple[Array, Array]:
     if mode == "r":
         return np.empty_like(a, shape=(0,)), np.linalg.qr(a, "r")
     q, r = np.linalg.qr(a, mode)

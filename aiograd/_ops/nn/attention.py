@@ -15,11 +15,12 @@ import numpy as np
 from aiograd._base import wrap
 from aiograd._dtypes import Array, Shape, float32
 from aiograd._ops.choices import where
-from aiograd._ops.core.arguments import check_same_dtype, data_of, float_data_of
+from aiograd._ops.core.arguments import check_same_dtype, float_data_of
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.promotion import cast
 from aiograd._ops.core.tiles import blocks
 from aiograd._ops.linalg.matrices import transposed
+from aiograd._ops.nn.checks import data_broadcasting_to
 from aiograd._ops.nn.dropout import dropout
 from aiograd._ops.nn.precision import WideOp, widened
 from aiograd._ops.nn.slabs import empty
@@ -85,7 +86,7 @@ def _tiles(query: Array, key: Array, mask: Array | None, causal: bool, scale: fl
     for block in blocks((*batch, length), max(_FEWEST_ROWS, scores_each // keys)):
         asking = block + (_ALL,) * (len(batch) + 1 - len(block))
         heads, rows = asking[:-1], asking[-1]
-        numbers = range(length)[rows]
+        numbers = range(*rows.indices(length))
         visible = slice(min(keys, numbers.stop) if causal else keys)
         seen = (*heads, visible)
         scaled = query[asking] * scale
@@ -201,9 +202,7 @@ def _common_batch(query: Tensor, key: Tensor, value: Tensor) -> Shape:
 
 
 def _additive(mask: Tensor, query: Tensor, scores: Shape) -> Tensor:
-    data, dtype = data_of(mask, _OP, "attn_mask"), query._data.dtype
-    if data.ndim > len(scores) or any(size not in (1, full) for size, full in zip(data.shape[::-1], scores[::-1])):
-        raise RuntimeError(f"{_OP}: attn_mask of shape {data.shape} does not broadcast to the scores' shape, {scores}")
+    data, dtype = data_broadcasting_to(mask, scores, _OP, "attn_mask"), query._data.dtype
     if data.dtype.kind == "b":
         return where(mask, wrap(np.zeros_like(data, dtype, shape=()), mask._device), -math.inf)
     if data.dtype not in (dtype, float32):

@@ -7,27 +7,24 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from aiograd._base import requires_grad, wrap
-from aiograd._dtypes import Array, Shape, int64, uint64
+from aiograd._dtypes import Array, Shape, int64
 from aiograd._mode import current_mode
 from aiograd._ops.choices import where
 from aiograd._ops.core.arguments import as_int, check_same_dtype, data_of, float_data_of
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.promotion import cast
+from aiograd._ops.core.tiles import BLOCK
 from aiograd._ops.indexing import take
+from aiograd._ops.nn.checks import all_below
 from aiograd._ops.nn.precision import WideOp, widened
 from aiograd._ops.nn.reduction import as_reduction, reduced
-from aiograd._ops.nn.slabs import around, empty, slabs
+from aiograd._ops.nn.slabs import around, slabs
 from aiograd._ops.reductions import sum
 from aiograd._ops.softmax import log_softmax, softmax_op
 from aiograd._ops.views import reshape
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
-
-
-def all_below(labels: Array, count: int) -> bool:
-    """Whether every int64 label is in `range(count)`. As unsigned, the negative ones are the largest."""
-    return not labels.size or bool(labels.view(uint64).max() < count)
 
 
 def _labels(op: str, target: Tensor, classes: int, ignore_index: int) -> tuple[Tensor, Tensor | None]:
@@ -97,18 +94,19 @@ _place: Op = Op(
 
 
 def _logit_loss(x: Array, labels: Array, counts: Array | None, reduction: str) -> tuple[Array, ...]:
-    peaks, totals = x.max(1, keepdims=True), empty(x, len(x))
-    for rows in slabs(x):
-        shifted = x[rows] - peaks[rows]
-        np.exp(shifted, out=shifted).sum(1, out=totals[rows])
-    labelled = np.arange(len(x), like=x), labels
-    losses = np.log(totals) + (peaks[:, 0] - x[labelled])
-    count = len(x)
+    count, every, odds = len(x), np.arange(len(x), like=x), None
+    peaks = x[every, x.argmax(1)]  # on short rows, quicker than `max`
+    if x.size <= BLOCK:
+        odds = np.exp(x - peaks[:, None])
+        totals = odds.sum(1)
+    else:
+        totals = np.concatenate([np.exp(x[rows] - peaks[rows, None]).sum(1) for rows in slabs(x)])
+    losses = np.log(totals) + (peaks - x[every, labels])
     if counts is not None:
         losses, count = np.where(counts, losses, 0), int(counts.sum())
     if reduction != "none":
         losses = losses.sum() / count if reduction == "mean" else losses.sum()
-    return losses, peaks, totals, labelled, 1 / max(count, 1) if reduction == "mean" else 1.0
+    return losses, (odds, peaks, totals, (every, labels)), 1 / max(count, 1) if reduction == "mean" else 1.0
 
 
 def _row_grads(g: Any, counts: Any, scale: float) -> Any:
@@ -120,25 +118,28 @@ def _logit_loss_rule(g: Any, x: Any, labels: Any, counts: Any, scale: float) -> 
     return softmax_op(x, 1) * grads[:, None] - _place(grads, labels, 1, x.shape)
 
 
-def _logit_loss_fused(
-    g: Array, needs: Any, x: Array, counts: Array | None, peaks: Array, totals: Array, labelled: Any, scale: float
-) -> tuple[Array]:
-    grads, result = _row_grads(g, counts, scale), np.empty_like(x)
+def _logit_loss_fused(g: Array, needs: Any, x: Array, counts: Array | None, parts: Any, scale: float) -> tuple[Array]:
+    odds, peaks, totals, labelled = parts
+    grads = _row_grads(g[()], counts, scale)  # NumPy's scalars are quicker than its 0-d arrays
     factors = (grads / totals)[:, None]
-    for rows in slabs(x):
-        part = np.subtract(x[rows], peaks[rows], out=result[rows])
-        np.exp(part, out=part)
-        part *= factors[rows]
+    if odds is not None:
+        result = odds * factors
+    else:
+        result = np.empty_like(x)
+        for rows in slabs(x):
+            part = np.subtract(x[rows], peaks[rows, None], out=result[rows])
+            np.exp(part, out=part)
+            part *= factors[rows]
     result[labelled] -= grads
     return (result,)
 
 
-# The common case as one node, which holds no second array of the logits' size.
+# The common case as one node. Unless the logits are few, it holds no second array of their size.
 _cross_entropy = WideOp(
     "cross_entropy",
     _logit_loss,
     node="NllLossBackward0",
-    keeps=("peaks", "totals", "labelled", "scale"),
+    keeps=("parts", "scale"),
     x=_logit_loss_rule,
     fused=_logit_loss_fused,
     cost=lambda x, labels, counts, reduction: 4 * x.size,

@@ -14,7 +14,7 @@ from aiograd._ops.core.promotion import cast
 from aiograd._ops.indexing import add_at, setitem, take
 from aiograd._ops.linalg.norms import vector_norm
 from aiograd._ops.masking import dropped
-from aiograd._ops.nn.class_losses import all_below
+from aiograd._ops.nn.checks import all_below
 from aiograd._ops.views import reshape
 
 if TYPE_CHECKING:

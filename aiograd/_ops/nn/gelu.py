@@ -13,7 +13,6 @@ from aiograd._dtypes import Array, float32
 from aiograd._mode import current_mode
 from aiograd._ops.core.arguments import float_data_of
 from aiograd._ops.core.declare import Op
-from aiograd._ops.core.tiles import BLOCK
 from aiograd._ops.nn.activations import logistic
 from aiograd._ops.nn.precision import WideOp
 from aiograd._ops.nn.slabs import empty, slabs
@@ -92,7 +91,7 @@ def _in_blocks(step: Callable[..., None], x: Array, with_slope: bool) -> tuple[A
     """Run `step` on pieces so small that a dozen passes stay in the cache. Unwanted, the slope is its scratch space."""
     result, slopes = empty(x, *x.shape), empty(x, *x.shape) if with_slope else None
     flat, scratch = x.reshape(-1), None
-    for block in slabs(flat, BLOCK):
+    for block in slabs(flat):
         out = result.reshape(-1)[block]
         if slopes is not None:
             scratch = slopes.reshape(-1)[block]

@@ -7,16 +7,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from aiograd._dtypes import Array, Shape
+from aiograd._dtypes import Array
 from aiograd._ops.core.arguments import check_same_dtype, data_of, float_data_of
 from aiograd._ops.core.pointwise import pointwise
 from aiograd._ops.core.promotion import cast
 from aiograd._ops.nn.activations import logistic, logsigmoid, soft_ramp
+from aiograd._ops.nn.checks import data_broadcasting_to
 from aiograd._ops.nn.precision import widened
 from aiograd._ops.nn.reduction import as_reduction, reduced
 from aiograd._ops.reductions import sum
 from aiograd._ops.unary import abs, exp
-from aiograd._ops.views import expand
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
@@ -148,11 +148,8 @@ _binary_cross_entropy = pointwise(
 def _scaled(op: str, losses: Tensor, factor: Tensor | None, argument: str) -> Tensor:
     if factor is None:
         return losses
-    shape: Shape = data_of(factor, op, argument).shape
-    wanted = losses._data.shape
-    if len(shape) > len(wanted) or any(size not in (1, full) for size, full in zip(shape[::-1], wanted[::-1])):
-        raise RuntimeError(f"{op}: {argument} of shape {shape} does not broadcast to the input's shape, {wanted}")
-    return losses * expand(factor, wanted)
+    data_broadcasting_to(factor, losses._data.shape, op, argument)
+    return losses * factor
 
 
 def binary_cross_entropy(
