@@ -8,11 +8,11 @@ import numpy as np
 
 from aiograd._base import TensorBase
 from aiograd._dtypes import Array, Number, common_dtype
-from aiograd._ops.choices import where as where
 from aiograd._ops.core.arguments import check_same_dtype, data_of
-from aiograd._ops.core.pointwise import pointwise
-from aiograd._ops.core.promotion import Operand, promote
+from aiograd._ops.core.pointwise import PointwiseFunction, pointwise
+from aiograd._ops.core.promotion import Operand, cast, promote
 from aiograd._ops.masking import dropped
+from aiograd._ops.nn.precision import widened
 from aiograd._ops.operands import promoted_tensors
 
 if TYPE_CHECKING:
@@ -171,27 +171,39 @@ def _pow_exponent_rule(g: Any, x: Any, y: Any, out: Any) -> Any:
     return g * (out * np.log(np.where((x == 0) & (y >= 0), 1, x)))
 
 
-_pow = pointwise("pow", _power, x=_pow_base_rule, y=_pow_exponent_rule)
+_to_a_number, _to_a_tensor, _of_a_number = (
+    pointwise("pow", _power, node=f"PowBackward{form}", x=_pow_base_rule, y=_pow_exponent_rule) for form in range(3)
+)
 
 
 def pow(input: Operand, exponent: Operand) -> Tensor:
     """`input ** exponent`."""
-    return _pow(input, exponent) if isinstance(input, TensorBase) else _pow(*promoted_tensors("pow", input, exponent))
+    if not isinstance(input, TensorBase):
+        return _of_a_number(*promoted_tensors("pow", input, exponent))
+    return (_to_a_tensor if isinstance(exponent, TensorBase) else _to_a_number)(input, exponent)
+
+
+def pow_operator(input: Tensor, exponent: Any) -> Tensor:
+    return (_to_a_tensor if isinstance(exponent, TensorBase) else _to_a_number).operator(input, exponent)
+
+
+def _add_combined(op: str, combine: PointwiseFunction, value: Number, *operands: Tensor) -> Tensor:
+    tensors = promoted_tensors(op, *operands)
+    dtype, (input, left, right) = tensors[0].dtype, map(widened, tensors)
+    scaled = left if value == 1 else _mul(left, value if dtype.kind == "f" else int(value))
+    return cast(_add(input, combine(scaled, right)), dtype)
 
 
 def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Number = 1) -> Tensor:
     """`input + value * tensor1 * tensor2`."""
-    input, tensor1, tensor2 = promoted_tensors("addcmul", input, tensor1, tensor2)
-    value = value if input.dtype.kind == "f" else int(value)
-    return _add(input, _mul(tensor1 if value == 1 else _mul(tensor1, value), tensor2))
+    return _add_combined("addcmul", _mul, value, input, tensor1, tensor2)
 
 
 def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Number = 1) -> Tensor:
     """`input + value * tensor1 / tensor2`."""
     if common_dtype(data_of(tensor1, "addcdiv", "tensor1"), data_of(tensor2, "addcdiv", "tensor2")).kind != "f":
         raise RuntimeError(f"addcdiv: cannot divide {tensor1.dtype} by {tensor2.dtype}; convert one with .float()")
-    input, tensor1, tensor2 = promoted_tensors("addcdiv", input, tensor1, tensor2)
-    return _add(input, _div(tensor1 if value == 1 else _mul(tensor1, value), tensor2))
+    return _add_combined("addcdiv", _div, value, input, tensor1, tensor2)
 
 
 def _interpolated(x: Array, y: Array, z: Any) -> Array:
@@ -215,7 +227,8 @@ def lerp(input: Tensor, end: Tensor, weight: Tensor | Number) -> Tensor:
     """`input + weight * (end - input)`."""
     data_of(input, "lerp"), data_of(end, "lerp", "end")
     check_same_dtype("lerp", input, end)
-    return _lerp(input, end, weight)
+    result = _lerp(widened(input), widened(end), weight)
+    return cast(result, input.dtype) if input.dtype.kind == "f" else result
 
 
 def _over(numerator: Any, denominator: Any) -> Any:
@@ -282,4 +295,4 @@ def copysign(input: Operand, other: Operand) -> Tensor:
     return _copysign(*promoted_tensors("copysign", input, other, to_float=True))
 
 
-add_operator, mul_operator, div_operator, pow_operator = _add.operator, _mul.operator, _div.operator, _pow.operator
+add_operator, mul_operator, div_operator = _add.operator, _mul.operator, _div.operator

@@ -106,9 +106,17 @@ def fmin(input: Tensor, other: Tensor) -> Tensor:
 _clamp_min = pointwise("clamp_min", np.maximum, x=lambda g, x, y: masked(g, x >= y), y=lambda g, x, y: masked(g, x < y))
 
 
+def _bound(op: str, input: Tensor, bound: Any) -> Any:
+    """An integer beyond the tensor's dtype would wrap around, so it is brought to the dtype's limit."""
+    dtype = data_of(input, op).dtype
+    if dtype.kind not in "iu" or not isinstance(bound, int | np.integer):
+        return bound
+    return min(max(int(bound), np.iinfo(dtype).min), np.iinfo(dtype).max)
+
+
 def clamp_min(input: Tensor, min: Operand) -> Tensor:
     """Raise what is below `min` to it."""
-    return _clamp_min(input, min)
+    return _clamp_min(input, _bound("clamp_min", input, min))
 
 
 _clamp_max = pointwise("clamp_max", np.minimum, x=lambda g, x, y: masked(g, x <= y), y=lambda g, x, y: masked(g, x > y))
@@ -116,7 +124,7 @@ _clamp_max = pointwise("clamp_max", np.minimum, x=lambda g, x, y: masked(g, x <=
 
 def clamp_max(input: Tensor, max: Operand) -> Tensor:
     """Lower what is above `max` to it."""
-    return _clamp_max(input, max)
+    return _clamp_max(input, _bound("clamp_max", input, max))
 
 
 _clamp = pointwise(
@@ -131,7 +139,7 @@ _clamp = pointwise(
 
 def clamp(input: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:
     """Limit each element to [min, max]. An element exactly on a bound keeps its gradient."""
-    data_of(input, "clamp")
+    min, max = _bound("clamp", input, min), _bound("clamp", input, max)
     if min is not None:
         return _clamp_min(input, min) if max is None else _clamp(input, min, max)
     if max is None:

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from aiograd._base import TensorBase, alias, requires_grad, wrap
-from aiograd._device import Device
 from aiograd._dtypes import Array, Shape
 from aiograd._mode import current_mode
 from aiograd._ops.core.arguments import as_dim, data_of
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.inplace import check_writable, store, writing
 from aiograd._ops.core.promotion import Operand, cast, promote
+from aiograd._ops.core.transfer import move as move
 from aiograd._ops.operands import at_dim, takes_axis
 from aiograd._quiet import quiet
 
@@ -42,13 +42,6 @@ def detach(input: Tensor) -> Tensor:
     detached = alias(input if substitute is None else substitute(input))
     detached.__class__ = input._result_class
     return detached
-
-
-_move = Op("to", lambda x: x.copy(order="K"), node="ToCopyBackward0", x=lambda g: g, linear=True)
-
-
-def move(input: Tensor, device: Device) -> Tensor:
-    return input if input._device is device else _move.apply((input,), device)
 
 
 def _uncat(g: Any, dim: int, tensors_shape: Sequence[Shape]) -> list[Any]:

@@ -242,6 +242,7 @@ def arange(
         _number(last, "arange", "end"),
         _number(step, "arange", "step"),
     )
+    first, last, stride = _for_dtype("arange", options, first, last, stride)
     if not stride or not math.isfinite(last - first) or not (last - first) * stride >= 0:
         raise RuntimeError(f"arange: steps of {stride} do not lead from {first} to {last}; check the sign and the ends")
     whole = all(isinstance(each, int) for each in (first, last, stride))
@@ -250,25 +251,32 @@ def arange(
     return _converted("arange", values, options, int64 if whole else None)
 
 
+def _for_dtype(op: str, options: Options, *numbers: Number) -> list[Number]:
+    """For an integer dtype, the ends are truncated before the values between them are worked out."""
+    whole = dtype_option(op, options).kind != "f"
+    return [int(number) if whole and math.isfinite(number) else number for number in numbers]
+
+
 def _converted(op: str, values: Array, options: Options, default: DType | None = None) -> Tensor:
     return finish(op, quiet().run(values.astype, dtype_option(op, options, default), copy=False), options)
 
 
-def _spaced(op: str, start: Any, end: Any, steps: int) -> Array:
+def _spaced(op: str, start: Any, end: Any, steps: int, options: Options) -> Array:
     (count,) = shape_option(op, (as_int(steps, op, "steps"),))
-    return quiet().run(np.linspace, _number(start, op, "start"), _number(end, op, "end"), count)
+    first, last = _for_dtype(op, options, _number(start, op, "start"), _number(end, op, "end"))
+    return quiet().run(np.linspace, first, last, count)
 
 
 def linspace(start: Number | Tensor, end: Number | Tensor, steps: int, **options: Unpack[Options]) -> Tensor:
     """`steps` evenly spaced values from `start` to `end`, both included."""
-    return _converted("linspace", _spaced("linspace", start, end, steps), options)
+    return _converted("linspace", _spaced("linspace", start, end, steps, options), options)
 
 
 def logspace(
     start: Number | Tensor, end: Number | Tensor, steps: int, base: float = 10.0, **options: Unpack[Options]
 ) -> Tensor:
     """`base ** linspace(start, end, steps)`."""
-    return _converted("logspace", quiet().run(np.power, base, _spaced("logspace", start, end, steps)), options)
+    return _converted("logspace", quiet().run(np.power, base, _spaced("logspace", start, end, steps, options)), options)
 
 
 def eye(n: int, m: int | None = None, **options: Unpack[Options]) -> Tensor:

@@ -22,17 +22,25 @@ if TYPE_CHECKING:
     from aiograd._tensor import Tensor
 
 
-def _along(dim: int, index: Array) -> tuple[Array, ...]:
-    """The key that has `index` in one dimension and each element's own position in the others."""
-    return tuple(
-        index if axis == dim else np.arange(size, like=index).reshape(-1, *(1,) * (index.ndim - axis - 1))
-        for axis, size in enumerate(index.shape)
-    )
+def _positions(index: Array) -> list[Array]:
+    """For each dimension of `index`, where along it each element is."""
+    last = index.ndim - 1
+    return [np.arange(size, like=index).reshape(size, *(1,) * (last - axis)) for axis, size in enumerate(index.shape)]
+
+
+def _along(x: Array, dim: int, index: Array) -> tuple[Array, ...]:
+    """The key that has `index` in one dimension of `x`, and each element's own position in the others.
+
+    The index has as many dimensions as `x`, or lacks that one.
+    """
+    key = _positions(index)
+    key[dim : dim + (index.ndim == x.ndim)] = [index]
+    return tuple(key)
 
 
 def _ungathered(values: Array, shape: Shape, dim: int, index: Array) -> Array:
     result = np.zeros_like(values, shape=shape, order="C")
-    indexing.add_at(result, _along(dim, index), values)
+    indexing.add_at(result, _along(result, dim, index), values)
     return result
 
 
@@ -40,7 +48,7 @@ def gathering(name: str) -> Op:
     """An op `(x, dim, index)` that gathers without checks, for tensors of at least one dimension."""
     return Op(
         name,
-        lambda x, dim, index: x[_along(dim, index)],
+        lambda x, dim, index: x[_along(x, dim, index)],
         x=lambda g, x_shape, dim, index: _ungather(g, x_shape, dim, index),
         linear=True,
         cost=lambda x, dim, index: x.size + 8 * index.size,
@@ -60,9 +68,9 @@ _ungather: Op = Op(
 def _scattered(x: Array, values: Array, accumulate: bool, dim: int, index: Array) -> Array:
     result = x.copy()
     if accumulate:
-        indexing.add_at(result, _along(dim, index), values)
+        indexing.add_at(result, _along(result, dim, index), values)
     else:
-        result[_along(dim, index)] = values
+        result[_along(result, dim, index)] = values
     return result
 
 
@@ -190,10 +198,10 @@ def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
 def _ranks(x: Array, dim: int, index: Array) -> Array:
     """For each entry of the index, how many earlier entries name the same place."""
     order = np.argsort(index, dim, kind="stable")
-    position = np.broadcast_to(_along(-1, index)[dim], index.shape)
+    position = np.broadcast_to(_positions(index)[dim], index.shape)
     first = np.full_like(x, index.shape[dim], int64)
-    np.minimum.at(first, _along(dim, index[_along(dim, order)]), position)
-    return np.argsort(order, dim) - first[_along(dim, index)]
+    np.minimum.at(first, _along(x, dim, np.take_along_axis(index, order, dim)), position)
+    return np.argsort(order, dim) - first[_along(x, dim, index)]
 
 
 _rank = Op("scatter_reduce", _ranks)
@@ -218,7 +226,7 @@ def _winners_share(g: Any, needs: Any, x: Any, values: Any, out: Any, keeps_x: A
 
 def _extremes(x: Array, values: Array, keeps_x: Array, ufunc: Any, dim: int, index: Array) -> Array:
     result = np.where(keeps_x, x, _scattered(x, values, False, dim, index))
-    ufunc.at(result, _along(dim, index), values)
+    ufunc.at(result, _along(result, dim, index), values)
     return result
 
 

@@ -85,11 +85,20 @@ def _gather(x: Array, pattern: tuple[bool, ...], *indices: Array) -> Array:
     return result if any(index.ndim for index in indices) else result.copy()
 
 
+def _most_selected(x: Array, pattern: tuple[bool, ...], indices: Sequence[Array]) -> int:
+    if any(index.dtype.kind == "b" for index in indices):
+        return int(x.size)
+    slices = math.prod(size for size, is_index in zip(x.shape, pattern) if is_index)
+    count = indices[0].size if len(indices) == 1 else math.prod(np.broadcast_shapes(*(i.shape for i in indices)))
+    return int(count * x.size // max(slices, 1))
+
+
 take: Op = Op(
     "index",
     _gather,
     x=lambda g, x_shape, pattern, indices: scatter_into_zeros(g, x_shape, pattern, *indices),
     linear=True,
+    cost=lambda x, pattern, *indices: x.size + 8 * _most_selected(x, pattern, indices),
 )
 scatter_into_zeros: Op = Op(
     "index_backward",
@@ -146,7 +155,7 @@ def _as_entry(entry: Any, x: Tensor) -> Any:
 
 def _dimensions_used(entry: Any) -> int:
     if isinstance(entry, TensorBase):
-        return entry._data.ndim if entry._data.dtype.kind == "b" else 1  # type: ignore[no-any-return]
+        return entry._data.ndim if entry._data.dtype.kind == "b" else 1
     return int(entry is not None and entry is not ...)
 
 

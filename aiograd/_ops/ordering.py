@@ -119,14 +119,14 @@ def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tens
 _PICKERS = {name: gathering(name) for name in ("max", "min", "median", "kthvalue", "sort", "topk", "cummax", "cummin")}
 
 
-def _pick(op: str, input: Tensor, axis: int, find: Op, *args: Any, keepdim: bool = True) -> Picked:
+def _pick(op: str, input: Tensor, axis: int, find: Op, *args: Any) -> Picked:
     """The elements at the indices that `find(input, axis, *args)` gives."""
-    source, shape = with_a_dim(input), input._data.shape
+    source = with_a_dim(input)
     indices = find(source, axis, *args)
     values = _PICKERS[op](source, axis, indices)
-    if (keepdim and shape) or not indices._data.shape[axis]:
+    if source is input or not indices._data.size:
         return Picked(values, indices)
-    return Picked(reshape(values, with_size(shape, axis)), reshape(indices, with_size(shape, axis)))
+    return Picked(reshape(values, ()), reshape(indices, ()))
 
 
 @overload
@@ -142,7 +142,7 @@ def max(input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Tensor 
         return maximum(input, dim if other is None else other)
     if dim is None:
         return _over_dims(_max, input, None, keepdim)
-    return _pick("max", input, _filled_dim("max", input, dim)[0], _argmax, True, keepdim=keepdim)
+    return _pick("max", input, _filled_dim("max", input, dim)[0], _argmax, keepdim)
 
 
 @overload
@@ -158,7 +158,7 @@ def min(input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Tensor 
         return minimum(input, dim if other is None else other)
     if dim is None:
         return _over_dims(_min, input, None, keepdim)
-    return _pick("min", input, _filled_dim("min", input, dim)[0], _argmin, True, keepdim=keepdim)
+    return _pick("min", input, _filled_dim("min", input, dim)[0], _argmin, keepdim)
 
 
 def _order(x: Array, dim: int, descending: bool) -> Array:
@@ -205,10 +205,10 @@ def topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: boo
     return _pick("topk", input, axis, _argtop, int(k), largest)
 
 
-def _ranked(x: Array, dim: int, rank: int, nan_wins: bool) -> Array:
-    index = _order(x, dim, False)[at_dim(dim, slice(rank, rank + 1))]
+def _ranked(x: Array, dim: int, rank: int, nan_wins: bool, keepdim: bool) -> Array:
+    index = _order(x, dim, False)[at_dim(dim, slice(rank, rank + 1) if keepdim else rank)]
     is_nan = np.isnan(x) & nan_wins
-    return np.where(is_nan.any(dim, keepdims=True), is_nan.argmax(dim, keepdims=True), index)
+    return np.where(is_nan.any(dim, keepdims=keepdim), is_nan.argmax(dim, keepdims=keepdim), index)
 
 
 _argrank = Op("kthvalue", _ranked)
@@ -220,7 +220,7 @@ def kthvalue(input: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Pic
     axis, length = _filled_dim("kthvalue", input, dim)
     if not 1 <= as_int(k, "kthvalue", "k") <= length:
         raise RuntimeError(f"kthvalue: k must be from 1 to the dimension's size, {length}; got {k}")
-    return _pick("kthvalue", input, axis, _argrank, int(k) - 1, False, keepdim=keepdim)
+    return _pick("kthvalue", input, axis, _argrank, int(k) - 1, False, keepdim)
 
 
 def _middle(x: Array, dims: Shape) -> Array:
@@ -243,7 +243,7 @@ def median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
     if dim is None:
         return _median(input, tuple(range(data_of(input, "median").ndim)))
     axis, length = _filled_dim("median", input, dim)
-    return _pick("median", input, axis, _argrank, (length - 1) // 2, True, keepdim=keepdim)
+    return _pick("median", input, axis, _argrank, (length - 1) // 2, True, keepdim)
 
 
 def _best_so_far(x: Array, dim: int, largest: bool) -> Array:

@@ -14,6 +14,7 @@ from aiograd._ops.choices import masked_fill
 from aiograd._ops.copies import check_broadcasts
 from aiograd._ops.core.arguments import as_dim, as_int, check_same_dtype, data_of
 from aiograd._ops.core.declare import Op
+from aiograd._ops.core.layout import Rule
 from aiograd._ops.core.tiles import product
 from aiograd._ops.views import permute, reshape, squeeze, unsqueeze
 
@@ -48,6 +49,15 @@ def _matrix_product(name: str) -> Op:
 matrix_product, _batched_product = _matrix_product("mm"), _matrix_product("bmm")
 
 
+def _vector_product(name: str, a: Rule, b: Rule) -> Op:
+    return Op(name, lambda a, b: a @ b, a=a, b=b, cost=lambda a, b: product_cost(max(a.size, b.size), a, b))
+
+
+_dot = _vector_product("dot", lambda g, b: g * b, lambda g, a: g * a)
+_mv = _vector_product("mv", lambda g, b: g[:, None] * b, lambda g, a: g @ a)
+_vm = _vector_product("mv", lambda g, b: b @ g, lambda g, a: a[:, None] * g)
+
+
 def matmul(input: Tensor, other: Tensor) -> Tensor:
     """The matrix product. A vector counts as a row on the left and a column on the right; batches broadcast."""
     a, b = data_of(input, "matmul"), data_of(other, "matmul", "other")
@@ -60,6 +70,8 @@ def matmul(input: Tensor, other: Tensor) -> Tensor:
         check_same_dtype("matmul", input, other)
     if a.ndim == b.ndim == 2:
         return matrix_product(input, other)
+    if a.ndim + b.ndim <= 3:
+        return (_dot if a.ndim == b.ndim else _mv if b.ndim == 1 else _vm)(input, other)
     if b.ndim == 1:
         return squeeze(matmul(input, unsqueeze(other, 1)), -1)
     if a.ndim == 1:

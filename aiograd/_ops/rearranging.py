@@ -31,6 +31,8 @@ def flip(input: Tensor, *order: Sizes, dims: Sizes | None = None) -> Tensor:
 
 def flipud(input: Tensor) -> Tensor:
     """A copy, reversed along the first dimension."""
+    if not data_of(input, "flipud").ndim:
+        raise RuntimeError("flipud: a 0-d tensor has no dimension to reverse; use .unsqueeze(0) first")
     return flip(input, 0)
 
 
@@ -63,8 +65,10 @@ def roll(input: Tensor, shifts: Sizes, dims: Sizes | None = None) -> Tensor:
     steps, named = as_ints((shifts,), "roll", "shifts"), () if dims is None else as_ints((dims,), "roll", "dims")
     if len(steps) != (len(named) or 1):
         raise RuntimeError(f"roll: shifts {steps} and dims {named} must pair up; without dims, give one shift")
+    if named and not shape:
+        raise IndexError(f"roll: a 0-d tensor has no dimension {named[0]}; leave dims out")
     axes = tuple(as_dim(dim, len(shape), "roll") for dim in named)
-    return _roll(input, steps, axes) if axes and shape else reshape(_roll(reshape(input, -1), steps, (0,)), shape)
+    return _roll(input, steps, axes) if axes else reshape(_roll(reshape(input, -1), steps, (0,)), shape)
 
 
 def repeat(input: Tensor, *sizes: Sizes, repeats: Sequence[int] | None = None) -> Tensor:
@@ -159,6 +163,12 @@ def _padded(tensor: Tensor, ndim: int, op: str) -> Tensor:
     return view(tensor, (*(1, 1, *shape)[-2:], 1) if ndim == 3 else (1, 1, *shape)[-ndim:])
 
 
+def _all_padded(tensors: Sequence[Tensor], ndim: int, op: str) -> list[Tensor]:
+    if not len(tensors):
+        raise RuntimeError(f"{op}: the list of tensors is empty; pass at least one")
+    return [_padded(tensor, ndim, op) for tensor in tensors]
+
+
 def _at_least(ndim: int, tensors: tuple[Any, ...]) -> Any:
     padded = tuple(_padded(tensor, ndim, f"atleast_{ndim}d") for tensor in _listed(tensors))
     return padded[0] if len(tensors) == 1 and isinstance(tensors[0], TensorBase) else padded
@@ -181,30 +191,30 @@ def atleast_3d(*tensors: Tensor | Sequence[Tensor]) -> Any:
 
 def hstack(tensors: Sequence[Tensor]) -> Tensor:
     """Join along the second dimension, or vectors end to end."""
-    parts = [_padded(tensor, 1, "hstack") for tensor in tensors]
-    return cat(parts, 1 if parts and parts[0]._data.ndim > 1 else 0)
+    parts = _all_padded(tensors, 1, "hstack")
+    return cat(parts, 1 if parts[0]._data.ndim > 1 else 0)
 
 
 def vstack(tensors: Sequence[Tensor]) -> Tensor:
     """Join along the first dimension, with vectors as rows."""
-    return cat([_padded(tensor, 2, "vstack") for tensor in tensors], 0)
+    return cat(_all_padded(tensors, 2, "vstack"), 0)
 
 
 def dstack(tensors: Sequence[Tensor]) -> Tensor:
     """Join along the third dimension."""
-    return cat([_padded(tensor, 3, "dstack") for tensor in tensors], 2)
+    return cat(_all_padded(tensors, 3, "dstack"), 2)
 
 
 def column_stack(tensors: Sequence[Tensor]) -> Tensor:
     """Join along the second dimension, with vectors as columns."""
-    arrays = [data_of(tensor, "column_stack", "each element") for tensor in tensors]
-    return cat([tensor if data.ndim > 1 else view(tensor, data.size, 1) for tensor, data in zip(tensors, arrays)], 1)
+    parts = _all_padded(tensors, 1, "column_stack")
+    return cat([part if part._data.ndim > 1 else unsqueeze(part, 1) for part in parts], 1)
 
 
 def block_diag(*tensors: Tensor) -> Tensor:
     """A matrix with the given ones along its diagonal, and zeros elsewhere."""
-    blocks = [_padded(tensor, 2, "block_diag") for tensor in tensors]
-    if not blocks or any(block._data.ndim > 2 for block in blocks):
+    blocks = _all_padded(tensors, 2, "block_diag")
+    if any(block._data.ndim > 2 for block in blocks):
         shapes = [block._data.shape for block in blocks]
         raise RuntimeError(f"block_diag: expected tensors of at most 2 dimensions, got shapes {shapes}")
     rows, before, after = [], 0, sum(block._data.shape[1] for block in blocks)

@@ -51,12 +51,20 @@ _searchsorted = Op("searchsorted", _insertion_points)
 
 
 def searchsorted(
-    sorted_sequence: Tensor, input: Operand, *, out_int32: bool = False, right: bool = False, side: str | None = None
+    sorted_sequence: Tensor,
+    input: Operand,
+    *,
+    out_int32: bool = False,
+    right: bool = False,
+    side: str | None = None,
+    sorter: Tensor | None = None,
 ) -> Tensor:
     """Where each value would go in the last dimension of `sorted_sequence` to keep it in order."""
     shape = data_of(sorted_sequence, "searchsorted", "sorted_sequence").shape
     if side not in (None, "left", "right") or (right and side == "left"):
         raise RuntimeError(f"searchsorted: side must be 'left' or 'right' and agree with right={right}, got {side!r}")
+    if sorter is not None:
+        sorted_sequence = sorted_sequence.take_along_dim(sorter, -1)
     ordered, values = promoted_tensors("searchsorted", sorted_sequence, input)
     if len(shape) != 1 and (not shape or shape[:-1] != values._data.shape[:-1]):
         raise RuntimeError(

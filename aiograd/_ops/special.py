@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from aiograd._base import TensorBase
 from aiograd._ops import special_kernels
 from aiograd._ops.core.arguments import as_int
-from aiograd._ops.core.pointwise import PointwiseFunction, pointwise
+from aiograd._ops.core.pointwise import PointwiseOp, pointwise
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
@@ -44,12 +44,15 @@ def erfinv(input: Tensor) -> Tensor:
     return _erfinv(input)
 
 
-def _derivative(x: Any, order: int) -> Any:
-    return _polygamma(x, order) if isinstance(x, TensorBase) else special_kernels.polygamma(x, order)
+def _of_gamma_kind(name: str, kernel: Callable[..., Any], rule: Callable[..., Any]) -> PointwiseOp:
+    """These take dozens of NumPy calls, which `pointwise` would count as one."""
+    op = PointwiseOp(name, kernel, x=rule, cost=lambda x, *_: 50_000 + 100 * x.size)
+    op.to_float = True
+    return op
 
 
-_polygamma: PointwiseFunction = pointwise(
-    "polygamma", special_kernels.polygamma, to_float=True, x=lambda g, x, order: g * _derivative(x, order + 1)
+_polygamma: PointwiseOp = _of_gamma_kind(
+    "polygamma", special_kernels.polygamma, lambda g, x, order: g * _polygamma(x, order + 1)
 )
 
 
@@ -57,22 +60,17 @@ def polygamma(n: int, input: Tensor) -> Tensor:
     """The `n`th derivative of `digamma`."""
     if as_int(n, "polygamma", "n") < 0:
         raise RuntimeError(f"polygamma: n counts derivatives, so it cannot be negative; got {n}")
-    return _polygamma(input, int(n))
-
-
-_digamma = pointwise(
-    "digamma", lambda x: special_kernels.polygamma(x, 0), to_float=True, x=lambda g, x: g * _derivative(x, 1)
-)
+    return _polygamma.promoted(input, int(n))  # type: ignore[no-any-return]
 
 
 def digamma(input: Tensor) -> Tensor:
     """The derivative of `lgamma`."""
-    return _digamma(input)
+    return polygamma(0, input)
 
 
-_lgamma = pointwise("lgamma", special_kernels.lgamma, to_float=True, x=lambda g, x: g * _derivative(x, 0))
+_lgamma = _of_gamma_kind("lgamma", special_kernels.lgamma, lambda g, x: g * _polygamma(x, 0))
 
 
 def lgamma(input: Tensor) -> Tensor:
     """The logarithm of the gamma function's absolute value."""
-    return _lgamma(input)
+    return _lgamma.promoted(input)  # type: ignore[no-any-return]

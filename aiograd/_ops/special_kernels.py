@@ -10,7 +10,10 @@ from typing import Any
 import numpy as np
 
 from aiograd._dtypes import Array, DType, float32, float64
+from aiograd._ops.core.tiles import blockwise
 
+# Elements. Larger temporaries go back to the operating system when freed, and faulting them in again is slow.
+_PIECE = 4096
 _POINTS_PER_UNIT = 256
 # By (complement, dtype): the range outside which the result no longer changes, and the degree that the dtype needs.
 _EXPANSIONS = {
@@ -38,9 +41,13 @@ def _error_function(x: Array, complement: bool) -> Array:
     dtype = float64 if x.dtype == float64 else float32
     low, high, _ = _EXPANSIONS[complement, dtype]
     offset = x.reshape(-1).astype(dtype, copy=False).clip(low, high)
-    nearest = np.rint(np.fmax(offset, low) * _POINTS_PER_UNIT)  # a NaN gets a valid index, and stays in the offset
-    offset -= nearest * (1 / _POINTS_PER_UNIT)
-    index = (nearest - low * _POINTS_PER_UNIT).astype(np.intp)
+    nearest = np.fmax(offset, low)  # a NaN gets a valid index, and stays in the offset
+    nearest *= _POINTS_PER_UNIT
+    index = np.rint(nearest, out=nearest).astype(np.intp)
+    index -= low * _POINTS_PER_UNIT
+    nearest *= 1 / _POINTS_PER_UNIT
+    offset -= nearest
+    del nearest
     *lower, highest = np.asarray(_taylor_table(complement, dtype), like=offset)
     result = highest.take(index)
     for row in reversed(lower):
@@ -50,11 +57,11 @@ def _error_function(x: Array, complement: bool) -> Array:
 
 
 def erf(x: Array) -> Array:
-    return _error_function(x, False)
+    return blockwise(_error_function, x, False, elements=_PIECE)
 
 
 def erfc(x: Array) -> Array:
-    return _error_function(x, True)
+    return blockwise(_error_function, x, True, elements=_PIECE)
 
 
 def erfinv(x: Array) -> Array:

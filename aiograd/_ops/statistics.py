@@ -84,9 +84,9 @@ def quantile(
     ordered = sort(input.reshape(-1) if dim is None else with_a_dim(input).movedim(axis, 0), 0).values
     rank = shares * (len(ordered) - 1)
     if interpolation in ("linear", "midpoint"):
-        weight = 0.5 if interpolation == "midpoint" else rank.frac().reshape(-1, *(1,) * (ordered.ndim - 1))
+        weight = rank.frac().reshape(-1, *(1,) * (ordered.ndim - 1)).to(input.dtype)
         below, above = (index_select(ordered, 0, each.long()) for each in (rank, rank.ceil()))
-        result = below.lerp(above, weight if isinstance(weight, float) else weight.to(input.dtype))
+        result = below.lerp(above, weight) if interpolation == "linear" else below / 2 + above / 2
     else:
         chosen = {"lower": rank.floor, "higher": rank.ceil, "nearest": rank.round}[interpolation]()
         result = index_select(ordered, 0, chosen.long())

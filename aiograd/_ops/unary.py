@@ -109,7 +109,12 @@ def sigmoid(input: Tensor) -> Tensor:
     return _sigmoid(input)
 
 
-_relu = pointwise("relu", lambda x: np.maximum(x, 0), x=lambda g, out: dropped(g, out <= 0))
+def _rectified(x: Array) -> Array:
+    # `clip` costs more to call, and half as much for each float32 element.
+    return x.clip(0, np.inf) if x.size > 8192 and x.dtype == np.float32 else np.maximum(x, 0)
+
+
+_relu = pointwise("relu", _rectified, x=lambda g, out: dropped(g, out <= 0))
 
 
 def relu(input: Tensor) -> Tensor:

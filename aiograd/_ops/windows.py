@@ -13,7 +13,7 @@ from aiograd._dtypes import Array, Shape
 from aiograd._ops.core.arguments import as_dim, as_int, as_ints, data_of
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.view_link import ViewOp
-from aiograd._ops.core.window import Window, scatter_window, window_of
+from aiograd._ops.core.window import look_through, scatter_window, window_of
 from aiograd._ops.gathering import with_a_dim
 from aiograd._ops.operands import at_dim, dim_and_length, with_size
 
@@ -124,12 +124,7 @@ def unfold(input: Tensor, dimension: int, size: int, step: int) -> Tensor:
     return _unfold(input, axis, size, step) if input._data.ndim else with_a_dim(input)[:size]
 
 
-def _through(x: Array, window: Window) -> Array:
-    memory = stride_tricks.as_strided(x, (window.span,), (x.itemsize,))[window.offset :]
-    return stride_tricks.as_strided(memory, window.shape, [step * x.itemsize for step in window.strides])
-
-
-_as_strided = ViewOp("as_strided", _through, x=lambda g, window: scatter_window(g, window))
+_as_strided = ViewOp("as_strided", look_through, base=lambda g, window: scatter_window(g, window))
 
 
 def as_strided(input: Tensor, size: Sequence[int], stride: Sequence[int], storage_offset: int | None = None) -> Tensor:

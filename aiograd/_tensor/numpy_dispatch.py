@@ -50,9 +50,9 @@ def _converted(value: Any, device: Device) -> Any:
 
 def as_operands(*values: Any) -> list[Any]:
     """`as_tensors`, except that numbers and None stay, so that a number does not widen the dtype."""
-    device = common_device("NumPy", values)
     return [
-        value if value is None or isinstance(value, OPERAND_TYPES) else _converted(value, device) for value in values
+        each if each is None or isinstance(each, OPERAND_TYPES) else _converted(each, common_device("NumPy", values))
+        for each in values
     ]
 
 
@@ -77,7 +77,9 @@ def _bare(value: Any) -> Any:
         if type(array) is np.ndarray:
             array.flags.writeable = False  # a write through NumPy would go unnoticed by nodes that saved the tensor
         return array
-    return type(value)(map(_bare, value)) if type(value) in (list, tuple) else value
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(_bare, value))
+    return value
 
 
 def _wrapped(result: Any, device: Device) -> Any:
@@ -93,18 +95,29 @@ def _wrapped(result: Any, device: Device) -> Any:
     return wrap(np.array(result, dtype, copy=None if result.flags.owndata else True), device)
 
 
-def _on_arrays(self: Any, function: Any, name: str, args: Any, kwargs: dict[str, Any], has_gradient: bool) -> Any:
+def _name_of(key: Any) -> str:
+    function, method = key if isinstance(key, tuple) else (key, "__call__")
+    is_numpys = getattr(np, function.__name__, None) is function  # SciPy's ufuncs come this way too
+    module = "np" if is_numpys else getattr(function, "__module__", "").replace("numpy", "np", 1)
+    return f"{module}.{function.__name__}.{method}".removesuffix(".__call__").lstrip(".")
+
+
+def _has_derivative(tensor: Any) -> bool:
     mode = current_mode()
-    for tensor in _tensors_in([*args, *kwargs.values()]) if has_gradient else ():
-        if (mode.records and requires_grad(tensor)) or (
-            mode.dual_level and mode.dual_level.tangent_of(tensor) is not None
-        ):
-            options = f" with {', '.join(kwargs)}" if kwargs else ""
+    level = mode.dual_level
+    return (mode.records and requires_grad(tensor)) or (level is not None and level.tangent_of(tensor) is not None)
+
+
+def _on_arrays(self: Any, key: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    function, method = key if isinstance(key, tuple) else (key, "__call__")
+    if function not in WITHOUT_GRADIENT:
+        for tensor in filter(_has_derivative, _tensors_in([*args, *kwargs.values()])):
+            form = " with these options" if key in ADAPTERS else ""
             raise TypeError(
-                f"{name}{options} has no derivative here, so the gradient of its tensor of shape {tensor._data.shape} "
+                f"{_name_of(key)} has no derivative{form}, so the gradient of a tensor of shape {tensor._data.shape} "
                 "would be lost; use an aiograd op, or pass tensor.detach()"
             )
-    result = function(*_bare(args), **{keyword: _bare(value) for keyword, value in kwargs.items()})
+    result = getattr(function, method)(*_bare(args), **{keyword: _bare(value) for keyword, value in kwargs.items()})
     return result if kwargs.get("out") is not None else _wrapped(result, self._device)
 
 
@@ -122,33 +135,29 @@ def _adapted(key: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         raise
 
 
-def _stored(name: str, result: Any, out: Any) -> Any:
+def _stored(key: Any, result: Any, out: Any) -> Any:
+    name, (result, _) = _name_of(key), as_tensors(result, out)
     if not np.can_cast(result.dtype, out.dtype, "same_kind"):
         raise TypeError(f"{name}: a result of {result.dtype} does not go into out of {out.dtype}; convert it first")
     return copies.overwrite(name, out, result)
 
 
 def array_ufunc(self: Any, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
-    name = f"np.{ufunc.__name__}" + ("" if method == "__call__" else f".{method}")
+    key, options = (ufunc, method), kwargs
     if len(out := kwargs.get("out", ())) == 1 and isinstance(out[0], TensorBase) and "where" not in kwargs:
         del kwargs["out"]
-        return _stored(name, *as_tensors(getattr(ufunc, method)(*inputs, **kwargs), out[0]))
+        return _stored(key, getattr(ufunc, method)(*inputs, **kwargs), out[0])
     if method == "at" and isinstance(inputs[0], TensorBase):
-        raise TypeError(f"{name} would write to a tensor unnoticed; use index_put_(..., accumulate=True)")
-    operands, options = as_operands(*inputs), kwargs
-    if method == "__call__" and kwargs.keys() == {"dtype"} and kwargs["dtype"] is not None:
-        operands, options = [cast(each, as_dtype(kwargs["dtype"], name)) for each in as_tensors(*operands)], {}
-    result = _adapted((ufunc, method), operands, options)
-    if result is NotImplemented:
-        return _on_arrays(self, getattr(ufunc, method), name, inputs, kwargs, ufunc not in WITHOUT_GRADIENT)
-    return result
+        raise TypeError(f"{_name_of(key)} would write to a tensor unnoticed; use index_put_(..., accumulate=True)")
+    operands = as_operands(*inputs) if key in ADAPTERS else []
+    if kwargs and method == "__call__" and kwargs.keys() == {"dtype"} and kwargs["dtype"] is not None:
+        operands, options = [as_floats(each, kwargs["dtype"]) for each in as_tensors(*operands)], {}
+    result = _adapted(key, operands, options)
+    return _on_arrays(self, key, inputs, kwargs) if result is NotImplemented else result
 
 
 def array_function(self: Any, function: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    name = f"{function.__module__}.{function.__name__}".replace("numpy", "np", 1)
     if "out" in kwargs and not isinstance(kwargs["out"], np.ndarray) and (out := kwargs.pop("out")) is not None:
-        return _stored(name, *as_tensors(function(*args, **kwargs), out))
+        return _stored(function, function(*args, **kwargs), out)
     result = _adapted(function, args, kwargs)
-    if result is NotImplemented:
-        return _on_arrays(self, function, name, args, kwargs, function not in WITHOUT_GRADIENT)
-    return result
+    return _on_arrays(self, function, args, kwargs) if result is NotImplemented else result

@@ -11,6 +11,7 @@ import numpy as np
 from aiograd._base import TensorBase
 from aiograd._ops.linalg import cross, determinants, factoring, norms, solving, spectra
 from aiograd._ops.linalg.matrices import LinAlgError
+from aiograd._ops.views import broadcast_tensors
 from aiograd._tensor.numpy_dispatch import ADAPTERS, WITHOUT_GRADIENT, as_floats, as_tensors, implements
 from aiograd._tensor.numpy_products import promoted
 
@@ -89,4 +90,4 @@ def _cross(a: Any, b: Any, *, axis: int = -1) -> Any:
     a, b = (each.movedim(axis, -1) for each in promoted("np.cross", a, b))
     if a.shape[-1] != 3 or b.shape[-1] != 3:
         return NotImplemented
-    return cross.cross(*np.broadcast_arrays(a, b)).movedim(-1, axis)
+    return cross.cross(*broadcast_tensors(a, b)).movedim(-1, axis)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from aiograd._base import TensorBase, wrap
-from aiograd._ops import copies, gathering, rearranging, views, windows
+from aiograd._ops import copies, gathering, rearranging, reductions, views, windows
 from aiograd._ops.core.arguments import as_dim
 from aiograd._ops.operands import at_dim, with_size
 from aiograd._tensor.numpy_dispatch import ADAPTERS, WITHOUT_GRADIENT, as_tensors, implements
@@ -57,7 +57,7 @@ ADAPTERS.update(
         np.vstack: _on_sequence(rearranging.vstack),
         np.dstack: _on_sequence(rearranging.dstack),
         np.column_stack: _on_sequence(rearranging.column_stack),
-        np.append: lambda arr, values, axis=None: _concatenate((arr, values), axis),
+        np.append: lambda arr, values, axis=None: np.concatenate((arr, values), axis),
         np.array_split: lambda ary, indices_or_sections, axis=0: list(
             views.tensor_split(ary, indices_or_sections, axis)
         ),
@@ -74,7 +74,7 @@ ADAPTERS.update(
         np.diag: lambda v, k=0: windows.diag(v, k),
         np.diagflat: lambda v, k=0: windows.diagflat(v, k),
         np.diagonal: lambda a, offset=0, axis1=0, axis2=1: windows.diagonal(a, offset, axis1, axis2),
-        np.trace: lambda a, offset=0, axis1=0, axis2=1: windows.diagonal(a, offset, axis1, axis2).sum(-1),
+        np.trace: lambda a, offset=0, axis1=0, axis2=1: reductions.sum(windows.diagonal(a, offset, axis1, axis2), -1),
     }
 )
 

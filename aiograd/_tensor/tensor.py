@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from aiograd import _dtypes
 from aiograd._base import TensorBase
-from aiograd._dtypes import DType, DTypeLike
+from aiograd._dtypes import DType
 from aiograd._ops import (
     arithmetic,
     choices,
@@ -46,6 +46,7 @@ from aiograd._tensor import (  # noqa: F401
     numpy_reductions,
     numpy_shapes,
 )
+from aiograd._tensor.typed_constructors import construct, convert_type
 from aiograd._tensor.values import Values
 
 
@@ -79,10 +80,8 @@ class Tensor(Values):
         made: Tensor
         if args and isinstance(args[0], Tensor):
             made = args[0].as_subclass(cls)
-        elif args and all(type(arg) is int for arg in args):
-            made = factories.empty(*args)
         else:
-            made = factories.tensor(args[0] if args else [], dtype=_dtypes.get_default_dtype())
+            made = construct(args, _dtypes.get_default_dtype())
         made.__class__ = cls
         return made  # type: ignore[return-value]
 
@@ -413,11 +412,6 @@ class Tensor(Values):
         """A view with the last two dimensions swapped."""
         return views.transposed_matrices(self)
 
-    @property
-    def is_cuda(self) -> builtins.bool:
-        """Whether the memory is on a CUDA device."""
-        return self._device.type == "cuda"
-
     nelement, ndimension = Values.numel, Values.dim
 
     def __contains__(self, element: Any) -> builtins.bool:
@@ -429,16 +423,13 @@ class Tensor(Values):
     def __dlpack__(self, **options: Any) -> Any:
         if self.requires_grad:
             raise BufferError("__dlpack__: this tensor requires grad, which the export would lose; use .detach()")
-        return self.numpy().__dlpack__(**options)
+        return self.detach()._data.__dlpack__(**options)
 
     def __dlpack_device__(self) -> Any:
         return self._data.__dlpack_device__()
 
-    def type(self, dtype: DTypeLike | None = None, non_blocking: builtins.bool = False) -> Any:
-        """The tensor with another dtype; without one, the name of its own."""
-        return self.dtype.name if dtype is None else self.to(dtype=dtype)
-
     # Last, because these names hide the built-in types from the rest of the class body.
+    type = convert_type
     byte = _converter(_dtypes.uint8)
     char = _converter(_dtypes.int8)
     short = _converter(_dtypes.int16)

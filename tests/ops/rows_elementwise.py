@@ -97,7 +97,7 @@ ROWS = [
     call("sigmoid", np.array([-1000.0, 1000.0])).gives([0.0, 1.0]),
     call("tanh", np.array([-1000.0, 1000.0])).gives([-1.0, 1.0]),
     call("relu", np.array([0.0, -1, 2])).gives([0.0, 0, 2], gradient=lambda g, x: g * [0, 0, 1]),
-    call("relu", normal(40, 40)).gives(lambda x: x * (x > 0)),
+    call("relu", normal(100, 90)).gives(lambda x: x * (x > 0)),
     call("abs", np.array([0.0, -1])).gives([0.0, 1], gradient=lambda g, x: g * [0, -1]),
     call("logit", np.array([0.0, 0.5, 1.0]), 0.25).gives([-math.log(3), 0, math.log(3)]),
     call("nan_to_num", SPECIAL, 1.0, 2.0, 3.0).gives(
@@ -154,6 +154,9 @@ ROWS = [
     call("clamp", normal(3, 4), None, 0.7).gives(np.clip, numpy=True),
     call("clamp", normal(3, 4), normal(4), normal(3, 1)).gives(np.clip, numpy=True),
     call("clamp", np.arange(5.0), 1, 3).gives([1.0, 1, 2, 3, 3], gradient=lambda g, *_: g * [0, 1, 1, 1, 0]),
+    call("clamp", np.array([0, 200], np.uint8), -1, 300).gives(
+        np.array([0, 200], np.uint8), differs_from_torch="it refuses"
+    ),
     call("where", mask(2, 3), normal(3), normal(2, 1)).gives(np.where, numpy=True),
     call("where", mask(40, 40), normal(40), -inf).gives(np.where, numpy=True),
     call("where", mask(2, 3)).gives(np.nonzero),

@@ -7,6 +7,8 @@ from tests.ops.table import call, constant, integers, normal
 MATMUL_SHAPES = [
     ((3,), (3,)),
     ((2, 3), (3,)),
+    ((3,), (3, 2)),
+    ((2, 2, 3), (3,)),
     ((3,), (2, 3, 2)),
     ((2, 3), (3, 4)),
     ((2, 2, 3), (3, 2)),
