@@ -2,29 +2,44 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
-from collections.abc import AsyncGenerator, Callable, Generator
+from collections.abc import AsyncGenerator, Callable, Generator, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, TypeVar, cast
+from typing import Any, Self, TypeVar, cast
 
 from aiograd._mode import change_mode, changed_mode
 
 F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
 
 # Kept per task and not on the switch, so that many tasks can share one `no_grad()` object.
 _entered: ContextVar[tuple[tuple[ModeSwitch, dict[str, Any]], ...]] = ContextVar("aiograd.entered", default=())
+
+
+@contextmanager
+def holding(variable: ContextVar[T], value: T) -> Iterator[None]:
+    """Restores by value, because `ContextVar.reset` raises when a generator is resumed in another context."""
+    previous = variable.get()
+    variable.set(value)
+    try:
+        yield
+    finally:
+        variable.set(previous)
 
 
 class ModeSwitch:
     def __init__(self, **changes: Any) -> None:
         self._changes = changes
 
-    def __enter__(self) -> None:
-        self._remember(change_mode(**self._changes))
+    def clone(self) -> Self:
+        """Another switch to the same mode."""
+        return copy.copy(self)
 
-    def _remember(self, undo: dict[str, Any]) -> None:
-        _entered.set((*_entered.get(), (self, undo)))
+    def __enter__(self) -> None:
+        _entered.set((*_entered.get(), (self, change_mode(**self._changes))))
 
     def __exit__(self, *exception: object) -> None:
         entered = _entered.get()
@@ -48,6 +63,26 @@ class ModeSwitch:
         else:
             wrap = _around_function
         return cast(F, functools.wraps(function)(wrap(function, self._changes)))
+
+
+class ImmediateSwitch(ModeSwitch):
+    """A switch that takes effect when it is made. Using it for a block or a function takes that back first."""
+
+    def __init__(self, **changes: Any) -> None:
+        super().__init__(**changes)
+        self._undo_of_call = change_mode(**changes)
+
+    def _take_back_call(self) -> None:
+        change_mode(**self._undo_of_call)
+        self._undo_of_call.clear()
+
+    def __enter__(self) -> None:
+        self._take_back_call()
+        super().__enter__()
+
+    def __call__(self, function: F) -> F:
+        self._take_back_call()
+        return super().__call__(function)
 
 
 def _around_function(function: Callable[..., Any], changes: dict[str, Any]) -> Callable[..., Any]:

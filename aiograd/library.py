@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, ExitStack
 from contextvars import ContextVar
 from typing import Any, overload
 
@@ -15,8 +15,9 @@ from aiograd._base import requires_grad, wrap
 from aiograd._dtypes import Array, as_dtype
 from aiograd._graph.steps import is_async
 from aiograd._mode import current_mode
+from aiograd._mode_switch import holding
 from aiograd._ops.core.arguments import common_device
-from aiograd._ops.core.inplace import check_writable, writing
+from aiograd._ops.core.inplace import check_writable, count_write, writing
 from aiograd._ops.core.view_link import FUNCTION, NO_DERIVATIVE, link_view
 from aiograd._tensor import Tensor
 from aiograd.autograd._opaque_call import Derivative, leaves_of, record_opaque, replace_leaves
@@ -26,15 +27,9 @@ __all__ = ["CustomOp", "custom_op", "debug_mode", "register_autograd"]
 _debug: ContextVar[bool] = ContextVar("aiograd.library.debug", default=False)
 
 
-@contextmanager
-def debug_mode(enabled: bool = True) -> Iterator[None]:
+def debug_mode(enabled: bool = True) -> AbstractContextManager[None]:
     """Inside, every custom op is checked to mutate and alias only what it declared. This copies its inputs."""
-    previous = _debug.get()
-    _debug.set(enabled)
-    try:
-        yield
-    finally:
-        _debug.set(previous)
+    return holding(_debug, enabled)
 
 
 class CustomOp:
@@ -75,7 +70,7 @@ class CustomOp:
         """Add a derivative: `backward(ctx, *grad_outputs)`, a def or async def, as in a Function.
 
         It returns a gradient for each argument (a list for a list). `setup_context(ctx, inputs, output)` saves
-        what it needs.
+        what it needs; for a function with keyword-only parameters, it is `(ctx, inputs, keyword_only_inputs, output)`.
         """
         if not callable(backward):
             raise TypeError(f"register_autograd: backward must be a function (def or async def), got {backward!r}")
@@ -83,6 +78,7 @@ class CustomOp:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         bound = self._signature.bind(*args, **kwargs)
+        given = list(bound.arguments)  # a function written in C may refuse the defaults that it advertises
         bound.apply_defaults()
         mode = current_mode()
         if mode.substitute is not None:
@@ -94,13 +90,13 @@ class CustomOp:
         records = mode.records and any(map(requires_grad, inputs))
         for tensor in mutated:
             check_writable(self.name, tensor, records)
-        run = functools.partial(self._run, bound, inputs, mutated)
+        run = functools.partial(self._run, {name: bound.arguments[name] for name in given}, inputs, mutated)
         restriction = NO_DERIVATIVE if self._derivative is None else FUNCTION
         return record_opaque(self.name, run, bound, mutated, self._derivative, restriction)
 
-    def _run(self, bound: inspect.BoundArguments, inputs: list[Tensor], mutated: list[Tensor]) -> Any:
+    def _run(self, given: dict[str, Any], inputs: list[Tensor], mutated: list[Tensor]) -> Any:
         device = common_device(self.name, inputs)
-        arrays = inspect.BoundArguments(self._signature, replace_leaves(bound.arguments, lambda each: each._data))
+        arrays = inspect.BoundArguments(self._signature, replace_leaves(given, lambda each: each._data))
         untouched = [each for each in inputs if _debug.get() and not any(each._writes is m._writes for m in mutated)]
         copies = [each._data.copy() for each in untouched]
         with ExitStack() as writes:
@@ -109,39 +105,43 @@ class CustomOp:
             result = self._function(*arrays.args, **arrays.kwargs)
         for tensor, before in zip(untouched, copies):
             if tensor._data.tobytes() != before.tobytes():
-                with writing(tensor):  # counted, so that nodes which saved it refuse to run
-                    pass
+                count_write(tensor)  # so that nodes which saved it refuse to run
                 raise RuntimeError(f"{self.name} mutated an argument that it did not declare; add it to mutates_args")
 
-        outputs: list[Tensor] = []
+        kinds = (np.ndarray, np.generic, type(inputs[0]._data)) if inputs else (np.ndarray, np.generic)
+        first = result[0] if isinstance(result, tuple) and result else result
+        views_to_come = len(leaves_of(first, kinds)) if self._returns_view and inputs else 0
+        known = list(inputs)
 
         def as_output(array: Array) -> Tensor:
-            outputs.append(self._as_output(array, wrap(array, device), inputs, mutated, outputs))
-            return outputs[-1]
+            is_view = len(known) - len(inputs) < views_to_come
+            output = next((tensor for tensor in mutated if array is tensor._data), None)
+            if output is None:
+                array = np.asarray(array) if isinstance(array, np.generic) else array
+                output = wrap(array.astype(as_dtype(array.dtype, self.name), copy=False), device)
+                if not (is_view and self._link_view(output, inputs[0])):
+                    self._separate(output, known)
+            known.append(output)
+            return output
 
-        return replace_leaves(result, as_output, (np.ndarray, np.generic))
+        return replace_leaves(result, as_output, kinds)
 
-    def _as_output(
-        self, array: Array, output: Tensor, inputs: list[Tensor], mutated: list[Tensor], earlier: list[Tensor]
-    ) -> Tensor:
-        for tensor in mutated:
-            if array is tensor._data:
-                return tensor
-        array = np.asarray(array)
-        output._data = array = array.astype(as_dtype(array.dtype, self.name), copy=False)
-        shared = [each for each in (*inputs, *earlier) if np.may_share_memory(array, each._data)]
-        if self._returns_view and not earlier and inputs:
-            if shared and shared[0] is inputs[0] and array.dtype == inputs[0].dtype:
-                output._data = array.view()
-                link_view(output, inputs[0], None)
-                return output
-            if _debug.get() and array.size:
-                raise RuntimeError(f"{self.name} declares a view, but its first output is none; remove view_of")
-        if shared and _debug.get() and any(np.shares_memory(array, each._data) for each in shared):
+    def _link_view(self, output: Tensor, source: Tensor) -> bool:
+        if output.dtype == source.dtype and np.may_share_memory(output._data, source._data):
+            output._data = output._data.view()
+            link_view(output, source, None)
+            return True
+        if _debug.get() and output._data.size:
+            raise RuntimeError(f"{self.name} declares a view, but its first output is none; remove view_of")
+        return False
+
+    def _separate(self, output: Tensor, others: list[Tensor]) -> None:
+        """An alias that no version counter knows of could give a wrong gradient, so it becomes a copy."""
+        shared = [each._data for each in others if np.may_share_memory(output._data, each._data)]
+        if _debug.get() and any(np.shares_memory(output._data, array) for array in shared):
             raise RuntimeError(f"{self.name} returned an alias that it did not declare; return a copy, or use view_of")
-        if shared:  # an alias that no version counter knows of could give a wrong gradient
-            output._data = array.copy()
-        return output
+        if shared:
+            output._data = output._data.copy()
 
 
 @overload
@@ -164,7 +164,7 @@ def custom_op(
     Args:
         name: for errors; by default the function's.
         mutates_args: the parameters whose arrays the function writes to.
-        view_of: the first parameter's name, if the first output is a view of it.
+        view_of: the first parameter's name, if the first output is a view of it, or a list of such views.
     """
     if callable(name):
         name, fn = None, name

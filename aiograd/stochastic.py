@@ -8,14 +8,16 @@ any dtype and shape is a root, and any gradient that does reach it is ignored, a
 from __future__ import annotations
 
 import asyncio
+import contextvars
 import inspect
-from collections.abc import Awaitable, Iterator
+from collections.abc import Awaitable, Coroutine, Iterator
 from typing import Any
 
 import numpy as np
 
 from aiograd._base import alias, edge_of, new, wrap
 from aiograd._dtypes import Array, int64
+from aiograd._engine.work import context_outside_work
 from aiograd._graph.node import Edges, Gradients, Node
 from aiograd._graph.saved import Freed, modified_error
 from aiograd._graph.steps import Steps, UserCall, abandon, place_for
@@ -51,8 +53,9 @@ class Sample(Tensor):
 
 
 class _Stochastic(Node):
-    __slots__ = ("_reward",)
+    __slots__ = ("_reward", "_reward_context")
     _reward: Any
+    _reward_context: contextvars.Context
     _needs_gradient = False
 
     def _scores(self, sample: Any, *parameters: Any) -> list[Any]:
@@ -64,7 +67,11 @@ class _Stochastic(Node):
             if self._reward is not None:
                 abandon(reward)
                 raise RuntimeError("reinforce: this sample already has a reward; add the rewards up and call it once")
-            self._reward = reward if inspect.isawaitable(reward) else self._checked(reward)
+            if inspect.isawaitable(reward):
+                # The reward's task outlives a cancelled pass, so it belongs to the caller of `reinforce`.
+                self._reward, self._reward_context = reward, context_outside_work()
+            else:
+                self._reward = self._checked(reward)
 
     def _checked(self, reward: Any) -> Array:
         if not isinstance(reward, Tensor | int | float | np.ndarray | np.generic | list):
@@ -74,26 +81,35 @@ class _Stochastic(Node):
             raise ValueError(f"reinforce: a reward of shape {values.shape} does not broadcast to the sample's {shape}")
         return values
 
-    async def _await_reward(self) -> Any:
+    def _is_waiting(self) -> bool:
+        return inspect.isawaitable(self._reward) and not (asyncio.isfuture(self._reward) and self._reward.done())
+
+    async def _await_reward(self) -> None:
+        loop = asyncio.get_running_loop()
         with LOCK:
-            if not inspect.isawaitable(self._reward):
-                return self._reward
-            pending = self._reward = asyncio.ensure_future(self._reward)
-        reward = self._reward = self._checked(pending.result() if pending.done() else await asyncio.shield(pending))
-        return reward
+            if not asyncio.isfuture(self._reward):
+                # Not `create_task`: an eager task factory would run user code under the lock.
+                self._reward = asyncio.Task(_as_coroutine(self._reward), loop=loop, context=self._reward_context)
+        pending = self._reward
+        # `wait` leaves the future running when it is cancelled.
+        if pending.get_loop() is loop:
+            await asyncio.wait([pending])
+        elif not pending.done():
+            await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(asyncio.wait([pending]), pending.get_loop()))
 
     def _user_code(self) -> Iterator[object]:
         yield from super()._user_code()
-        if inspect.isawaitable(self._reward):
+        if self._is_waiting():
             yield self._await_reward
 
     def _steps(self, grad: Array | None, needs: Edges, as_tensors: bool) -> Steps[Gradients]:
-        name, reward = type(self).__name__, self._reward
-        if reward is None:
+        name = type(self).__name__
+        if self._reward is None:
             raise RuntimeError(f"{name}: this sample has no reward; call sample.reinforce(reward) before backward")
-        if inspect.isawaitable(reward):
-            reward = yield UserCall(self._await_reward)
+        if self._is_waiting():
+            yield UserCall(self._await_reward)
         yield place_for(self._cost)
+        reward = self._checked(self._reward.result()) if asyncio.isfuture(self._reward) else self._reward
         if isinstance(self._kept, Freed):
             raise self._kept.error(name)
         sample, *parameters = self._kept
@@ -108,6 +124,19 @@ class _Stochastic(Node):
         return grads
 
 
+def _as_coroutine(awaitable: Awaitable[Any]) -> Coroutine[Any, Any, Any]:
+    async def wait() -> Any:
+        return await awaitable
+
+    return awaitable if inspect.iscoroutine(awaitable) else wait()
+
+
+def _as_read(parameter: Tensor) -> Tensor:
+    """A checkpoint that runs its function again has to draw from the same parameters."""
+    substitute = current_mode().substitute
+    return parameter if substitute is None or not isinstance(parameter, Tensor) else substitute(parameter)
+
+
 def _sample(node_class: type[_Stochastic], values: Array, *parameters: Tensor) -> Sample:
     device = common_device(node_class.__name__, parameters)
     sample: Any = wrap(np.asarray(values) if isinstance(values, np.generic) else values, device)
@@ -117,6 +146,8 @@ def _sample(node_class: type[_Stochastic], values: Array, *parameters: Tensor) -
         node = sample._edge = new(node_class)
         node._link(edges, values.shape, None, device, max(values.size, *(each._data.size for each in parameters)))
         node._ensure_extras()
+        if current_mode().anomaly:
+            node._note_call_site()
         node._reward = None
         node._kept = [sample._data.copy(), *map(alias, parameters)]
         node._guards = [each._writes.ended for each in parameters]
@@ -132,6 +163,7 @@ class BernoulliBackward(_Stochastic):
 
 def bernoulli(probs: Tensor, *, generator: Generator | None = None) -> Sample:
     """Ones with the given probabilities, else zeros."""
+    probs = _as_read(probs)
     data = float_data_of(probs, "bernoulli", "probs")
     if not ((data >= 0) & (data <= 1)).all():
         raise RuntimeError(f"bernoulli: probs must be from 0 to 1, got values from {data.min()} to {data.max()}")
@@ -151,6 +183,7 @@ class CategoricalBackward(_Stochastic):
 
 def categorical(probs: Tensor, *, generator: Generator | None = None) -> Sample:
     """An int64 index for each row of `probs`, drawn in proportion to the weights in its last dimension."""
+    probs = _as_read(probs)
     data = float_data_of(probs, "categorical", "probs")
     if not data.ndim or not (np.isfinite(data).all() and (data >= 0).all() and (data.sum(-1) > 0).all()):
         raise RuntimeError(
@@ -178,6 +211,7 @@ def normal(mean: Operand, std: Operand = 1.0, *, generator: Generator | None = N
     mean, std = (
         each if isinstance(each, Tensor) else tensor(each, dtype=like.dtype, device=like.device) for each in promoted
     )
+    mean, std = _as_read(mean), _as_read(std)
     if not (std._data > 0).all():
         raise RuntimeError(f"normal: std must be positive, got values down to {std._data.min()}")
     noise = _beside(like, normal_array((mean.detach() + std.detach())._data.shape, like.dtype, generator))

@@ -10,10 +10,10 @@ import numpy as np
 
 from aiograd._base import TensorBase
 from aiograd._dtypes import Array
-from aiograd._engine.gradients import conform, for_user, from_user, size_of
+from aiograd._engine.gradients import conform, for_user, from_user, is_sole_holder, size_of
 from aiograd._engine.instruments import NodeRun, tell
 from aiograd._graph.accumulator import AccumulateGrad
-from aiograd._graph.node import Edges, Extras, Gradients, Node, Port, name_of
+from aiograd._graph.node import Edges, Extras, Gradients, Node, Pieces, Port, name_of, next_order
 from aiograd._graph.steps import Place, Steps, UserCall, place_for
 
 if TYPE_CHECKING:
@@ -26,22 +26,27 @@ _NO_EXTRAS = Extras()
 def node_steps(run: Pass, lane: PassLane, node: Node, grad: Array | None) -> Steps[None]:
     extras = node._extras or _NO_EXTRAS
     yield place_for(max(node._cost, size_of(grad)))
-    for hook in extras.tensor_hooks:
-        grad = yield from _tensor_hook(run, hook, node, grad)
-    retained = None if extras.retained is None else extras.retained()
-    if retained is not None and grad is not None:
-        run.ledger.commit.stage(retained, grad)
-    if run.captured is not None and node in run.captured:
-        run.captured[node] = grad
-
     needs = run.state.needs(node)
+    # As in PyTorch, `grad` returns what arrived if the pass goes on below, and what the hooks made of it if not.
+    captured = run.captured if run.captured is not None and node in run.captured else {}
+    if captured:
+        captured[node] = grad
+    if node._extras is not None and not (isinstance(node, Port) and any(needs)):  # else its owner does this
+        held, grad = grad if isinstance(grad, Pieces) else {0: grad}, None
+        grad = yield from _arrival(run, node, extras, held)
+    if captured and not any(needs):
+        captured[node] = grad
+
     if isinstance(node, AccumulateGrad):
         if run.captured is None:
             grad = yield from _pre_hooks(run, node, extras, grad)
             run.ledger.accumulate(node, grad)
     elif any(needs) or run.state.wanted is None:
         grad = yield from _pre_hooks(run, node, extras, grad)
+        started = next_order()
         grads = yield from node._steps(grad, needs, run.as_tensors)
+        if run.mode.anomaly and run.as_tensors:
+            _note_cause(node, grads, started)
         run.release(node)
         cost = sum(map(size_of, grads))
         yield place_for(cost)
@@ -49,7 +54,7 @@ def node_steps(run: Pass, lane: PassLane, node: Node, grad: Array | None) -> Ste
             grads = yield from _post_hooks(run, node, extras, needs, grads, grad)
             yield place_for(cost)
         if run.mode.anomaly and run.mode.check_nan:
-            _check_for_nan(node, grads)
+            _check_for_nan(node, needs, grads)
         lane.deliver(node, needs, grads)
     lane.done += 1
 
@@ -72,6 +77,26 @@ def observed(run: Pass, node: Node, steps: Steps[None]) -> Steps[None]:
         if not isinstance(node, Port):
             report = NodeRun(name_of(node), node._out_device, start, perf_counter(), awaited, completed)
             tell(run.instruments, "node_finished", run.info, report)
+
+
+def _arrival(run: Pass, node: Node, extras: Extras, held: dict[int, Array]) -> Steps[Array | None]:
+    """Run the tensor hooks of each output, and fill in retained gradients. `held` has the gradients by output."""
+    if next(node._user_code(), None) is not None:
+        # User code may write to a gradient, which a sibling edge or a staged `.grad` may share.
+        for index in held:
+            if size_of(held[index]) and not run.as_tensors and not is_sole_holder(held, index):
+                held[index] = held[index].copy()
+    by_output = list(extras.of_outputs.items()) if node._outputs() else [(0, extras)]
+    for index, of_output in by_output:
+        for hook in of_output.tensor_hooks:
+            edge = node._edge_of_output(index) or node
+            held[index] = yield from _tensor_hook(run, hook, edge, held.get(index))
+    for index, of_output in by_output:
+        retained = None if of_output.retained is None else of_output.retained()
+        if retained is not None and held.get(index) is not None:
+            yield place_for(size_of(held[index]))
+            run.ledger.commit.stage(retained, held[index] if run.as_tensors else held[index].copy())
+    return node._join([held.get(index) for index in range(node._output_count())])
 
 
 def _tensor_hook(run: Pass, hook: Callable[..., Any], node: Node, grad: Array | None) -> Steps[Array | None]:
@@ -127,9 +152,11 @@ def _replaced(
 def _checked(new: Any, old: Tensor | None, edge: Node, hook: object, node: Node) -> Tensor:
     if not isinstance(new, TensorBase):
         raise TypeError(f"{_describe(hook, node)} returned {type(new).__name__}; return a Tensor, or None")
+    if old is None:
+        raise RuntimeError(f"{_describe(hook, node)} replaced a None gradient with a tensor; return None for None")
     for what, found, expected in (
         ("shape", new._data.shape, edge._out_shape),
-        ("dtype", new._data.dtype, edge._out_dtype if old is None else old._data.dtype),
+        ("dtype", new._data.dtype, old._data.dtype),
         ("device", new._device, edge._out_device),
     ):
         if expected is not None and found != expected:
@@ -144,10 +171,24 @@ def _describe(hook: object, node: Node) -> str:
     return f"hook {getattr(hook, '__name__', type(hook).__name__)!r} on {name_of(node)}"
 
 
-def _check_for_nan(node: Node, grads: Gradients) -> None:
-    for index, grad in enumerate(grads):
+def _note_cause(node: Node, grads: Gradients, started: int) -> None:
+    """The nodes that a recorded backward step made show the forward call behind that step too."""
+    site = None if node._extras is None else node._extras.call_site
+    unvisited = [grad._edge for grad in grads if isinstance(grad, TensorBase)] if site else []
+    seen = set()
+    while unvisited:
+        made = unvisited.pop()
+        if made is not None and made._order < started and made not in seen:
+            seen.add(made)
+            unvisited += made._edges
+            if made._extras is not None and made._extras.call_site is not None:
+                made._extras.call_site += f"in the backward step of {name_of(node)}, made by this call:\n{site}"
+
+
+def _check_for_nan(node: Node, needs: Edges, grads: Gradients) -> None:
+    for index, (edge, grad) in enumerate(zip(needs, grads)):
         array = grad._data if isinstance(grad, TensorBase) else grad
-        if array is not None and array.shape is not None and np.isnan(array).any():
+        if edge is not None and array is not None and array.shape is not None and np.isnan(array).any():
             raise RuntimeError(
                 f"detect_anomaly: {name_of(node)} returned nan values in its gradient at index {index}; "
                 "check the inputs of the forward call in the note below"

@@ -28,9 +28,9 @@ class AccumulateGrad(Node):
         return self._variable
 
     def __call__(self, *grad_outputs: Tensor | None) -> Any:
-        (grad,) = grad_outputs
-        if grad is not None:
-            self.variable.backward(grad)
+        self._check_call(grad_outputs)
+        if grad_outputs[0] is not None:
+            self.variable.backward(grad_outputs[0])
         return ()
 
     def _user_code(self) -> Iterator[object]:

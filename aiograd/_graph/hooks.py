@@ -16,6 +16,7 @@ class RemovableHandle:
     def __init__(self, *entries: tuple[Hooks, int]) -> None:
         # Weak, so that a handle keeps neither the hook nor what the hook refers to alive.
         self._entries = [(weakref.ref(hooks), key) for hooks, key in entries]
+        self.id = next(_keys)
 
     def remove(self) -> None:
         """Stop calling the hook. Removing twice is harmless."""

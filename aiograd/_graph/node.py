@@ -51,6 +51,8 @@ class Extras:
         self.call_site: str | None = None
         self.outputs: Sequence[OutputSpec | None] = ()  # of a node with ports
         self.ports: dict[int, weakref.ref[Port]] = {}
+        # The extras of its ports, in the order of first use. The node keeps them, as it outlives an unused port.
+        self.of_outputs: dict[int, Extras] = {}
 
 
 class Node:
@@ -79,9 +81,10 @@ class Node:
     _guards: Any  # the versions of the saved values; None if there is nothing to free
 
     _needs_gradient = True
+    requires_grad = True
 
     def __init__(self, *args: object, **kwargs: object) -> None:
-        raise TypeError(f"{type(self).__name__} nodes are made by ops and cannot be constructed; use tensor.grad_fn")
+        raise RuntimeError(f"cannot construct {type(self).__name__}: nodes are made by ops; use tensor.grad_fn")
 
     def _link(self, edges: Edges, shape: Shape | None, dtype: DType | None, device: Device, cost: float = 0) -> None:
         self._edges = edges
@@ -116,14 +119,21 @@ class Node:
 
     def __call__(self, *grad_outputs: Tensor | None) -> Any:
         """Compute this node's gradients by hand, without hooks and without freeing anything."""
+        self._check_call(grad_outputs)
+        grads = run_here(self._steps(self._join(grad_outputs), self._edges, True), f"calling {type(self).__name__}")
+        return grads[0] if len(grads) == 1 else tuple(grads)
+
+    def _check_call(self, grad_outputs: Sequence[object]) -> None:
         name = type(self).__name__
         if len(grad_outputs) != self._output_count():
             raise TypeError(f"{name} takes {self._output_count()} gradient(s), one per output; got {len(grad_outputs)}")
         for grad in grad_outputs:
             if grad is not None and not hasattr(grad, "_edge"):
                 raise TypeError(f"{name} takes Tensors or None, got {type(grad).__name__}")
-        grads = run_here(self._steps(self._join(grad_outputs), self._edges, True), f"calling {name}")
-        return grads[0] if len(grads) == 1 else tuple(grads)
+
+    def _sequence_nr(self) -> int:
+        """Grows with each node made. Of the nodes that are ready, the highest runs first."""
+        return -self._order
 
     def _backward(self, grad: Array, needs: Edges) -> Gradients:
         """A gradient per edge. Those whose entry in `needs` is None may be left out."""
@@ -138,6 +148,8 @@ class Node:
         """The user's functions that running this node is known to call."""
         if self._extras is not None:
             yield from itertools.chain(self._extras.tensor_hooks, self._extras.pre_hooks, self._extras.post_hooks)
+            for extras in list(self._extras.of_outputs.values()):
+                yield from extras.tensor_hooks
 
     def _ensure_extras(self) -> Extras:
         if self._extras is None:
@@ -170,7 +182,8 @@ class Node:
         outputs = self._outputs()
         if not outputs:
             return self
-        spec, ports = outputs[index], self._ensure_extras().ports
+        extras = self._ensure_extras()
+        spec, ports = outputs[index], extras.ports
         if spec is None:
             return None
         with LOCK:
@@ -178,7 +191,7 @@ class Node:
             if port is None:
                 port = object.__new__(Port)
                 port._link((self,), *spec)
-                port._index = index
+                port._index, port._extras = index, extras.of_outputs.get(index)
                 ports[index] = weakref.ref(port)
         return port
 
@@ -215,6 +228,11 @@ class Port(Node):
 
     def _backward(self, grad: Array, needs: Edges) -> Gradients:
         return (Pieces({self._index: grad}),)
+
+    def _ensure_extras(self) -> Extras:
+        extras = super()._ensure_extras()
+        self._as_output()[0]._ensure_extras().of_outputs.setdefault(self._index, extras)
+        return extras
 
     def _as_output(self) -> tuple[Node, int]:
         owner = self._edges[0]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -24,12 +25,24 @@ class Freed:
         )
 
 
+class Origin(weakref.ref[Any]):
+    """The tensor that a pack hook was given and, while that lives, the array and version counter it had then."""
+
+    __slots__ = ("array", "version")
+    array: Any
+    version: Version
+
+    def forget(self) -> None:
+        self.array = None
+
+
 class Packed:
     """What a pack hook made of a saved tensor, with the hook that turns it back."""
 
-    __slots__ = ("payload", "unpack")
+    __slots__ = ("origin", "payload", "unpack")
 
-    def __init__(self, payload: Any, unpack: Callable[[Any], Any]) -> None:
+    def __init__(self, payload: Any, unpack: Callable[[Any], Any], origin: Origin) -> None:
+        self.origin = origin
         self.payload = payload
         self.unpack = unpack
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from aiograd._base import (
     RetainedRef,
     TensorBase,
+    alias,
     grad_dtype_of,
     history_of,
     link_of,
@@ -31,6 +32,8 @@ from aiograd._tensor.requests import Endpoints, backward_request
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
 
+T = TypeVar("T", bound="Tensor")
+
 
 class Differentiable(TensorBase):
     __slots__ = ()
@@ -47,6 +50,8 @@ class Differentiable(TensorBase):
                 "requires_grad can be set only on a leaf, and this tensor was computed from others; "
                 "use .detach() to get a leaf with the same values"
             )
+        if not isinstance(value, bool):
+            raise RuntimeError(f"requires_grad must be a bool, got {value!r}")
         self.requires_grad_(value)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
@@ -148,7 +153,10 @@ class Differentiable(TensorBase):
     @grad_dtype.setter
     def grad_dtype(self, dtype: DTypeLike | None) -> None:
         self._require_leaf("grad_dtype")
-        chosen, state = None if dtype is None else as_dtype(dtype, "grad_dtype"), state_of(self)
+        try:
+            chosen, state = None if dtype is None else as_dtype(dtype, "grad_dtype"), state_of(self)
+        except TypeError:
+            raise RuntimeError(f"grad_dtype must be a dtype or None, got {dtype!r}") from None
         with LOCK:
             if chosen is not None and state.grad is not None and state.grad._data.dtype != chosen:
                 raise RuntimeError(
@@ -174,7 +182,7 @@ class Differentiable(TensorBase):
         source = self if substitute is None else substitute(self)
         source._writes.aliased = True
         exposed = wrap(source._data, source._device, writes=INFERENCE if self.is_inference() else Version())
-        exposed._writes.aliased = True
+        exposed._writes.aliased, exposed.__class__ = True, self._result_class
         return exposed
 
     @data.setter
@@ -194,6 +202,18 @@ class Differentiable(TensorBase):
             writes.aliased = other._writes.aliased = True
             writes.begun = writes.ended = self._writes.begun
             self._data, self._device, self._writes, state.view = data, other._device, writes, None
+
+    @data.deleter
+    def data(self) -> None:
+        raise RuntimeError("data: a tensor's data cannot be deleted; delete the tensor, or assign an empty one")
+
+    @staticmethod
+    def _make_subclass(cls: type[T], data: Tensor, require_grad: bool = False) -> T:
+        """A leaf of class `cls` on the memory of `data`; what a subclass's `__new__` calls."""
+        data_of(data, "_make_subclass", "data")
+        made: Any = alias(data)
+        made.__class__ = cls
+        return made.requires_grad_(require_grad)  # type: ignore[no-any-return]
 
     def detach_(self) -> Self:
         """Drop the history, making this tensor a leaf that does not require grad."""
@@ -254,7 +274,7 @@ class Differentiable(TensorBase):
         inputs: Endpoints | None = None,
     ) -> None:
         """Add this tensor's gradient to the `.grad` of its leaves, or of `inputs`, blocking until done."""
-        run_blocking(backward_request("backward", self, [gradient], retain_graph, create_graph, inputs))
+        run_blocking(backward_request("backward", self, gradient, retain_graph, create_graph, inputs))
 
     async def backward_async(
         self: Any,
@@ -265,7 +285,7 @@ class Differentiable(TensorBase):
         priority: float = 0,
     ) -> None:
         """`backward`, with the loop alive meanwhile. If it fails or is cancelled, no `.grad` has changed."""
-        request = backward_request("backward_async", self, [gradient], retain_graph, create_graph, inputs, priority)
+        request = backward_request("backward_async", self, gradient, retain_graph, create_graph, inputs, priority)
         del self  # so that a graph which only this call holds is freed piece by piece
         await drive(open_pass(request))
 
@@ -278,5 +298,5 @@ class Differentiable(TensorBase):
         priority: float = 0,
     ) -> GraphTask[None]:
         """Start `backward_async` and return its `GraphTask`, to watch, pause, cancel or await."""
-        request = backward_request("start_backward", self, [gradient], retain_graph, create_graph, inputs, priority)
+        request = backward_request("start_backward", self, gradient, retain_graph, create_graph, inputs, priority)
         return GraphTask(open_pass(request))

@@ -11,6 +11,7 @@ from aiograd._base import TensorBase, edge_of, wrap
 from aiograd._engine.backward_pass import Request
 from aiograd._graph.node import Node, name_of
 from aiograd._graph.version import Version
+from aiograd._memory import place
 from aiograd._ops.copies import move
 from aiograd._ops.core.promotion import cast
 
@@ -31,15 +32,15 @@ Endpoints: TypeAlias = "Tensor | GradientEdge | Iterable[Tensor | GradientEdge]"
 GivenGradients: TypeAlias = "Tensor | Sequence[Tensor | None] | None"
 
 
-def _listed(op: str, argument: str, endpoints: Any) -> list[Any]:
+def listed(op: str, argument: str, endpoints: Any) -> list[Any]:
     if isinstance(endpoints, TensorBase | GradientEdge):
         return [endpoints]
     if not isinstance(endpoints, Iterable):
         raise TypeError(f"{op}: {argument} must be a Tensor or a sequence of Tensors, got {type(endpoints).__name__}")
-    listed = list(endpoints.values() if isinstance(endpoints, Mapping) else endpoints)
-    if not listed:
+    given = list(endpoints.values() if isinstance(endpoints, Mapping) else endpoints)
+    if not given and argument == "inputs":
         raise RuntimeError(f"{op}: {argument} cannot be empty; pass at least one tensor")
-    return listed
+    return given
 
 
 def _edge(op: str, argument: str, position: int, endpoint: Any) -> Node:
@@ -51,7 +52,7 @@ def _edge(op: str, argument: str, position: int, endpoint: Any) -> Node:
             raise RuntimeError(f"{op}: {name_of(node)} has {node._output_count()} output(s), so none is number {index}")
         edge = node._edge_of_output(index)
     else:
-        raise TypeError(f"{op}: {argument} must hold Tensors or GradientEdges, got {type(endpoint).__name__}")
+        raise RuntimeError(f"{op}: {argument} must hold Tensors or GradientEdges, got {type(endpoint).__name__}")
     if edge is None:
         raise RuntimeError(
             f"{op}: element {position} of {argument} does not require grad and has no grad_fn; set "
@@ -87,7 +88,7 @@ def _root_gradient(op: str, position: int, root: Node, given: Any) -> Tensor | N
 
 
 def _roots(op: str, outputs: Any, gradients: Any) -> tuple[list[Node], list[Tensor | None]]:
-    roots = [_edge(op, "the outputs", position, each) for position, each in enumerate(_listed(op, "outputs", outputs))]
+    roots = [_edge(op, "the outputs", position, each) for position, each in enumerate(listed(op, "outputs", outputs))]
     if gradients is None:
         gradients = [None] * len(roots)
     gradients = list(gradients) if isinstance(gradients, list | tuple | Iterator) else [gradients]
@@ -108,9 +109,9 @@ def backward_request(
     roots, grads = _roots(op, outputs, gradients)
     edges = None
     if inputs is not None:
-        listed = _listed(op, "inputs", inputs)
-        edges = [_edge(op, "inputs", position, each) for position, each in enumerate(listed)]
-        for each in listed:
+        given = listed(op, "inputs", inputs)
+        edges = [_edge(op, "inputs", position, each) for position, each in enumerate(given)]
+        for each in given:
             if isinstance(each, TensorBase):
                 each.retain_grad()  # type: ignore[attr-defined]
     retain = create_graph if retain_graph is None else retain_graph
@@ -131,13 +132,15 @@ def grad_request(
     if materialize_grads and allow_unused is False:
         raise ValueError(f"{op}: materialize_grads=True contradicts allow_unused=False; leave allow_unused out")
     roots, grads = _roots(op, outputs, gradients)
-    edges = [_edge(op, "inputs", position, each) for position, each in enumerate(_listed(op, "inputs", inputs))]
+    given = listed(op, "inputs", inputs)
+    edges = [_edge(op, "inputs", position, each) for position, each in enumerate(given)]
+    dtypes = [each._data.dtype if isinstance(each, TensorBase) else edge._out_dtype for each, edge in zip(given, edges)]
     names = list(inputs) if isinstance(inputs, Mapping) else None
 
     def fill_in(position: int) -> Tensor | None:
         if materialize_grads:
             edge = edges[position]
-            zeros = wrap(np.zeros(edge._out_shape or (), edge._out_dtype), edge._out_device)
+            zeros = wrap(place(np.zeros(edge._out_shape or (), dtypes[position]), edge._out_device), edge._out_device)
             return zeros.requires_grad_(bool(create_graph))
         if not allow_unused:
             raise RuntimeError(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 
 from aiograd._base import RetainedRef, link_of, set_history
+from aiograd._graph.saved import Origin
 from aiograd._lock import LOCK
 from aiograd._ops.core.arguments import data_of
 from aiograd._tensor.tensor import Tensor
@@ -24,7 +25,7 @@ def swap_tensors(t1: Tensor, t2: Tensor) -> None:
     """
     for name, tensor in (("t1", t1), ("t2", t2)):
         data_of(tensor, "swap_tensors", name)
-        if any(type(reference) is not RetainedRef for reference in weakref.getweakrefs(tensor)):
+        if any(type(reference) not in (RetainedRef, Origin) for reference in weakref.getweakrefs(tensor)):
             raise RuntimeError(f"swap_tensors: {name} has a weakref, which would then mean other data; drop it first")
         link = link_of(tensor)
         if link is not None and (link.base is t1 or link.base is t2):

@@ -17,11 +17,13 @@ from aiograd.autograd._transaction import join_pass
 from aiograd.autograd.anomaly_mode import detect_anomaly, set_detect_anomaly
 from aiograd.autograd.function import Function
 from aiograd.autograd.grad_mode import enable_grad, inference_mode, no_grad, set_grad_enabled
+from aiograd.autograd.variable import Variable
 
 __all__ = [
     "Function",
     "GradcheckError",
     "Participant",
+    "Variable",
     "anomaly_mode",
     "backward",
     "backward_async",

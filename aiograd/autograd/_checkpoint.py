@@ -1,14 +1,14 @@
-"""Checkpoints: save a function's inputs instead of its intermediate results, and run it again in backward."""
+"""What both kinds of checkpoint need to run a function again, and the reentrant kind."""
 
 from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
-from aiograd._base import alias, edge_of, wrap
+from aiograd._base import edge_of, wrap
 from aiograd._dtypes import Array
 from aiograd._engine.backward_pass import current_pass
 from aiograd._engine.run import run_blocking
@@ -20,10 +20,6 @@ from aiograd._ops.factories import zeros
 from aiograd._tensor import Tensor
 from aiograd._tensor.requests import backward_request
 from aiograd.autograd.function import Function
-
-
-class CheckpointError(RuntimeError):
-    """A checkpointed function did something else when it was run again."""
 
 
 def is_checkpoint_valid() -> bool:
@@ -43,7 +39,7 @@ class _Read(NamedTuple):
     expected: int
 
 
-class _Conditions:
+class Conditions:
     """What a function met the first time and must meet again: its random draws, and the arrays of what it read."""
 
     def __init__(self, replay_draws: bool) -> None:
@@ -98,12 +94,12 @@ class _Conditions:
                     raise modified_error("checkpoint", what, read.version, read.expected)
 
 
-class _Reentrant(Function):
+class CheckpointFunction(Function):
     """Runs the function without recording; its backward runs it again, and a nested pass through the result."""
 
     @staticmethod
     def forward(ctx: Any, function: Callable[..., Any], replay_draws: bool, anchor: Tensor, *args: Any) -> Any:
-        ctx.function, ctx.conditions = function, _Conditions(replay_draws)
+        ctx.function, ctx.conditions = function, Conditions(replay_draws)
         ctx.others = [None if isinstance(arg, Tensor) else arg for arg in args]
         ctx.save_for_backward(*[arg if isinstance(arg, Tensor) else None for arg in args])
         ctx.set_materialize_grads(False)
@@ -140,89 +136,6 @@ class _Reentrant(Function):
 
 def reentrant_checkpoint(function: Callable[..., Any], args: Sequence[Any], replay_draws: bool) -> Any:
     # The anchor gives the result a history even if only the function's own parameters require grad.
-    return _Reentrant.apply(function, replay_draws, zeros((), requires_grad=not current_mode().inference), *args)
-
-
-class _EnoughRecomputed(BaseException):
-    """Ends a recomputation once it has made the last tensor that was saved."""
-
-
-class _Slot:
-    """What a node keeps in place of a saved tensor."""
-
-    __slots__ = ("__weakref__", "description", "frame")
-
-    def __init__(self, frame: _Frame, tensor: Tensor) -> None:
-        self.frame = frame
-        self.description = _describe(tensor)
-
-
-def _describe(tensor: Tensor) -> str:
-    return f"{tensor.dtype} of shape {tuple(tensor.shape)} on {tensor.device}"
-
-
-class _Frame:
-    """One call of a function whose graph is recorded as usual, but with a slot for each saved tensor."""
-
-    def __init__(self, function: Callable[..., Any], args: Sequence[Any], replay_draws: bool) -> None:
-        self.conditions = _Conditions(replay_draws)
-        self._function = function
-        self._args = args
-        self._slots: list[weakref.ref[_Slot]] = []
-
-    def pack(self, tensor: Tensor) -> _Slot:
-        slot = _Slot(self, tensor)
-        self._slots.append(weakref.ref(slot))
-        return slot
-
-    def unpack(self, slot: _Slot) -> Tensor:
-        # Per pass, so that passes which share the graph do not take each other's tensors.
-        run = current_pass()
-        recomputed = {} if run is None else run.scratch.setdefault(self, {})
-        if slot not in recomputed:
-            recomputed.update(self._recompute())
-        tensor, expected = recomputed.pop(slot)
-        if tensor._writes.begun != expected:
-            what = f"a saved tensor ({slot.description})"
-            raise modified_error("checkpoint", what, tensor._writes, expected)
-        return tensor  # type: ignore[no-any-return]
-
-    def _recompute(self) -> dict[_Slot, tuple[Tensor, int]]:
-        made: dict[_Slot, tuple[Tensor, int]] = {}
-        remaining = self._slots[::-1]
-
-        def keep(tensor: Tensor) -> Tensor:
-            slot = remaining.pop()() if remaining else None
-            if slot is not None:
-                if _describe(tensor) != slot.description:
-                    raise _differs(f"saved a {_describe(tensor)} in place of a {slot.description}")
-                made[slot] = alias(tensor), tensor._writes.ended
-            if not remaining:
-                raise _EnoughRecomputed
-            return tensor  # for a backward pass inside the function
-
-        with suppress(_EnoughRecomputed), self.conditions.replaying(), changed_mode(saved_hooks=(keep, _same)):
-            self._function(*self._args)
-        if remaining:
-            raise _differs(f"saved {len(self._slots) - len(remaining)} tensors, not {len(self._slots)}")
-        return made
-
-
-def _same(tensor: Tensor) -> Tensor:
-    return tensor
-
-
-def _differs(how: str) -> CheckpointError:
-    return CheckpointError(f"checkpoint: when run again, the function {how}; make it do the same both times")
-
-
-def recording_checkpoint(function: Callable[..., Any], args: Sequence[Any], replay_draws: bool) -> Any:
-    if not current_mode().records:
-        return function(*args)
-    frame = _Frame(function, args, replay_draws)
-    with frame.conditions.recording(), changed_mode(saved_hooks=(frame.pack, _unpack_slot)):
-        return function(*args)
-
-
-def _unpack_slot(slot: _Slot) -> Tensor:
-    return slot.frame.unpack(slot)
+    return CheckpointFunction.apply(
+        function, replay_draws, zeros((), requires_grad=not current_mode().inference), *args
+    )

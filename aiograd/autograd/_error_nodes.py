@@ -56,6 +56,8 @@ def attach_outputs(node: Node, edges: Edges, values: Sequence[Any]) -> list[Node
     if first is None or not any(edges) or not current_mode().records:
         return [None] * len(values)
     node._link(edges, *first)
+    if current_mode().anomaly:
+        node._note_call_site()
     if len(values) > 1:
         node._declare_outputs(specs)
     return [node._edge_of_output(index) for index in range(len(values))]
@@ -77,14 +79,25 @@ def delay_error(message: str, values: Sequence[Any], edges: Edges) -> tuple[Any,
     return behind_node(node, edges, values)
 
 
-class DelayedError:
+class _Applicable:
+    """A node that is called in the forward pass. It is in no graph itself."""
+
+    next_functions = ()
+
+    def name(self) -> str:
+        """The class's name."""
+        return type(self).__name__
+
+
+class DelayedError(_Applicable):
     """`DelayedError(msg, n)(x1, ..., xn)` returns its inputs behind an `Error` node with that message."""
 
-    def __init__(self, msg: str, num_inputs: int) -> None:
-        if not isinstance(msg, str) or not isinstance(num_inputs, int) or isinstance(num_inputs, bool):
-            raise TypeError(f"DelayedError takes a message and a number of inputs, got {msg!r} and {num_inputs!r}")
-        if num_inputs < 0:
-            raise ValueError(f"DelayedError: num_inputs cannot be negative, got {num_inputs}")
+    def __init__(self, msg: str | None = None, num_inputs: int | None = None, *surplus: object) -> None:
+        if surplus or not isinstance(msg, str) or type(num_inputs) is not int or num_inputs < 0:
+            raise RuntimeError(
+                "DelayedError takes two arguments, a message string and a number of inputs (an int from 0); "
+                f"got {(msg, num_inputs, *surplus)!r}"
+            )
         self._message, self._count = msg, num_inputs
 
     def __call__(self, *inputs: Tensor | None) -> Any:
@@ -93,11 +106,12 @@ class DelayedError:
         return outputs[0] if len(outputs) == 1 else outputs
 
 
-class UndefinedGrad:
+class UndefinedGrad(_Applicable):
     """`UndefinedGrad()(x)` returns a copy of `x` whose gradient reaches `x` as None. For testing backward code."""
 
-    def __init__(self) -> None:
-        pass
+    def __init__(self, *surplus: object) -> None:
+        if surplus:
+            raise RuntimeError(f"UndefinedGrad takes no arguments, got {len(surplus)}; write UndefinedGrad()(x)")
 
     def __call__(self, *inputs: Tensor | None) -> Any:
         _check_inputs("UndefinedGrad", inputs, 1)

@@ -11,8 +11,8 @@ from aiograd._device import CPU
 from aiograd._graph.node import Node, OutputSpec
 from aiograd._interrupt import check_cancelled
 from aiograd._mode import changed_mode, current_mode
-from aiograd._ops.core.inplace import check_writable, prepare_rebase, writing
-from aiograd._ops.core.op_node import pack
+from aiograd._ops.core.inplace import check_writable, count_write, prepare_rebase
+from aiograd._ops.core.op_node import pack_with
 from aiograd._ops.core.tangents import zeros_for
 from aiograd._ops.core.view_link import FUNCTION, link_view, restriction_of
 from aiograd._tensor import Tensor
@@ -24,8 +24,6 @@ def _among(tensor: object, others: Sequence[object]) -> bool:
 
 
 class FunctionCall:
-    view_restriction = FUNCTION
-
     def __init__(self, node_class: type[FunctionCtx], args: Sequence[Any]) -> None:
         check_cancelled()
         self.mode = mode = current_mode()
@@ -47,16 +45,20 @@ class FunctionCall:
     def inside_forward(self) -> AbstractContextManager[None]:
         return changed_mode(grad=False, dual_level=None, own_writes=self.own_writes)
 
-    def finish(self, result: Any) -> Any:
+    def finish(self, result: Any, *, writes_are_counted: bool = False) -> Any:
         """Connect what `forward` returned, and return it."""
         ctx, declared = self.ctx, self.ctx._declared
-        if self.mode.own_writes is not None:
-            self.mode.own_writes.extend(self.own_writes)
         raw = list(result) if isinstance(result, tuple) else [result]
         self._check_dirty(raw)
-        outputs = [self._own(value, raw[:index]) for index, value in enumerate(raw)]
+        if not writes_are_counted:
+            self._count_dirty_writes()
+        if self.mode.own_writes is not None:
+            self.mode.own_writes.extend(self.own_writes)
+        owned = {id(value): value for value in raw}
+        owned = {key: self._own(value) for key, value in owned.items()}
+        outputs = [owned[id(value)] for value in raw]
         differentiable = [
-            isinstance(value, Tensor) and self._takes_gradient(value) and not _among(value, declared.non_differentiable)
+            isinstance(value, Tensor) and value.is_floating_point() and not _among(value, declared.non_differentiable)
             for value in raw
         ]
         declared.output_specs = [
@@ -74,9 +76,6 @@ class FunctionCall:
             return outputs[0]
         return type(result)._make(outputs) if hasattr(result, "_make") else tuple(outputs)
 
-    def _takes_gradient(self, output: Tensor) -> bool:
-        return output.is_floating_point()
-
     def _check_dirty(self, raw: list[Any]) -> None:
         for tensor in self.ctx._declared.dirty:
             if not _among(tensor, self.inputs) or not _among(tensor, raw):
@@ -87,21 +86,24 @@ class FunctionCall:
             check_writable(self.name, tensor, self.records)
             if self.records and tensor._is_view() and sum(isinstance(value, Tensor) for value in raw) > 1:
                 raise RuntimeError(f"{self.name}: a Function that modifies a view inplace can return only that view")
-        for tensor in self.ctx._declared.dirty:
-            if tensor._writes not in self.own_writes:  # it went through NumPy, uncounted
-                with writing(tensor):
-                    pass
 
-    def _own(self, value: Any, earlier: list[Any]) -> Any:
+    def _count_dirty_writes(self) -> None:
+        """`forward` may have written through NumPy, unnoticed."""
+        with self.inside_forward():
+            for tensor in self.ctx._declared.dirty:
+                count_write(tensor)
+
+    def _own(self, value: Any) -> Any:
         """The tensor that the caller gets: never one whose history belongs to somebody else."""
         if not isinstance(value, Tensor) or _among(value, self.ctx._declared.dirty):
             return value
-        restriction = restriction_of(self.mode, self.view_restriction)
+        restriction = restriction_of(self.mode, FUNCTION)
         link = link_of(value)
-        if _among(value, self.inputs) or _among(value, earlier) or (link is None and requires_grad(value)):
+        if _among(value, self.inputs) or (link is None and requires_grad(value)):
             source, value = value, alias(value)
             value.__class__ = source._result_class
-            link_view(value, source, restriction)
+            if not self._was_recorded_inside(source):
+                link_view(value, source, restriction)
             link = link_of(value)
         if link is not None and value._state is not None:
             if any(value._writes is tensor._writes for tensor in self.inputs) or requires_grad(link.base):
@@ -111,6 +113,9 @@ class FunctionCall:
             else:  # a view of a temporary, which nobody else can write to
                 value._state.view = None
         return value
+
+    def _was_recorded_inside(self, tensor: Tensor) -> bool:
+        return tensor._edge is not None and tensor._edge._order < self.ctx._order and not _among(tensor, self.inputs)
 
     def _connect(self, outputs: list[Any], differentiable: list[bool]) -> None:
         ctx, declared = self.ctx, self.ctx._declared
@@ -126,8 +131,8 @@ class FunctionCall:
             ctx._declare_outputs(specs)
         if self.mode.anomaly:
             ctx._note_call_site()
-        for index in reversed(range(len(outputs))):
-            output = outputs[index]
+        # A tensor that is returned twice is the later output.
+        for index, output in {id(each): (index, each) for index, each in enumerate(outputs)}.values():
             edge: Node | None = ctx._edge_of_output(index) if differentiable[index] else None
             if _among(output, declared.dirty):
                 prepare_rebase(output)(edge)
@@ -140,7 +145,7 @@ class FunctionCall:
         if tensor is None:
             return None
         is_input = id(tensor) in self.before and not _among(tensor, self.ctx._declared.dirty)
-        position = None if is_input else next((at for at, value in enumerate(raw) if value is tensor), None)
+        position = None if is_input else max((at for at, each in enumerate(raw) if each is tensor), default=None)
         if is_input:
             value, begun = self.before[id(tensor)]
             expected = min(begun + self.own_writes.count(value._writes), value._writes.ended)
@@ -153,7 +158,9 @@ class FunctionCall:
             self.mode.dual_level.attach(value, tangent)
         output = position if position is not None and flows[position] else None
         if self.mode.saved_hooks is not None:
-            return Saved(pack(value, self.mode), None, edge, output, value._writes, expected)
+            as_it_was = position is None and tensor._data is value._data and self.mode.dual_level is None
+            packed = pack_with(tensor if as_it_was else value, self.mode.saved_hooks, False)
+            return Saved(packed, None, edge, output, value._writes, expected)
         return Saved(value, tensor if position is None else None, edge, output, value._writes, expected)
 
     def _push_forward(self, outputs: list[Any], differentiable: list[bool]) -> None:
@@ -177,4 +184,7 @@ class FunctionCall:
             if not isinstance(tangent, Tensor) or tangent.shape != output.shape:
                 found = tuple(tangent.shape) if isinstance(tangent, Tensor) else type(tangent).__name__
                 raise RuntimeError(f"{self.name}.jvp returned {found}; return a tangent of shape {output._data.shape}")
-            level.overwrite(output, tangent)
+            if _among(output, ctx._declared.dirty):
+                level.overwrite(output, tangent)
+            else:  # tangents follow in-place writes, so they share memory only where their tensors do
+                level.attach(output, tangent if output._is_view() else tangent.to(output.dtype, copy=True))

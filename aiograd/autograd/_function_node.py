@@ -15,8 +15,9 @@ from aiograd._graph.node import Edges, Gradients, Node, OutputSpec
 from aiograd._graph.saved import Freed, Packed, modified_error
 from aiograd._graph.steps import Steps, UserCall, place_for, run_here
 from aiograd._graph.version import Version
-from aiograd._mode import change_mode
-from aiograd._ops.core.op_node import checked_unpacked, reattach
+from aiograd._memory import place
+from aiograd._mode import SavedHooks, change_mode
+from aiograd._ops.core.op_node import SavedTensor, check_packable, pack_with, reattach, unpack
 from aiograd._tensor import Tensor
 
 
@@ -55,6 +56,7 @@ class Declarations:
 
     def __init__(self, requires_grad: tuple[bool, ...]) -> None:
         self.requires_grad = requires_grad
+        self.argument_count = len(requires_grad)
         self.tensor_positions: list[int] = []
         self.to_save: Sequence[Tensor | None] = ()
         self.for_jvp: Sequence[Tensor | None] | None = None
@@ -89,12 +91,18 @@ class FunctionCtx(Node):
 
     def set_materialize_grads(self, value: bool) -> None:
         """Whether `backward` gets zeros (the default) or None for an output that has no gradient."""
+        if not isinstance(value, bool):
+            raise TypeError(f"set_materialize_grads takes True or False, got {value!r}")
         self._declared.materialize = value
+
+    def apply(self, *grad_outputs: Tensor | None) -> Any:
+        """Call the Function's `backward` by hand."""
+        return self._backward_function()(self, *grad_outputs)
 
     def _tensors(self, op: str, values: Sequence[Any], allow_none: bool = False) -> Sequence[Any]:
         for position, value in enumerate(values):
             if not isinstance(value, TensorBase) and not (allow_none and value is None):
-                raise TypeError(
+                raise (TypeError if allow_none else RuntimeError)(
                     f"{self._forward_cls.__name__}: {op} takes only tensors, but argument {position} is "
                     f"{type(value).__name__}; keep other values as attributes of ctx"
                 )
@@ -110,15 +118,21 @@ class FunctionCtx(Node):
         running = self._running()
         return self._declared.requires_grad if running is None else running.needs
 
+    @needs_input_grad.setter
+    def needs_input_grad(self, needs: tuple[bool, ...]) -> None:
+        running = self._running()
+        if running is None:
+            self._declared.requires_grad = needs
+        else:
+            running.needs = needs
+
     @property
     def saved_tensors(self) -> tuple[Any, ...]:
         """What `save_for_backward` was given."""
         declared, running = self._declared, self._running()
         if declared.in_forward:
             return tuple(declared.to_save if declared.for_jvp is None else declared.for_jvp)
-        kept = self._kept if running is None else running.kept
-        if isinstance(kept, Freed):
-            raise kept.error(type(self).__name__)
+        kept = self._unfreed(self._kept if running is None else running.kept)
         if running is None or running.unpacked is None:
             tensors = run_here(self._unpack(kept), f"reading what {type(self).__name__} saved")
         else:
@@ -128,6 +142,24 @@ class FunctionCtx(Node):
         self._check_unmodified(kept, tensors, [] if running is None else running.own_writes)
         return tensors
 
+    def _unfreed(self, kept: Any) -> Sequence[Saved | None]:
+        if isinstance(kept, Freed):
+            raise kept.error(type(self).__name__)
+        return kept or ()
+
+    @property
+    def _raw_saved_tensors(self) -> tuple[SavedTensor, ...]:
+        return tuple(SavedTensor(self, position) for position in range(len(self._unfreed(self._kept))))
+
+    def _pack_saved(self, position: int, hooks: SavedHooks) -> None:
+        kept = list(self._unfreed(self._kept))
+        saved = kept[position]
+        check_packable(saved and saved.value, saved is not None)
+        assert saved is not None and isinstance(saved.value, Tensor)
+        self._check_unmodified([saved], [saved.value], [])
+        kept[position] = saved._replace(value=pack_with(saved.value, hooks, False), original=None)
+        self._kept = kept
+
     def _unpack(self, kept: Sequence[Saved | None] | None) -> Steps[tuple[Tensor | None, ...]]:
         tensors: list[Tensor | None] = []
         for saved in kept or ():
@@ -136,7 +168,7 @@ class FunctionCtx(Node):
                 continue
             value, original = saved.value, saved.original
             if isinstance(value, Packed):
-                value = checked_unpacked((yield UserCall(value.unpack, value.payload)), self)
+                value = yield from unpack(value, type(self).__name__)
             if original is not None and original._data is value._data and original._writes is value._writes:
                 tensors.append(original)
             else:
@@ -170,7 +202,7 @@ class FunctionCtx(Node):
     def _steps(self, grad: Array | None, needs: Edges, as_tensors: bool) -> Steps[Gradients]:
         declared = self._declared
         wanted = {position for position, edge in zip(declared.tensor_positions, needs) if edge is not None}
-        running = _Running(self, tuple(position in wanted for position in range(len(declared.requires_grad))))
+        running = _Running(self, tuple(position in wanted for position in range(declared.argument_count)))
         if self._packed_values():  # now, since an unpack hook may be async and `saved_tensors` cannot await
             running.unpacked = yield from self._unpack(running.kept)
         yield place_for(self._cost)
@@ -185,12 +217,12 @@ class FunctionCtx(Node):
         if spec is None:
             return None
         if grad is None and self._declared.materialize:
-            return wrap(np.zeros(spec.shape, spec.dtype), spec.device)
+            return wrap(place(np.zeros(spec.shape, spec.dtype), spec.device), spec.device)
         return for_user(grad, spec.device)
 
     def _checked_gradients(self, result: Any, needs: Edges) -> list[Tensor | None]:
         name, declared = type(self).__name__, self._declared
-        grads, count = list(result) if isinstance(result, tuple) else [result], len(declared.requires_grad)
+        grads, count = list(result) if isinstance(result, tuple) else [result], declared.argument_count
         if len(grads) < count or any(extra is not None for extra in grads[count:]):
             raise RuntimeError(
                 f"{name} returned an incorrect number of gradients: expected {count}, got {len(grads)}. "
@@ -206,7 +238,10 @@ class FunctionCtx(Node):
                     "Tensor; return None there"
                 )
             if not isinstance(grad, TensorBase):
-                raise TypeError(f"{name} returned {type(grad).__name__} at index {position}; return a Tensor or None")
+                raise RuntimeError(
+                    f"{name} returned {type(grad).__name__} at index {position}; return a Tensor or None, and several "
+                    "of them as a tuple"
+                )
             edge = edges[position]
             if edge is not None and grad._device is not edge._out_device and grad._data.ndim:
                 raise RuntimeError(

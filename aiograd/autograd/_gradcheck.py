@@ -10,7 +10,7 @@ import inspect
 import warnings
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypedDict, Unpack
 
 import numpy as np
 
@@ -43,17 +43,44 @@ def _flat(value: Tensor) -> Array:
     return value.detach().cpu().numpy().astype(float64).reshape(-1)
 
 
+class _Options(TypedDict, total=False):
+    eps: float
+    atol: float
+    rtol: float
+    raise_exception: bool
+    nondet_tol: float
+    check_undefined_grad: bool
+    check_forward_ad: bool
+    check_backward_ad: bool
+    check_grad_dtypes: bool
+    check_batched_grad: bool
+    check_batched_forward_grad: bool
+    fast_mode: bool
+    masked: bool | None
+
+
 @dataclass
 class _Check:
     call: Callable[..., Awaitable[Any]]
     take_grad: Callable[..., Awaitable[Sequence[Tensor | None]]]
     inputs: tuple[Any, ...]
-    eps: float
-    atol: float
-    rtol: float
-    nondet_tol: float
+    eps: float = 1e-6
+    atol: float = 1e-5
+    rtol: float = 1e-3
+    raise_exception: bool = True
+    nondet_tol: float = 0.0
+    check_undefined_grad: bool = True
+    check_forward_ad: bool = False
+    check_backward_ad: bool = True
+    # These change nothing: the engine checks dtypes, batches are loops, and no tensor is sparse.
+    check_grad_dtypes: bool = False
+    check_batched_grad: bool = False
+    check_batched_forward_grad: bool = False
+    fast_mode: bool = False
+    masked: bool | None = None
 
-    async def run(self, raise_exception: bool, backward: bool, forward: bool, undefined: bool) -> bool:
+    async def run(self) -> bool:
+        backward, forward = self.check_backward_ad, self.check_forward_ad
         self.checked = [at for at, each in enumerate(self.inputs) if isinstance(each, Tensor) and each.requires_grad]
         if not self.checked:
             raise ValueError("gradcheck: no input requires grad, so there is nothing to check; set requires_grad=True")
@@ -77,10 +104,10 @@ class _Check:
                 if forward:
                     tangents = await self._by_columns(outputs, self._tangents)
                     self._compare("forward mode", numerical, tangents, self.atol, self.rtol)
-                if backward and undefined:
+                if backward and self.check_undefined_grad:
                     await self._check_undefined(outputs)
         except GradcheckError:
-            if raise_exception:
+            if self.raise_exception:
                 raise
             return False
         return True
@@ -177,23 +204,18 @@ def _run_without_loop(coroutine: Coroutine[Any, Any, bool]) -> bool:
     raise AssertionError("the blocking check suspended")
 
 
-def gradcheck(
-    func: Callable[..., Any],
-    inputs: Tensor | Sequence[Any],
-    *,
-    eps: float = 1e-6,
-    atol: float = 1e-5,
-    rtol: float = 1e-3,
-    raise_exception: bool = True,
-    nondet_tol: float = 0.0,
-    check_undefined_grad: bool = True,
-    check_forward_ad: bool = False,
-    check_backward_ad: bool = True,
-    fast_mode: bool = False,
-) -> bool:
+def gradcheck(func: Callable[..., Any], inputs: Tensor | Sequence[Any], **options: Unpack[_Options]) -> bool:
     """Compare the derivatives of `func(*inputs)` with finite differences, for float64 inputs that require grad.
 
-    The whole Jacobian is checked whatever `fast_mode` says.
+    Args:
+        eps: the step, 1e-6 by default.
+        atol, rtol: the tolerances, 1e-5 and 1e-3.
+        raise_exception: with False, a mismatch returns False and raises no `GradcheckError`.
+        nondet_tol: by how much two runs of backward may differ; 0.
+        check_undefined_grad: whether backward must cope with None gradients; True.
+        check_forward_ad, check_backward_ad: which modes to check; False and True.
+
+    PyTorch's other options are accepted and change nothing: the whole Jacobian is always checked.
     """
 
     async def call(*args: Any) -> Any:
@@ -206,22 +228,11 @@ def gradcheck(
     async def take_grad(*args: Any, **kwargs: Any) -> Sequence[Tensor | None]:
         return grad(*args, **kwargs)
 
-    check = _Check(call, take_grad, _as_tuple(inputs), eps, atol, rtol, nondet_tol)
-    return _run_without_loop(check.run(raise_exception, check_backward_ad, check_forward_ad, check_undefined_grad))
+    return _run_without_loop(_Check(call, take_grad, _as_tuple(inputs), **options).run())
 
 
 async def gradcheck_async(
-    func: Callable[..., Any],
-    inputs: Tensor | Sequence[Any],
-    *,
-    eps: float = 1e-6,
-    atol: float = 1e-5,
-    rtol: float = 1e-3,
-    raise_exception: bool = True,
-    nondet_tol: float = 0.0,
-    check_undefined_grad: bool = True,
-    check_forward_ad: bool = False,
-    check_backward_ad: bool = True,
+    func: Callable[..., Any], inputs: Tensor | Sequence[Any], **options: Unpack[_Options]
 ) -> bool:
     """`gradcheck` for a function that is async, or whose backward is."""
 
@@ -229,8 +240,7 @@ async def gradcheck_async(
         result = func(*args) if is_async(func) else await offload(func, *args)
         return await result if inspect.isawaitable(result) else result
 
-    check = _Check(call, grad_async, _as_tuple(inputs), eps, atol, rtol, nondet_tol)
-    return await check.run(raise_exception, check_backward_ad, check_forward_ad, check_undefined_grad)
+    return await _Check(call, grad_async, _as_tuple(inputs), **options).run()
 
 
 def gradgradcheck(
@@ -238,6 +248,7 @@ def gradgradcheck(
     inputs: Tensor | Sequence[Any],
     grad_outputs: Tensor | Sequence[Tensor] | None = None,
     *,
+    gen_non_contig_grad_outputs: bool = False,
     check_fwd_over_rev: bool = False,
     check_rev_over_rev: bool = True,
     **options: Any,
@@ -250,8 +261,11 @@ def gradgradcheck(
     flowing = [at for at, each in enumerate(example) if _is_float(each) and each.requires_grad]
     if grad_outputs is None:
         source = np.random.default_rng(0)  # its own, so that checking moves nobody's stream
+        spacing = 2 if gen_non_contig_grad_outputs else 1
         grad_outputs = [
-            tensor(source.uniform(-1, 1, each.shape), dtype=each.dtype, device=each.device, requires_grad=True)
+            tensor(source.uniform(-1, 1, (*each.shape, spacing)), dtype=each.dtype, device=each.device)[..., 0]
+            .detach()
+            .requires_grad_()
             for each in (example[at] for at in flowing)
         ]
 
@@ -263,5 +277,5 @@ def gradgradcheck(
         roots, wanted = [outputs[at] for at in flowing], [args[at] for at in checked]
         return grad(roots, wanted, values[len(arguments) :], create_graph=True, materialize_grads=True)
 
-    modes = {"check_forward_ad": check_fwd_over_rev, "check_backward_ad": check_rev_over_rev}
-    return gradcheck(first_order, (*arguments, *_as_tuple(grad_outputs)), **modes, **options)
+    options |= {"check_forward_ad": check_fwd_over_rev, "check_backward_ad": check_rev_over_rev}
+    return gradcheck(first_order, (*arguments, *_as_tuple(grad_outputs)), **options)

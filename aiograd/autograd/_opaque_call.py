@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any
 
 from aiograd._base import link_of, new, set_history
@@ -29,9 +29,9 @@ def replace_leaves(value: Any, change: Callable[[Any], Any], kinds: type | tuple
     return value
 
 
-def leaves_of(value: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-    replace_leaves(value, found.append)
+def leaves_of(value: Any, kinds: type | tuple[type, ...] = Tensor) -> list[Any]:
+    found: list[Any] = []
+    replace_leaves(value, found.append, kinds)
     return found
 
 
@@ -53,11 +53,17 @@ class Derivative:
             grads = refill(ctx._output_holes, iter(flat), _Hole)
             return backward(_NestedCtx(ctx), *(grads if isinstance(grads, tuple) else (grads,)))
 
+        async def flatten_later(ctx: Any, pending: Awaitable[Any]) -> Any:
+            return _flatten_gradients(name, ctx._input_holes, await pending)
+
         async def call_async(ctx: Any, *flat: Tensor | None) -> Any:
-            return _flatten_gradients(name, ctx._input_holes, await call(ctx, *flat))
+            return await flatten_later(ctx, call(ctx, *flat))
 
         def call_sync(ctx: Any, *flat: Tensor | None) -> Any:
-            return _flatten_gradients(name, ctx._input_holes, call(ctx, *flat))
+            result = call(ctx, *flat)
+            if inspect.isawaitable(result):
+                return flatten_later(ctx, result)
+            return _flatten_gradients(name, ctx._input_holes, result)
 
         namespace = {"backward": staticmethod(call_async if is_async(backward) else call_sync)}
         self.node_class: type[FunctionCtx] = type(name, (Function,), namespace)._backward_cls  # type: ignore[attr-defined]
@@ -80,9 +86,7 @@ class _NestedCtx:
 
 
 def _holes_in(structure: Any) -> int:
-    found: list[_Hole] = []
-    replace_leaves(structure, found.append, _Hole)
-    return len(found)
+    return len(leaves_of(structure, _Hole))
 
 
 def _flatten_gradients(name: str, holes: Sequence[Any], result: Any) -> tuple[Any, ...]:
@@ -92,8 +96,7 @@ def _flatten_gradients(name: str, holes: Sequence[Any], result: Any) -> tuple[An
     flat: list[Any] = []
     for position, (hole, grad) in enumerate(zip(holes, grads)):
         count = _holes_in(hole)
-        found: list[Any] = []
-        replace_leaves(grad, found.append, (Tensor, type(None)))
+        found = leaves_of(grad, (Tensor, type(None)))
         if grad is not None and len(found) != count:
             raise RuntimeError(
                 f"the backward of {name} returned {type(grad).__name__} for argument {position}, which has {count} "
@@ -113,10 +116,9 @@ def record_opaque(
 ) -> Any:
     """Call `run`, and give its float outputs and the tensors that it mutated a history."""
     mode = current_mode()
-    arguments = (*bound.args, *bound.kwargs.values())
-    inputs = leaves_of(arguments)
+    inputs = leaves_of((bound.args, bound.kwargs))
     if derivative is not None:
-        return _record_with(derivative, run, arguments, inputs, mutated)
+        return _record_with(derivative, run, bound, inputs, mutated)
     edges = edges_of(inputs) if mode.records else ()
     result = run()
     fresh = [output for output in leaves_of(result) if not any(output is tensor for tensor in mutated)]
@@ -137,7 +139,7 @@ def record_opaque(
 def _record_with(
     derivative: Derivative,
     run: Callable[[], Any],
-    arguments: tuple[Any, ...],
+    bound: inspect.BoundArguments,
     inputs: list[Tensor],
     mutated: list[Tensor],
 ) -> Any:
@@ -149,9 +151,10 @@ def _record_with(
         # A mutated argument that is not returned is an output all the same, after the returned ones.
         hidden = [tensor for tensor in mutated if not any(tensor is output for output in outputs)]
         shown = () if result is None else result if isinstance(result, tuple) else (result,)
-        ctx._input_holes = replace_leaves(arguments, lambda _: _Hole())
+        ctx._input_holes = replace_leaves((*bound.args, *bound.kwargs.values()), lambda _: _Hole())
         ctx._output_holes = replace_leaves((*shown, *hidden), lambda _: _Hole())
         if derivative.setup_context is not None:
-            derivative.setup_context(_NestedCtx(ctx), arguments, result)
+            keywords = [bound.kwargs] if bound.kwargs else []
+            derivative.setup_context(_NestedCtx(ctx), bound.args, *keywords, result)
     ctx.mark_dirty(*mutated)
-    return refill(result, iter(call.finish((*outputs, *hidden))))
+    return refill(result, iter(call.finish((*outputs, *hidden), writes_are_counted=True)))

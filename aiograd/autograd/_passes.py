@@ -11,6 +11,7 @@ from aiograd._engine.run import drive, open_pass, run_blocking
 from aiograd._graph.steps import is_async
 from aiograd._tensor import Tensor
 from aiograd._tensor.requests import Endpoints, GivenGradients, backward_request, grad_request
+from aiograd.autograd._batch import Batch
 from aiograd.autograd._transaction import running_pass
 
 
@@ -19,10 +20,17 @@ def backward(
     grad_tensors: GivenGradients = None,
     retain_graph: bool | None = None,
     create_graph: bool = False,
-    *,
+    grad_variables: GivenGradients = None,
     inputs: Endpoints | None = None,
 ) -> None:
-    """Add the gradients of `tensors` to the `.grad` of their leaves, or of `inputs`, blocking until done."""
+    """Add the gradients of `tensors` to the `.grad` of their leaves, or of `inputs`, blocking until done.
+
+    `grad_variables` is an older name for `grad_tensors`.
+    """
+    if grad_variables is not None:
+        if grad_tensors is not None:
+            raise RuntimeError("backward: grad_variables is an older name for grad_tensors; pass only grad_tensors")
+        grad_tensors = grad_variables
     run_blocking(backward_request("backward", tensors, grad_tensors, retain_graph, create_graph, inputs))
 
 
@@ -61,15 +69,20 @@ def grad(
     grad_outputs: GivenGradients = None,
     retain_graph: bool | None = None,
     create_graph: bool = False,
-    *,
+    only_inputs: bool = True,
     allow_unused: bool | None = None,
+    is_grads_batched: bool = False,
     materialize_grads: bool = False,
 ) -> tuple[Tensor, ...]:
     """The gradients of `outputs` with respect to `inputs`, leaving `.grad` alone. Blocks until done.
 
     An input that the outputs do not depend on is an error; with `allow_unused` its gradient is None, and with
-    `materialize_grads` zeros. A dict of inputs gives a dict of gradients.
+    `materialize_grads` zeros. A dict of inputs gives a dict of gradients. With `is_grads_batched`, `grad_outputs`
+    and the results have an extra first dimension, and each row is a pass. `only_inputs` changes nothing.
     """
+    if is_grads_batched:
+        batch = Batch("grad", outputs, inputs, grad_outputs, create_graph, allow_unused, materialize_grads)
+        return batch.stacked([run_blocking(request) for request in batch.requests(retain_graph)])
     options = (retain_graph, create_graph, allow_unused, materialize_grads)
     return run_blocking(grad_request("grad", outputs, inputs, grad_outputs, *options))  # type: ignore[no-any-return]
 
@@ -82,10 +95,14 @@ async def grad_async(
     create_graph: bool = False,
     *,
     allow_unused: bool | None = None,
+    is_grads_batched: bool = False,
     materialize_grads: bool = False,
     priority: float = 0,
 ) -> tuple[Tensor, ...]:
     """`grad`, with the loop alive meanwhile."""
+    if is_grads_batched:
+        batch = Batch("grad_async", outputs, inputs, grad_outputs, create_graph, allow_unused, materialize_grads)
+        return batch.stacked([await drive(open_pass(request)) for request in batch.requests(retain_graph, priority)])
     options = (retain_graph, create_graph, allow_unused, materialize_grads, priority)
     request = grad_request("grad_async", outputs, inputs, grad_outputs, *options)
     del outputs

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from aiograd._mode import change_mode, current_mode
-from aiograd._mode_switch import ModeSwitch
+from aiograd._mode import current_mode
+from aiograd._mode_switch import ImmediateSwitch, ModeSwitch
 
 __all__ = ["detect_anomaly", "is_anomaly_check_nan_enabled", "is_anomaly_enabled", "set_detect_anomaly"]
 
@@ -25,12 +25,8 @@ class detect_anomaly(ModeSwitch):
         super().__init__(anomaly=True, check_nan=check_nan)
 
 
-class set_detect_anomaly(ModeSwitch):
-    """Turn anomaly mode on or off: at once when called, or for a block."""
+class set_detect_anomaly(ImmediateSwitch):
+    """Turn anomaly mode on or off: at once when called, or for a block or a function."""
 
     def __init__(self, mode: bool, check_nan: bool = True) -> None:
         super().__init__(anomaly=mode, check_nan=check_nan)
-        self._undo_of_call = change_mode(anomaly=mode, check_nan=check_nan)
-
-    def __enter__(self) -> None:
-        self._remember(self._undo_of_call)

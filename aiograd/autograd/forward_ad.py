@@ -7,14 +7,14 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from aiograd._base import link_of
-from aiograd._mode import changed_mode, current_mode
+from aiograd._mode import change_mode, current_mode
 from aiograd._ops.core.arguments import data_of
 from aiograd._ops.core.tangents import DualLevel
 from aiograd._tensor import Tensor
 from aiograd._tensor.values import same_values
 from aiograd.autograd._passes import grad
 
-__all__ = ["UnpackedDualTensor", "dual_level", "make_dual", "unpack_dual"]
+__all__ = ["UnpackedDualTensor", "dual_level", "enter_dual_level", "exit_dual_level", "make_dual", "unpack_dual"]
 
 
 class UnpackedDualTensor(NamedTuple):
@@ -24,17 +24,40 @@ class UnpackedDualTensor(NamedTuple):
     tangent: Tensor | None
 
 
+def enter_dual_level() -> int:
+    """Open the level, in this task, until `exit_dual_level`. Levels do not nest."""
+    if current_mode().dual_level is not None:
+        raise RuntimeError("dual_level: nested forward mode is not supported; take one order with autograd.grad")
+    change_mode(dual_level=DualLevel(grad))
+    return 0
+
+
+def exit_dual_level(*, level: int | None = None) -> None:
+    """Close the level, and drop its tangents."""
+    _close(_open_level("exit_dual_level", level))
+
+
 @contextmanager
 def dual_level() -> Iterator[int]:
     """Tangents live for this block, in this task. Levels do not nest."""
-    if current_mode().dual_level is not None:
-        raise RuntimeError("dual_level: nested forward mode is not supported; take one order with autograd.grad")
-    level = DualLevel(grad)
+    number, level = enter_dual_level(), current_mode().dual_level
     try:
-        with changed_mode(dual_level=level):
-            yield 0
+        yield number
     finally:
-        level.close()
+        _close(level)
+
+
+def _close(level: DualLevel) -> None:
+    if current_mode().dual_level is level:
+        change_mode(dual_level=None)
+    level.close()
+
+
+def _open_level(op: str, number: int | None) -> DualLevel:
+    level: DualLevel | None = current_mode().dual_level
+    if level is None or number not in (None, 0):
+        raise RuntimeError(f"{op}: no such dual level is open; call it inside `with forward_ad.dual_level():`")
+    return level
 
 
 def _view_with_own_tangent(tensor: Tensor) -> Tensor:
@@ -48,9 +71,7 @@ def _view_with_own_tangent(tensor: Tensor) -> Tensor:
 def make_dual(tensor: Tensor, tangent: Tensor, *, level: int | None = None) -> Tensor:
     """A view of `tensor` that carries `tangent`."""
     values, direction = data_of(tensor, "make_dual", "tensor"), data_of(tangent, "make_dual", "tangent")
-    current = current_mode().dual_level
-    if current is None or level not in (None, 0):
-        raise RuntimeError("make_dual: no such dual level is open; call it inside `with forward_ad.dual_level():`")
+    current = _open_level("make_dual", level)
     if values.dtype.kind != "f" or direction.dtype.kind != "f":
         raise ValueError(f"make_dual: both tensors must be floating point, got {values.dtype} and {direction.dtype}")
     if values.shape != direction.shape or tensor.device is not tangent.device:
@@ -61,7 +82,8 @@ def make_dual(tensor: Tensor, tangent: Tensor, *, level: int | None = None) -> T
     if current.tangent_of(tensor) is not None or current.tangent_of(tangent) is not None:
         raise RuntimeError("make_dual: an argument already has a tangent at this level; use unpack_dual(...).primal")
     dual = _view_with_own_tangent(tensor)
-    current.attach(dual, tangent.to(tensor.dtype))
+    # A tangent follows writes to its tensor in place, so it must not be that tensor's own memory.
+    current.attach(dual, tangent.to(tensor.dtype, copy=tangent._writes is tensor._writes))
     return dual
 
 

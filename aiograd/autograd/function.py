@@ -16,7 +16,9 @@ from aiograd.autograd._error_nodes import delay_error, edges_of
 from aiograd.autograd._function_call import FunctionCall
 from aiograd.autograd._function_node import FunctionCtx
 
-__all__ = ["Function", "FunctionCtx", "once_differentiable"]
+__all__ = ["BackwardCFunction", "Function", "FunctionCtx", "once_differentiable"]
+
+BackwardCFunction = FunctionCtx  # PyTorch's name for the base of a Function's node, which here is also its ctx
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -45,20 +47,20 @@ class Function:
         raise NotImplementedError("this Function has no forward; define it as a static method")
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> Any:
-        """Fill in `ctx` after a `forward` that takes none."""
+    def setup_context(*args: Any, **kwargs: Any) -> Any:
+        """`(ctx, inputs, output)`: fill in `ctx` after a `forward` that takes none."""
 
     @staticmethod
-    def backward(ctx: Any, *grad_outputs: Any) -> Any:
-        """Return a gradient, or None, for each argument of `forward`."""
-        raise NotImplementedError(f"{ctx._forward_cls.__name__} has no backward; define it as a static method")
+    def backward(*args: Any, **kwargs: Any) -> Any:
+        """`(ctx, *grad_outputs)`: return a gradient, or None, for each argument of `forward`."""
+        raise NotImplementedError(f"{args[0]._forward_cls.__name__} has no backward; define it as a static method")
 
     vjp = backward
 
     @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> Any:
-        """Return a tangent for each output, given one for each argument of `forward`."""
-        raise NotImplementedError(f"{ctx._forward_cls.__name__} has no jvp, which forward mode needs; define one")
+    def jvp(*args: Any, **kwargs: Any) -> Any:
+        """`(ctx, *tangents)`: return a tangent for each output, given one for each argument of `forward`."""
+        raise NotImplementedError(f"{args[0]._forward_cls.__name__} has no jvp, which forward mode needs; define one")
 
     @classmethod
     def _backward_function(cls) -> Callable[..., Any]:

@@ -87,6 +87,11 @@ class _Call:
             probe = zeros_like(output)
             probe[index] = 1
             rows.append(self.pull_back([output], self.inputs, [probe], self.create_graph))
+        if self.strict and self.create_graph and not all(each.requires_grad for row in rows for each in row):
+            raise RuntimeError(
+                f"{self.op}: a derivative is independent of the inputs, which strict=True with create_graph=True "
+                "refuses; pass strict=False"
+            )
         blocks = [
             stack([row[position] for row in rows]) if rows else input.detach().reshape(-1)[:0]
             for position, input in enumerate(self.inputs)
@@ -132,11 +137,25 @@ def jvp(
     return call.like_outputs(call.outputs), call.like_outputs(product)
 
 
+def _check_strategy(op: str, strategy: str) -> None:
+    if strategy not in ("forward-mode", "reverse-mode"):
+        raise AssertionError(f"{op}: the strategy must be 'forward-mode' or 'reverse-mode', got {strategy!r}")
+
+
 @enable_grad()
 def jacobian(
-    func: Callable[..., Any], inputs: Tensors, create_graph: bool = False, strict: bool = False, vectorize: bool = False
+    func: Callable[..., Any],
+    inputs: Tensors,
+    create_graph: bool = False,
+    strict: bool = False,
+    vectorize: bool = False,
+    strategy: str = "reverse-mode",
 ) -> Any:
-    """`result[i][j]` is output `i` by input `j`, with their shapes joined. `vectorize` changes nothing."""
+    """`result[i][j]` is output `i` by input `j`, with their shapes joined.
+
+    It takes one backward pass for each output element, whatever `vectorize` and `strategy` say.
+    """
+    _check_strategy("jacobian", strategy)
     call = _Call("jacobian", func, inputs, create_graph, strict)
     blocks = tuple(map(call.jacobian_of, call.outputs))
     return blocks if call.several_outputs else blocks[0]
@@ -144,9 +163,15 @@ def jacobian(
 
 @enable_grad()
 def hessian(
-    func: Callable[..., Any], inputs: Tensors, create_graph: bool = False, strict: bool = False, vectorize: bool = False
+    func: Callable[..., Any],
+    inputs: Tensors,
+    create_graph: bool = False,
+    strict: bool = False,
+    vectorize: bool = False,
+    outer_jacobian_strategy: str = "reverse-mode",
 ) -> Any:
     """The second derivatives of a scalar function: `result[i][j]` is by inputs `i` and `j`."""
+    _check_strategy("hessian", outer_jacobian_strategy)
     call = _Call("hessian", func, inputs, create_graph, strict)
     blocks = tuple(map(call.jacobian_of, call.gradient()))
     return blocks if call.several_inputs else blocks[0]

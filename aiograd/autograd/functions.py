@@ -2,7 +2,7 @@
 
 from aiograd._graph.accumulator import AccumulateGrad
 from aiograd._ops.copies import copy_op
-from aiograd._ops.core.window import write_window
+from aiograd._ops.core.view_link import CopySlices
 from aiograd.autograd._error_nodes import DelayedError, Error, NotImplemented, UndefinedGrad, UndefinedGradBackward
 
 __all__ = [
@@ -18,5 +18,3 @@ __all__ = [
 
 CopyBackwards = copy_op.node_class
 CopyBackwards.__doc__ = "The node of a tensor that was overwritten, as by `copy_`."
-CopySlices = write_window.node_class
-CopySlices.__doc__ = "The node of a tensor that was written to through one of its views."

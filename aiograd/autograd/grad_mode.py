@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any, Self, overload
 
-from aiograd._mode import change_mode, current_mode
-from aiograd._mode_switch import F, ModeSwitch
+from aiograd._mode import current_mode
+from aiograd._mode_switch import F, ImmediateSwitch, ModeSwitch
 
 __all__ = [
     "enable_grad",
@@ -57,26 +57,15 @@ class inference_mode(_BareDecorator):
 
     def __init__(self, mode: bool = True) -> None:
         super().__init__(inference=_checked(mode, "inference_mode"), grad=not mode)
+        self.mode = mode
 
 
-class set_grad_enabled(ModeSwitch):
+class set_grad_enabled(ImmediateSwitch):
     """Turn recording on or off: at once when called, or for a block or a function."""
 
     def __init__(self, mode: bool) -> None:
         super().__init__(grad=_checked(mode, "set_grad_enabled"))
-        self._undo_of_call: dict[str, Any] = change_mode(grad=mode)
-
-    def _take_back_call(self) -> None:
-        undo, self._undo_of_call = self._undo_of_call, {}
-        change_mode(**undo)
-
-    def __enter__(self) -> None:
-        self._take_back_call()
-        super().__enter__()
-
-    def __call__(self, function: F) -> F:
-        self._take_back_call()
-        return super().__call__(function)
+        self.mode = mode
 
 
 def _checked(mode: bool, op: str) -> bool:

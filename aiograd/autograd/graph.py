@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import inspect
 import weakref
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, Literal
 
@@ -14,9 +16,11 @@ from aiograd._graph.hooks import Hooks, RemovableHandle
 from aiograd._graph.node import Node
 from aiograd._graph.steps import is_async
 from aiograd._lock import LOCK
-from aiograd._mode_switch import ModeSwitch
+from aiograd._mode import current_mode
+from aiograd._mode_switch import ModeSwitch, holding
 from aiograd._ops.core.arguments import data_of
-from aiograd._ops.core.inplace import writing
+from aiograd._ops.core.inplace import count_write
+from aiograd._ops.core.op_node import checked_hooks
 from aiograd._tensor import Tensor
 from aiograd._tensor.requests import GradientEdge
 
@@ -24,11 +28,15 @@ __all__ = [
     "GradientEdge",
     "Node",
     "RemovableHandle",
+    "disable_saved_tensors_hooks",
     "get_gradient_edge",
     "increment_version",
     "register_multi_grad_hook",
+    "save_on_cpu",
     "saved_tensors_hooks",
 ]
+
+_hooks_refusal: ContextVar[str | None] = ContextVar("aiograd.hooks_refusal", default=None)
 
 
 def _edge_of(tensor: Tensor, op: str) -> Node:
@@ -49,8 +57,7 @@ def increment_version(tensor: Tensor | Iterable[Tensor]) -> None:
     """Say that a tensor was written to behind aiograd's back, as through `.numpy()`."""
     for each in [tensor] if isinstance(tensor, Tensor) else tensor:
         data_of(each, "increment_version", "tensor")
-        with writing(each):
-            pass
+        count_write(each)
 
 
 class saved_tensors_hooks(ModeSwitch):
@@ -60,14 +67,29 @@ class saved_tensors_hooks(ModeSwitch):
     """
 
     def __init__(self, pack_hook: Callable[[Tensor], Any], unpack_hook: Callable[[Any], Any]) -> None:
-        if not (callable(pack_hook) and callable(unpack_hook)):
-            raise TypeError(f"saved_tensors_hooks takes two functions, got {pack_hook!r} and {unpack_hook!r}")
-        if is_async(pack_hook):
-            raise TypeError(
-                "saved_tensors_hooks: pack_hook runs inside an op, which cannot await; make it a def that starts a "
-                "task and returns it, and await that in unpack_hook"
-            )
-        super().__init__(saved_hooks=(pack_hook, unpack_hook))
+        super().__init__(saved_hooks=checked_hooks("saved_tensors_hooks", pack_hook, unpack_hook))
+        self.pack_hook, self.unpack_hook = pack_hook, unpack_hook
+
+    def __enter__(self) -> None:
+        if (refusal := _hooks_refusal.get()) is not None:
+            raise RuntimeError(refusal)
+        super().__enter__()
+
+
+class save_on_cpu(saved_tensors_hooks):
+    """Inside, nodes keep their saved tensors in host memory, and move them back when they run."""
+
+    def __init__(self, pin_memory: bool = False, device_type: str = "cuda") -> None:
+        super().__init__(lambda tensor: (tensor.detach().cpu(), tensor.device), lambda kept: kept[0].to(kept[1]))
+
+
+@contextmanager
+def disable_saved_tensors_hooks(error_message: str) -> Iterator[None]:
+    """Inside, `saved_tensors_hooks` raises a `RuntimeError` with this message; so does entering it under such hooks."""
+    if current_mode().saved_hooks is not None:
+        raise RuntimeError(error_message)
+    with holding(_hooks_refusal, error_message):
+        yield
 
 
 def register_multi_grad_hook(
@@ -102,6 +124,8 @@ class _Group:
         run = current_pass()
         assert run is not None
         with LOCK:  # the tensors may be on different devices
+            if not run.calls_hooks(self.members[position]()):  # an unused output of a node that runs
+                return None
             arrived = run.scratch.setdefault(self, {})
             arrived[position] = None if self._on_first else grad
             due = 1 if self._on_first else sum(run.calls_hooks(member()) for member in self.members)

@@ -1,6 +1,6 @@
-"""Checkpoints, and swapping tensors."""
+"""Checkpoints, hook handles, and swapping tensors."""
 
 from aiograd._tensor.swap import swap_tensors
-from aiograd.utils import checkpoint
+from aiograd.utils import checkpoint, hooks
 
-__all__ = ["checkpoint", "swap_tensors"]
+__all__ = ["checkpoint", "hooks", "swap_tensors"]

@@ -3,15 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
 from functools import partial, reduce
 from typing import Any, TypeVar
 
 from aiograd._graph.steps import is_async
-from aiograd.autograd._checkpoint import CheckpointError, recording_checkpoint, reentrant_checkpoint
+from aiograd._mode_switch import holding
+from aiograd.autograd._checkpoint import reentrant_checkpoint
+from aiograd.autograd._checkpoint_frame import CheckpointError, Options, recording_checkpoint
 
-__all__ = ["CheckpointError", "checkpoint", "checkpoint_sequential"]
+__all__ = ["CheckpointError", "checkpoint", "checkpoint_sequential", "set_checkpoint_early_stop"]
 
 T = TypeVar("T")
+_early_stop: ContextVar[bool | None] = ContextVar("aiograd.early_stop", default=None)
+
+
+def set_checkpoint_early_stop(enable: bool) -> AbstractContextManager[None]:
+    """Overrides `early_stop` for the checkpoints that are called inside."""
+    return holding(_early_stop, enable)
 
 
 def checkpoint(
@@ -19,19 +29,34 @@ def checkpoint(
     *args: Any,
     use_reentrant: bool | None = None,
     preserve_rng_state: bool = True,
+    context_fn: Callable[[], tuple[AbstractContextManager[Any], AbstractContextManager[Any]]] | None = None,
+    determinism_check: str = "default",
+    debug: bool = False,
+    early_stop: bool = True,
     **kwargs: Any,
 ) -> T:
     """`function(*args, **kwargs)`, run again in backward with the same random draws and the same weights.
 
     With `use_reentrant=True` the first run records nothing and backward runs a nested pass, which works only under a
     plain `backward`. Otherwise the graph is recorded without its saved tensors, and everything works.
+
+    Args:
+        context_fn: gives two context managers, one for the first run and one for running again.
+        determinism_check: "none" skips comparing the shapes, dtypes and devices of what the two runs save.
+        debug: changes nothing.
+        early_stop: run again only as far as the last tensor that was saved.
     """
     if is_async(function) or not callable(function):
         raise TypeError(f"checkpoint runs its function inside backward steps, so it must be a def; got {function!r}")
     if not use_reentrant:
-        return recording_checkpoint(partial(function, **kwargs), args, preserve_rng_state)  # type: ignore[no-any-return]
-    if kwargs:
-        raise ValueError(f"checkpoint: keywords {sorted(kwargs)} need use_reentrant=False; or pass them by position")
+        if determinism_check not in ("default", "none"):
+            raise ValueError(f"checkpoint: determinism_check must be 'default' or 'none', got {determinism_check!r}")
+        first, again = (nullcontext(), nullcontext()) if context_fn is None else context_fn()
+        stops = early_stop if (override := _early_stop.get()) is None else override
+        options = Options(preserve_rng_state, stops, determinism_check == "default", first, again)
+        return recording_checkpoint(partial(function, **kwargs), args, options)  # type: ignore[no-any-return]
+    if keywords := [*kwargs, *["context_fn"] * (context_fn is not None)]:
+        raise ValueError(f"checkpoint: the keywords {keywords} need use_reentrant=False; or pass arguments by position")
     return reentrant_checkpoint(function, args, preserve_rng_state)  # type: ignore[no-any-return]
 
 

@@ -15,8 +15,8 @@ from aiograd._mode import current_mode
 from aiograd._ops.core.arguments import data_of
 from aiograd._ops.core.op_node import OpNode, each_guard
 from aiograd._ops.core.promotion import cast
-from aiograd._ops.core.view_link import ViewLink, window_node
-from aiograd._ops.core.window import may_overlap, window_of, write_window
+from aiograd._ops.core.view_link import ViewLink, written_through
+from aiograd._ops.core.window import has_repeats, window_of
 from aiograd._quiet import quiet
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ def update(op: str, target: Tensor, function: Callable[..., Tensor], /, *args: A
         # The op may save its input, which is about to be overwritten.
         old = wrap(target._data.copy(), target._device, edge_of(target))
         if mode.dual_level is not None:
-            mode.dual_level.attach(old, mode.dual_level.tangent_of(target))
+            mode.dual_level.copy_tangent(target, old)
         args = tuple(old if arg is target else arg for arg in args)
     result = function(old, *args, **kwargs)
     if result._data.shape != target._data.shape:
@@ -104,6 +104,12 @@ def writing(target: TensorBase) -> Iterator[None]:
         writes.end_write()
 
 
+def count_write(target: TensorBase) -> None:
+    """Count a write that was made some other way."""
+    with writing(target):
+        pass
+
+
 def _current_link(tensor: Tensor) -> ViewLink | None:
     link = link_of(tensor)
     return link if link is not None and link.is_current(tensor) else None
@@ -114,7 +120,8 @@ def check_writable(op: str, target: Tensor, records: bool) -> None:
     data = target._data
     if target._writes is INFERENCE and not current_mode().inference:
         raise RuntimeError(f"{op}: an inference tensor cannot be modified outside inference_mode; use its .clone()")
-    if not data.flags.forc and may_overlap(data.shape, tuple(step // data.itemsize for step in data.strides)):
+    # Writing one value everywhere gives the same result in any order.
+    if has_repeats(data) and (records or op not in ("zero_", "fill_")):
         raise RuntimeError(
             f"{op}: several elements of this view (shape {data.shape}) share one memory location, as after "
             "expand(); write to its .clone()"
@@ -148,14 +155,14 @@ def prepare_rebase(target: Tensor) -> Callable[[Node | None], None]:
     def rebase(edge: Node | None) -> None:
         # Every view, the target too, rebuilds its own history from the base when it is next used.
         if edge is not None or base_edge is not None:
-            set_history(base, window_node(write_window, (base_edge, edge), base, [None, None, window, None], window))
+            set_history(base, written_through(window, base, base_edge, target, edge))
 
     return rebase
 
 
 def _adopt_saved_output(node: Node | None, result: Tensor, target: Tensor) -> None:
     """If the op saved its output, let it refer to the target's memory and not keep a second copy."""
-    if not isinstance(node, OpNode) or node._extras is not None or not node._guards:
+    if not isinstance(node, OpNode) or not node._guards:
         return
     kept, guards = list(node._kept), ()
     for version, expected, position in each_guard(node._guards):

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
 from aiograd._base import TensorBase, alias, wrap
 from aiograd._dtypes import Array
 from aiograd._graph.accumulator import AccumulateGrad
 from aiograd._graph.node import Edges, Gradients, Node
-from aiograd._graph.saved import Freed, Packed, modified_error
-from aiograd._graph.steps import Steps, UserCall, place_for, run_here
+from aiograd._graph.saved import Freed, Origin, Packed, modified_error
+from aiograd._graph.steps import Steps, UserCall, is_async, place_for, run_here
 from aiograd._graph.version import Version
-from aiograd._mode import Mode, changed_mode
+from aiograd._mode import Mode, SavedHooks, changed_mode
 
 if TYPE_CHECKING:
     from aiograd._ops.core.declare import Op
@@ -29,6 +29,12 @@ class OpNode(Node):
     __slots__ = ("_argument_count",)
     _argument_count: int
     _op: ClassVar[Op]
+
+    def _unfreed(self) -> Any:
+        kept = self._kept
+        if type(kept) is Freed:
+            raise kept.error(type(self).__name__)
+        return kept
 
     def _layout(self) -> Layout:
         op = self._op
@@ -53,9 +59,7 @@ class OpNode(Node):
                 raise modified_error(type(self).__name__, what, version, expected)
 
     def _steps(self, grad: Array | None, needs: Edges, as_tensors: bool) -> Steps[Gradients]:
-        kept = self._kept
-        if type(kept) is Freed:
-            raise kept.error(type(self).__name__)
+        kept = self._unfreed()
         if grad is None:
             return [None] * len(needs)
         values, guards = yield from self._unpack(kept, as_tensors)
@@ -73,7 +77,7 @@ class OpNode(Node):
                 continue
             value = values[position]
             if isinstance(value, Packed):
-                value = checked_unpacked((yield UserCall(value.unpack, value.payload)), self)
+                value = yield from unpack(value, type(self).__name__)
             if isinstance(value, TensorBase):
                 # A copy that a pack hook made cannot have been changed by a write to the original.
                 if value._writes is not version:
@@ -103,12 +107,45 @@ class OpNode(Node):
 
     def _saved(self, position: int) -> Any:
         """A saved value, for users who look at `_saved_self` and its kin."""
-        kept = self._kept
-        if type(kept) is Freed:
-            raise kept.error(type(self).__name__)
-        values, guards = run_here(self._unpack(kept, True, only=position), f"reading what {self.name()} saved")
+        values, guards = run_here(self._unpack(self._unfreed(), True, position), f"reading what {self.name()} saved")
         self._check_unmodified(guards, values)
         return values[position]
+
+    def _pack_saved(self, position: int, hooks: SavedHooks) -> None:
+        kept = list(self._unfreed())
+        check_packable(kept[position], any(at == position for _, _, at in each_guard(self._guards)))
+        kept[position] = pack_with(self._saved(position), hooks, position >= self._layout().first_output)
+        self._ensure_extras()  # which keeps the node off the engine's fast path
+        self._kept = kept
+
+
+class SavedTensor:
+    """One tensor that a node has saved; what `grad_fn._raw_saved_self` and `ctx._raw_saved_tensors` give."""
+
+    def __init__(self, node: Any, position: int) -> None:
+        self._node, self._position = node, position
+
+    def register_hooks(self, pack_hook: Callable[[Tensor], Any], unpack_hook: Callable[[Any], Any]) -> None:
+        """As `saved_tensors_hooks`, for this tensor alone. `pack_hook` is called now."""
+        self._node._pack_saved(self._position, checked_hooks("register_hooks", pack_hook, unpack_hook))
+
+
+def checked_hooks(op: str, pack_hook: Callable[[Tensor], Any], unpack_hook: Callable[[Any], Any]) -> SavedHooks:
+    if not (callable(pack_hook) and callable(unpack_hook)):
+        raise TypeError(f"{op} takes two functions, got {pack_hook!r} and {unpack_hook!r}")
+    if is_async(pack_hook):
+        raise TypeError(
+            f"{op}: pack_hook runs inside an op, which cannot await; make it a def that starts a task and returns "
+            "it, and await that in unpack_hook"
+        )
+    return pack_hook, unpack_hook
+
+
+def check_packable(value: object, is_tensor: bool) -> None:
+    if not is_tensor:
+        raise RuntimeError("register_hooks: the node has saved no tensor there (it is None), so there is none to pack")
+    if isinstance(value, Packed):
+        raise RuntimeError("register_hooks: this saved tensor already has hooks, and takes only one pair")
 
 
 def each_guard(guards: Guards | None) -> Iterator[tuple[Version, int, int]]:
@@ -120,30 +157,48 @@ def each_guard(guards: Guards | None) -> Iterator[tuple[Version, int, int]]:
     return reversed(found)
 
 
-def pack(tensor: Tensor, mode: Mode) -> Packed:
-    """Run the pack hook on a tensor. It gets no history, which would make a cycle of a saved output."""
+def pack(tensor: Tensor, mode: Mode, is_output: bool) -> Packed:
+    """Run the mode's pack hook on a tensor that the op being recorded saves."""
     assert mode.saved_hooks is not None
-    pack_hook, unpack_hook = mode.saved_hooks
-    before = tensor._writes.begun
+    return pack_with(tensor, mode.saved_hooks, is_output)
+
+
+def pack_with(tensor: Tensor, hooks: SavedHooks, is_output: bool) -> Packed:
+    """An output is passed without its history, which would make a cycle if the hook kept it."""
+    pack_hook, unpack_hook = hooks
+    given = reattach(tensor, None) if is_output and tensor._edge is not None else tensor
+    origin = Origin(given, Origin.forget)
+    origin.array, origin.version, before = tensor._data, tensor._writes, tensor._writes.begun
     with changed_mode(saved_hooks=None, grad=False):
-        payload = pack_hook(tensor if tensor._edge is None else reattach(tensor, None))
-    if tensor._writes.begun != before:
+        payload = pack_hook(given)
+    if origin.version.begun != before:
         raise RuntimeError(f"pack hook {pack_hook!r} modified its tensor in place; make it write to a .clone()")
-    return Packed(payload, unpack_hook)
+    return Packed(payload, unpack_hook, origin)
 
 
-def checked_unpacked(value: object, node: Node) -> Tensor:
+def unpack(packed: Packed, owner: str) -> Steps[Tensor]:
+    return checked_unpacked((yield UserCall(packed.unpack, packed.payload)), packed, owner)
+
+
+def checked_unpacked(value: Any, packed: Packed, owner: str) -> Tensor:
     if not isinstance(value, TensorBase):
-        raise TypeError(f"the unpack hook of {type(node).__name__} returned {type(value).__name__}; return a Tensor")
+        raise TypeError(f"the unpack hook of {owner} returned {type(value).__name__}; return a Tensor")
+    origin = packed.origin
+    if id(value) == id(origin()):  # the hooks kept the Tensor itself, whose array may be replaced at any moment
+        return _with_tangent_of(value, wrap(origin.array, value._device, None, origin.version))
     return value  # type: ignore[return-value]
 
 
 def reattach(tensor: TensorBase, edge: Node | None) -> Tensor:
     """The same values and tangent, with the given history."""
-    state = tensor._state
-    if isinstance(edge, AccumulateGrad) and edge._variable is tensor:
-        return edge._variable
-    result = alias(tensor, edge)
+    leaf = edge._variable if isinstance(edge, AccumulateGrad) else None
+    if leaf is not None and leaf._data is tensor._data and leaf._writes is tensor._writes:
+        return leaf
+    return _with_tangent_of(tensor, alias(tensor, edge))
+
+
+def _with_tangent_of(source: TensorBase, result: Tensor) -> Tensor:
+    state = source._state
     if state is not None and state.tangent is not None:
         state.tangent_level.attach(result, state.tangent)
     return result

@@ -10,17 +10,29 @@ import numpy as np
 
 from aiograd._base import TensorBase, TensorState, alias, link_of, requires_grad, state_of, wrap
 from aiograd._dtypes import Array
+from aiograd._graph.version import INFERENCE
 from aiograd._mode import changed_mode, current_mode
 from aiograd._ops.core.declare import Op
+from aiograd._ops.core.inplace import writing
 from aiograd._ops.core.layout import Layout
-from aiograd._ops.core.window import read_window, window_of, write_window
+from aiograd._ops.core.view_link import ViewOp
+from aiograd._ops.core.window import has_repeats, look_through, read_window, scatter_window, window_of, write_window
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
 
 
+_view_window = ViewOp("as_strided", look_through, base=lambda g, window: scatter_window(g, window))
+
+
 def zeros_for(tensor: TensorBase) -> Tensor:
     return wrap(np.zeros_like(tensor._data), tensor._device)
+
+
+def _is_plain_memory(tensor: Tensor) -> bool:
+    data = tensor._data
+    is_writable = getattr(data.flags, "writeable", True) and tensor._writes is not INFERENCE and not has_repeats(data)
+    return is_writable and not requires_grad(tensor)
 
 
 class DualLevel:
@@ -55,20 +67,32 @@ class DualLevel:
             return None
         if holder is tensor:
             return state.tangent
+        whole, window = state.tangent, window_of(holder._data, tensor._data)
+        same_layout = whole._data.strides == holder._data.strides and not window.base_offset and whole._data.size
         with changed_mode(dual_level=None):
-            return read_window(state.tangent, window_of(holder._data, tensor._data))
+            return (_view_window if same_layout else read_window)(whole, window)
+
+    def copy_tangent(self, source: Tensor, target: Tensor) -> None:
+        tangent = self.tangent_of(source)
+        self.attach(target, None if tangent is None else tangent.clone())
 
     def overwrite(self, target: Tensor, tangent: Tensor | None) -> None:
         """Follow an in-place write to `target`."""
         holder = self._holder(target)
         whole = self.tangent_of(holder)
-        if whole is None and tangent is None:
+        if (whole is None and tangent is None) or current_mode().inference:
             return
         if holder is not target:
             with changed_mode(dual_level=None):
                 whole = zeros_for(holder) if whole is None else whole
                 tangent = write_window(whole, 0 if tangent is None else tangent, window_of(holder._data, target._data))
-        self.attach(holder, zeros_for(holder) if tangent is None else tangent)
+        tangent, old = zeros_for(holder) if tangent is None else tangent, self.tangent_of(holder)
+        # In place, for whoever holds the tangent or a view of it, unless it is part of a graph.
+        if old is None or not _is_plain_memory(old) or requires_grad(tangent) or requires_grad(holder):
+            self.attach(holder, tangent)
+        else:
+            with writing(old):
+                old._data[...] = tangent._data
 
     def snapshot(self, tensor: Tensor) -> Tensor:
         """What a node saves, so that a backward pass inside the level has the tangent too."""
@@ -81,7 +105,7 @@ class DualLevel:
     ) -> None:
         tangents = [self.tangent_of(args[position]) for position in layout.inputs]
         floats = [output._data.dtype.kind == "f" for output in outputs]
-        if all(tangent is None for tangent in tangents) or not any(floats):
+        if all(tangent is None for tangent in tangents) or not any(floats) or current_mode().inference:
             return
         shapes = [getattr(getattr(arg, "_data", arg), "shape", None) for arg in args] if layout.has_shapes else []
         values = [*args, *shapes, *keeps, *outputs]

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from aiograd._base import TensorState, edge_of, new, requires_grad, set_history
 from aiograd._graph.node import Edges, Node, name_of
 from aiograd._graph.version import INFERENCE
 from aiograd._mode import Mode, current_mode
 from aiograd._ops.core.declare import MultiOp, Op
-from aiograd._ops.core.window import Window, read_window, window_of
+from aiograd._ops.core.op_node import OpNode
+from aiograd._ops.core.window import Window, read_window, window_of, write_window
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
+
+N = TypeVar("N", bound=OpNode)
 
 # Views whose history cannot be rebuilt after a write: how each was made, and what to do instead.
 SEVERAL = ("is one of several views returned by one op", "use the out-of-place op, or slice the base directly")
@@ -40,8 +43,7 @@ class ViewLink:
         """Rebuild the view's history after a write to the memory, as a window on the base's new history."""
         if self.is_current(view) and requires_grad(self.base):
             self.refuse_if_restricted(view, "its base or another view of it has been modified inplace")
-            window = window_of(self.base._data, view._data)
-            set_history(view, window_node(read_window, (edge_of(self.base),), view, [None, window, None], window))
+            set_history(view, window_on(edge_of(self.base), view, window_of(self.base._data, view._data)))
         self.seen_version = view._writes.begun
 
     def refuse_if_restricted(self, view: Tensor, event: str) -> None:
@@ -51,9 +53,42 @@ class ViewLink:
             raise RuntimeError(f"{subject} {origin}, and {event}. Its gradient would be wrong: {remedy}.")
 
 
-def window_node(op: Op, edges: Edges, output: Tensor, kept: list[Any], window: Window) -> Node:
+class CopySlices(OpNode):
+    """The node of a tensor that was written to through one of its views."""
+
+    __slots__ = ("_includes_write",)
+    __module__ = "aiograd.autograd.functions"
+    _op = write_window
+    _includes_write: bool
+
+    @property
+    def next_functions(self) -> tuple[tuple[Node | None, int], ...]:
+        """The old history of the tensor, then those of the write's other inputs."""
+        before, written = super().next_functions
+        return (before, *written[0].next_functions[1:]) if self._includes_write and written[0] else (before, written)
+
+
+def written_through(window: Window, base: Tensor, before: Node | None, view: Tensor, write: Node | None) -> Node:
+    """The history of `base` once `view`, which still has its old history, holds the result of `write`."""
+    old = view._edge
+    includes_write = write is not None and write._edges[:1] == (old,)
+    if includes_write and write is not None and old is not None and old._extras is not None:
+        # As in PyTorch, the write takes its old value from the base, past the hooks of the view.
+        unhooked = window_on(before, view, window)
+        unhooked._order, write._order = write._order, unhooked._order
+        write._edges = (unhooked, *write._edges[1:])
+    node = _window_node(CopySlices, (before, write), base, [None, None, window, None], window)
+    node._includes_write = includes_write
+    return node
+
+
+def window_on(base_edge: Node | None, view: Tensor, window: Window) -> Node:
+    return _window_node(read_window.node_class, (base_edge,), view, [None, window, None], window)
+
+
+def _window_node(node_class: type[N], edges: Edges, output: Tensor, kept: list[Any], window: Window) -> N:
     """A node of one of the window ops, for an output whose values already exist."""
-    node = new(op.node_class)
+    node = new(node_class)
     node._link(edges, output._data.shape, output._data.dtype, output._device, window.span)
     node._kept = kept
     if current_mode().anomaly:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
 from aiograd._dtypes import Array, Shape
+from aiograd._memory import address, strided
 from aiograd._ops.core.declare import Op
 
 
@@ -32,12 +32,8 @@ def window_of(base: Array, view: Array) -> Window:
         )
     reaches = [(size - 1) * step for size, step in zip(base.shape, base_strides)] if base.size else []
     base_offset = -sum(reach for reach in reaches if reach < 0)
-    offset = base_offset + (_address(view) - _address(base)) // base.itemsize if view.size else 0
+    offset = base_offset + (address(view) - address(base)) // base.itemsize if view.size else 0
     return Window(sum(map(abs, reaches)) + 1, base.shape, base_strides, base_offset, view.shape, strides, offset)
-
-
-def _address(array: Array) -> int:
-    return array.__array_interface__["data"][0]  # type: ignore[no-any-return]
 
 
 def may_overlap(shape: Shape, strides: Shape) -> bool:
@@ -48,6 +44,15 @@ def may_overlap(shape: Shape, strides: Shape) -> bool:
             return 0 not in shape
         reach += step * (size - 1)
     return False
+
+
+def has_repeats(array: Array) -> bool:
+    return not array.flags.forc and may_overlap(array.shape, tuple(step // array.itemsize for step in array.strides))
+
+
+def look_through(base: Array, window: Window) -> Array:
+    """The window on an array that has the base's very strides, none of them negative."""
+    return _view_in(strided(base, (window.span,), [base.itemsize]), window)
 
 
 def _frames(like: Array, window: Window) -> tuple[Array, Array]:
@@ -61,7 +66,7 @@ def _view_in(memory: Array, window: Window) -> Array:
 
 
 def _strided(memory: Array, offset: int, shape: Shape, strides: Shape) -> Array:
-    return as_strided(memory[offset:], shape, [step * memory.itemsize for step in strides])
+    return strided(memory[offset:], shape, [step * memory.itemsize for step in strides])
 
 
 def _read(base: Array, window: Window) -> Array:
@@ -90,9 +95,8 @@ def _write(base: Array, values: Array, window: Window) -> Array:
 read_window: Op = Op("as_strided", _read, base=lambda g, window: scatter_window(g, window), linear=True)
 scatter_window: Op = Op("as_strided_scatter", _scatter, values=lambda g, window: read_window(g, window), linear=True)
 write_window: Op = Op(
-    "copy_",
+    "as_strided_scatter",
     _write,
-    node="CopySlices",
     base=lambda g, window: write_window(g, 0, window),
     values=lambda g, window: read_window(g, window),
     linear=True,
