@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Protocol
 
@@ -21,10 +22,11 @@ class Stoppable(Protocol):
 class Watch:
     """Ties a stretch of code on one thread to the work that it is part of."""
 
-    __slots__ = ("next_breath", "raised", "work")
+    __slots__ = ("between_breaths", "next_breath", "raised", "work")
 
-    def __init__(self, work: Stoppable) -> None:
+    def __init__(self, work: Stoppable, between_breaths: Callable[[], None]) -> None:
         self.work = work
+        self.between_breaths = between_breaths  # the scheduler's chance to act in the middle of a long call
         self.raised = False
         self.next_breath = time.perf_counter() + BREATH_SECONDS
 
@@ -37,6 +39,7 @@ class Watch:
     def breathe(self) -> None:
         if time.perf_counter() > self.next_breath:
             time.sleep(0)
+            self.between_breaths()
             self.next_breath = time.perf_counter() + BREATH_SECONDS
 
 
@@ -45,6 +48,8 @@ class _ThisThread(threading.local):
 
 
 this_thread = _ThisThread()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: vars(this_thread).clear())
 
 
 def check_cancelled() -> None:

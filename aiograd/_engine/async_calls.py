@@ -11,7 +11,7 @@ from typing import Any
 from aiograd._engine.work import Strand, Work
 from aiograd._graph.steps import UserCall, abandon
 
-_STARTS_PER_TURN = 32
+_CALLS_PER_TURN = 32
 
 
 def call_on(loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *args: Any) -> bool:
@@ -32,7 +32,8 @@ class AsyncCalls:
         self._on_progress = on_progress
         self._queued: deque[tuple[Strand, UserCall | Awaitable[Any], contextvars.Context]] = deque()
         self._running: dict[asyncio.Task[None], tuple[Strand, object]] = {}
-        self._cancelled = False
+        self._to_cancel: list[asyncio.Task[None]] | None = None
+        self._update_is_due = False
 
     def submit(self, strand: Strand, call: UserCall | Awaitable[Any], context: contextvars.Context) -> None:
         self.unfinished.add(strand)
@@ -40,16 +41,19 @@ class AsyncCalls:
         self.update_soon()
 
     def update_soon(self) -> None:
-        if not call_on(self._loop, self.update) and not self._work.stopped:
-            self._work.stop()
+        if not self._update_is_due:
+            self._update_is_due = True
+            if not call_on(self._loop, self._update):
+                self._work.stop()
 
-    def update(self) -> None:
+    def _update(self) -> None:
         """On the loop: start what may start or, once the work has stopped, cancel what has."""
+        self._update_is_due = False
         if self._work.stopped:
             self._cancel()
             return
         limit = self._work.engine.max_async_nodes
-        for _ in range(_STARTS_PER_TURN):
+        for _ in range(_CALLS_PER_TURN):
             if not self._queued or self._work.halted or (limit is not None and len(self._running) >= limit):
                 return
             strand, call, context = self._queued.popleft()
@@ -60,16 +64,18 @@ class AsyncCalls:
         self.update_soon()
 
     def _cancel(self) -> None:
-        if not self._cancelled:
-            self._cancelled = True  # once each, so that a node's own clean-up can await
-            for task in self._running:
-                task.cancel()
+        if self._to_cancel is None:  # once each, so that a node's own clean-up can await
+            self._to_cancel = list(self._running)
+        for _ in range(min(_CALLS_PER_TURN, len(self._to_cancel))):
+            self._to_cancel.pop().cancel()
         if self._queued:
-            while self._queued:
-                strand, call, _ = self._queued.popleft()
+            for _ in range(min(_CALLS_PER_TURN * 32, len(self._queued))):
+                strand, call, _context = self._queued.popleft()
                 _drop(call)
                 self.unfinished.discard(strand)
             self._on_progress()
+        if self._to_cancel or self._queued:
+            self.update_soon()
 
     async def _await(self, strand: Strand, call: UserCall | Awaitable[Any]) -> None:
         if self._work.stopped:
@@ -90,7 +96,8 @@ class AsyncCalls:
         # In this order, so that another thread never sees the strand in neither place.
         strand.lane.resumed.append(strand)
         self.unfinished.discard(strand)
-        self.update()
+        if self._queued:
+            self.update_soon()
         self._on_progress()
 
 

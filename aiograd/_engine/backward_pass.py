@@ -39,6 +39,7 @@ if TYPE_CHECKING:
 
 _ids = itertools.count(1)
 _SPENT = Ledger()
+_MOST_ROOTS_TO_SPRINT = 64  # a sprint takes in its roots without a break
 
 
 @dataclass(slots=True)
@@ -86,6 +87,8 @@ class Pass(Work):
         self.as_tensors = request.create_graph or self.mode.dual_level is not None
         self.instruments: tuple[Instrument, ...] = ()
         self.step_by_step = self.as_tensors or self.mode.anomaly
+        if self.as_tensors and self.mode.saved_hooks is not None:
+            self.least_place = Place.USER_THREAD  # any rule may call the pack hook
         self.freed = None if request.retain_graph else Freed()
         self.ledger = Ledger(request.create_graph)
         self.captured: dict[Node, Array | None] | None = None if request.accumulates else dict.fromkeys(wanted or ())
@@ -158,7 +161,9 @@ class Pass(Work):
         roots, request.roots = request.roots, []
         grads = [grad if self.as_tensors or grad is None else grad._data for grad in request.grads]
         request.grads = []
-        if not (self.plans_first or self.step_by_step or request.inputs is not None or len(roots) != 1):
+        if not (
+            self.plans_first or self.step_by_step or request.inputs is not None or len(roots) > _MOST_ROOTS_TO_SPRINT
+        ):
             going = sprint.start(roots, grads)
             del roots, grads
             try:
@@ -180,7 +185,7 @@ class Pass(Work):
 
     def result_cost(self) -> int:
         captured = self.captured or {}
-        if any(node._out_device.is_cuda for node in captured):
+        if len(captured) * 1_000 > HEAVY or any(node._out_device.is_cuda for node in captured):
             return 2 * HEAVY
         return sum(1_000 if is_sole_holder(captured, node) else 1_000 + size_of(captured[node]) for node in captured)
 
@@ -270,7 +275,7 @@ class PassLane(Lane):
         step_by_step, captured, skips_edges = run.step_by_step, run.captured, state.skips_edges
         while not run.halted:
             if inbox:
-                if inbox[0][0] in here.buffers and size_of(inbox[0][1]) > HEAVY and place is Place.LOOP:
+                if place is Place.LOOP and state.cost_of_receiving(here, *inbox[0][:2]) > HEAVY:
                     return Place.KERNEL_THREAD
                 state.receive(here, *inbox.popleft())
             elif not ready:

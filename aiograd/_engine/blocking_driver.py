@@ -70,10 +70,9 @@ class BlockingDriver:
         self.raise_if_stopped()
 
     def raise_if_stopped(self) -> None:
-        if self.work.stopped:
-            if self.work.error is None and this_thread.watch is not None:
-                this_thread.watch.raised = True
-            raise self.work.error or Cancelled()
+        if self.work.stopped and self.work.error is None and this_thread.watch is not None:
+            this_thread.watch.raised = True
+        self.work.raise_if_stopped(Cancelled)
 
     def unwind(self) -> None:
         """Stop the work and wait until none of it runs. A second Ctrl-C cuts the wait short."""
@@ -99,8 +98,8 @@ class BlockingDriver:
 
     def wake(self) -> None:
         calls = self._calls
-        if calls is not None and self.loop is not None:
-            call_on(self.loop, calls.update)
+        if calls is not None:
+            calls.update_soon()
         self._wakeups.put(None)
 
     def start_async(self, strand: Strand, call: UserCall | Awaitable[Any], context: contextvars.Context) -> None:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from aiograd._base import TensorBase, grad_dtype_of, state_of, wrap
 from aiograd._dtypes import Array
 from aiograd._engine.gradients import add_to, as_array, is_sole_holder, size_of
-from aiograd._graph.steps import Place, Steps
+from aiograd._graph.steps import HEAVY, Place, Steps
 from aiograd._graph.version import Version
 from aiograd._lock import LOCK
 from aiograd._memory import current, finish, gpu, run_on
@@ -74,6 +74,8 @@ class Commit:
         self._staged[key] = grad
 
     def cost(self) -> int:
+        if any(update.tensor._device.is_cuda for update in self._updates.values()):
+            return 2 * HEAVY  # it waits for the GPU
         return sum(_COST_PER_TENSOR + size_of(grad) for grad in self._staged.values())
 
     def withdraw(self, tensor: Tensor) -> Array | None:
@@ -132,7 +134,7 @@ class Commit:
                 return self.actions(budget)
             seen.add(id(old))
             if in_place:
-                self._check_fit(update.tensor, self._staged[key])
+                self._check_fit(update.tensor, self._staged[key], old)
             elif not update.is_current(old):
                 takes_over = old is None and self._can_take_over(key)
                 budget -= _COST_PER_TENSOR + (0 if takes_over else size_of(self._staged[key]))
@@ -180,7 +182,7 @@ class Commit:
         update.new, update.old = None, old
         takes_over = old is None and self._can_take_over(key)
         grad, device = self._staged[key], update.tensor._device
-        self._check_fit(update.tensor, grad)
+        self._check_fit(update.tensor, grad, old)
         if old is not None:
             with LOCK:
                 update.old_writes, update.old_count = old._writes, old._writes.ended
@@ -194,7 +196,12 @@ class Commit:
             update.new = wrap(grad if takes_over else as_array(grad).copy(), device, writes=Version())
 
     @staticmethod
-    def _check_fit(tensor: Tensor, grad: Array) -> None:
+    def _check_fit(tensor: Tensor, grad: Array, old: Tensor | None) -> None:
+        if old is not None and (old._data.shape != grad.shape or old._data.dtype.kind != "f"):
+            raise RuntimeError(
+                f"backward: a gradient of shape {tuple(grad.shape)} cannot be added to a {old._data.dtype} .grad of "
+                f"shape {old._data.shape}; set .grad to None after giving a tensor data of another shape"
+            )
         dtype = grad_dtype_of(tensor)
         if grad.shape != tensor._data.shape or (dtype is not None and grad.dtype != dtype):
             raise RuntimeError(

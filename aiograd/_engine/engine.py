@@ -292,6 +292,8 @@ def current_engine() -> Engine:
 
 def _after_fork_in_child() -> None:
     for engine in _engines:
+        for work, loop in engine._active.items():
+            work.finished |= loop is not None  # so that code which was inside it no longer is
         engine._forget_work()  # its threads and loops stayed in the parent
 
 

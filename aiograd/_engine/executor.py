@@ -6,6 +6,7 @@ import asyncio
 import contextvars
 import time
 import weakref
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from aiograd._device import Device
@@ -34,6 +35,8 @@ class Executor:
         self._task: asyncio.Task[None] | None = None
 
     def put(self, lane: Lane, loop: asyncio.AbstractEventLoop) -> None:
+        if self._task is not None and (self._task.done() or self._task.cancelling()):
+            self._ended(self._task)  # clean-up code may start new work while `asyncio.run` cancels the old
         self.queue.put_nowait(lane)
         if self._task is None:
             # An empty context, so that nothing of this caller's is seen by other callers' passes. Not
@@ -60,7 +63,11 @@ class Executor:
                 continue
             engine = lane.work.engine
             deadline = start + engine.slice_seconds / self._scheduler.draining
-            driver.run_on_loop(lane, deadline)
+            try:
+                driver.run_on_loop(lane, deadline)
+            except BaseException:  # Ctrl-C, with this lane neither queued nor running
+                lane.work.stop()
+                raise
             if time.perf_counter() > deadline:
                 if engine._threads_have_work():
                     time.sleep(0)  # or they wait 5 ms for the GIL after every NumPy call
@@ -75,7 +82,7 @@ class Executor:
         if task is not self._task:
             return
         self._retire()
-        if not task.cancelled():
+        if task.done() and not task.cancelled():
             task.exception()  # Ctrl-C, which the loop has already raised
         while not self.queue.empty():
             self.queue.get_nowait().work.stop()
@@ -87,6 +94,7 @@ class Scheduler:
     def __init__(self) -> None:
         self.executors: dict[Device, Executor] = {}
         self.draining = 0  # executors with a task; they split the slice between them
+        self.freeing = 0  # stopped passes that are letting go of their graphs; so do they
         self._commit_turn: weakref.ref[asyncio.Lock] | None = None
 
     def executor(self, device: Device) -> Executor:
@@ -109,9 +117,10 @@ class Scheduler:
 _schedulers: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, Scheduler] = weakref.WeakKeyDictionary()
 
 
-def scheduler_of(loop: asyncio.AbstractEventLoop) -> Scheduler:
+def scheduler_of(loop: asyncio.AbstractEventLoop, on_new_loop: Callable[[], None]) -> Scheduler:
     scheduler = _schedulers.get(loop)
     if scheduler is None:
+        on_new_loop()
         with LOCK:
             # A loop that was closed under a pass is kept alive by its own executor.
             for closed in [known for known in _schedulers if known.is_closed()]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import heapq
 import itertools
-from collections import deque
+from collections import OrderedDict
 from typing import Generic, Protocol, TypeVar
 
 # How often the longest-waiting item may be passed over for a higher priority before it is served anyway.
@@ -22,48 +23,39 @@ class FairQueue(Generic[T]):
     """Higher priority first, first come first served among equals, and nothing starves."""
 
     def __init__(self) -> None:
-        self._levels: dict[float, deque[tuple[int, T]]] = {}
+        self._by_age: OrderedDict[int, tuple[int, T]] = OrderedDict()  # ticket and item, by the item's id
+        self._by_priority: list[tuple[float, int, int]] = []  # a heap; entries that have left are skipped when met
         self._tickets = itertools.count()
         self._overtakes = 0
-        self._length = 0
 
     def __len__(self) -> int:
-        return self._length
+        return len(self._by_age)
 
     def snapshot(self) -> list[T]:
-        return [item for level in self._levels.copy().values() for _, item in level.copy()]
+        return [item for _, item in list(self._by_age.values())]
 
     def append(self, item: T) -> None:
-        level = self._levels.get(item.priority)
-        if level is None:
-            level = self._levels[item.priority] = deque()
-        level.append((next(self._tickets), item))
-        self._length += 1
+        ticket = next(self._tickets)
+        self._by_age[id(item)] = ticket, item
+        heapq.heappush(self._by_priority, (-item.priority, ticket, id(item)))
 
     def popleft(self) -> T:
-        levels = self._levels
-        priority = max(levels)
-        if len(levels) > 1:
-            longest_waiting = min(levels, key=lambda level: levels[level][0][0])
-            self._overtakes += 1
-            if priority == longest_waiting or self._overtakes > MAX_OVERTAKES:
-                priority, self._overtakes = longest_waiting, 0
-        else:
-            self._overtakes = 0
-        _, item = levels[priority].popleft()
-        self._removed_from(priority)
-        return item
+        key = oldest = next(iter(self._by_age))
+        if self._overtakes < MAX_OVERTAKES:
+            while not self._is_queued(entry := heapq.heappop(self._by_priority)):
+                pass
+            key = entry[2]
+        self._overtakes = 0 if key == oldest else self._overtakes + 1
+        return self._take(key)
 
     def remove(self, item: T) -> bool:
-        level = self._levels.get(item.priority, deque())
-        for position, (_, queued) in enumerate(level):
-            if queued is item:
-                del level[position]
-                self._removed_from(item.priority)
-                return True
-        return False
+        return id(item) in self._by_age and self._take(id(item)) is item
 
-    def _removed_from(self, priority: float) -> None:
-        self._length -= 1
-        if not self._levels[priority]:
-            del self._levels[priority]
+    def _is_queued(self, entry: tuple[float, int, int]) -> bool:
+        return entry[2] in self._by_age and self._by_age[entry[2]][0] == entry[1]
+
+    def _take(self, key: int) -> T:
+        _, item = self._by_age.pop(key)
+        if len(self._by_priority) > 2 * len(self._by_age) + MAX_OVERTAKES:
+            self._by_priority = sorted(filter(self._is_queued, self._by_priority))
+        return item

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import asyncio
+import inspect
 from collections.abc import AsyncIterator, Generator
 from typing import Any, NamedTuple, TypeVar
 
 from aiograd._engine.async_calls import call_on
 from aiograd._engine.backward_pass import Pass
 from aiograd._engine.loop_driver import LoopDriver
-from aiograd._engine.run import close_pass, drive
-from aiograd._engine.waiting import outlast_cancels, resolve
+from aiograd._engine.run import drive
+from aiograd._engine.waiting import outlast_cancels, prevailing, resolve
 from aiograd._graph.node import name_of
 
 T = TypeVar("T")
@@ -35,8 +36,9 @@ class GraphTask(asyncio.Task[T]):
         self._pass.plans_first = True  # for the total of its progress
         self._cancel_messages: list[Any] = []
         self._watchers: set[asyncio.Future[None]] = set()
-        super().__init__(drive(driver), loop=driver.loop, name=f"aiograd pass {self._pass.id}")
-        self.add_done_callback(GraphTask._ended)
+        self._coroutine = drive(driver)
+        super().__init__(self._coroutine, loop=driver.loop, name=f"aiograd pass {self._pass.id}")
+        self.add_done_callback(GraphTask._tell_watchers)
 
     @property
     def progress(self) -> Progress:
@@ -54,7 +56,9 @@ class GraphTask(asyncio.Task[T]):
             return False
         self._cancel_messages.append(msg)
         self._pass.stop()
-        if asyncio._get_running_loop() is self.get_loop():
+        # Never before its first step, which would skip the code that unwinds it.
+        started = inspect.getcoroutinestate(self._coroutine) != inspect.CORO_CREATED
+        if started and asyncio._get_running_loop() is self.get_loop():
             return self._deliver_cancel()
         return call_on(self.get_loop(), self._deliver_cancel)
 
@@ -97,13 +101,6 @@ class GraphTask(asyncio.Task[T]):
         for watcher in self._watchers:
             resolve(watcher)
 
-    def _ended(self) -> None:
-        if not self._pass.finished:  # cancelled before its first step
-            for _ in self._pass.discard():
-                pass
-            close_pass(self._driver, asyncio.CancelledError())
-        self._tell_watchers()
-
     def __await__(self) -> Generator[Any, None, T]:
         return self._wait().__await__()
 
@@ -111,15 +108,19 @@ class GraphTask(asyncio.Task[T]):
 
     async def _wait(self) -> T:
         try:
-            while not self.done():
-                await self._next_change()
-        except asyncio.CancelledError as cancel:
-            error = self._pass.error
+            try:
+                while not self.done():
+                    await self._next_change()
+            except asyncio.CancelledError as arrived:
+                cancel, error = arrived, self._pass.error
+            else:
+                return self.result()
             self.cancel(*cancel.args[:1])
-            await outlast_cancels(self.done, self._next_change)
+            cancel = prevailing(cancel, await outlast_cancels(self.done, self._next_change))
             cancel.__context__ = error if self.cancelled() else self.exception()
-            raise
-        return self.result()
+            raise cancel
+        finally:
+            self = cancel = error = None  # type: ignore[assignment]  # or the traceback would hold a cycle
 
     def __repr__(self) -> str:
         run, (done, total) = self._pass, self.progress

@@ -42,7 +42,11 @@ class Ledger:
         self._hooked_leaves, self.callbacks, self.participants = [], deque(), {}
 
     def has_user_code(self) -> bool:
-        return bool(self._hooked_leaves or self.callbacks)
+        """Whether `after_commit` would run any. If not, the caller must not suspend between commit and return."""
+        return bool(self.callbacks) or any(
+            state_of(node.variable).post_accumulate_hooks or node._ensure_extras().post_hooks
+            for node, _ in self._hooked_leaves
+        )
 
     def after_commit(self) -> Steps[None]:
         called = set()  # a checkpoint can report a leaf that the outer pass reaches too

@@ -12,7 +12,7 @@ from typing import Any
 from aiograd._engine.async_calls import AsyncCalls, call_on
 from aiograd._engine.executor import scheduler_of
 from aiograd._engine.threads import Job, ThreadPool
-from aiograd._engine.waiting import outlast_cancels, resolve
+from aiograd._engine.waiting import outlast_cancels, prevailing, resolve
 from aiograd._engine.work import Lane, Strand, Work
 from aiograd._graph.steps import Place, Steps, UserCall
 from aiograd._interrupt import BREATH_SECONDS, Watch, watching
@@ -20,6 +20,8 @@ from aiograd._lock import LOCK
 
 # How long a lane keeps a thread that other work is waiting for.
 THREAD_TURN_SECONDS = 4e-3
+# The same for one long kernel, whose waiting costs a further thread.
+LONG_TURN_SECONDS = 20e-3
 
 
 class _Settled(asyncio.Future[None]):
@@ -36,7 +38,7 @@ class LoopDriver:
     def __init__(self, work: Work, loop: asyncio.AbstractEventLoop) -> None:
         self.work = work
         self.loop: asyncio.AbstractEventLoop = loop
-        self.scheduler = scheduler_of(loop)
+        self.scheduler = scheduler_of(loop, work.engine._drop_work_of_closed_loops)
         self.calls: AsyncCalls | None = None
         self.on_progress: Callable[[], None] | None = None
         self._on_threads: dict[Lane, tuple[ThreadPool, Job]] = {}
@@ -68,8 +70,7 @@ class LoopDriver:
             self._interruptible = None
 
     def raise_if_stopped(self) -> None:
-        if self.work.stopped:
-            raise self.work.error or asyncio.CancelledError()
+        self.work.raise_if_stopped(asyncio.CancelledError)
 
     async def unwind(self, reason: BaseException) -> BaseException:
         """Stop the work and wait until none of it runs. Returns what the caller must raise."""
@@ -79,11 +80,15 @@ class LoopDriver:
         pieces = work.discard()
 
         def all_freed() -> bool:
-            deadline = perf_counter() + work.engine.slice_seconds
+            deadline = perf_counter() + work.engine.slice_seconds / self.scheduler.freeing
             return all(perf_counter() < deadline for _ in pieces)
 
-        cancel_while_freeing = await outlast_cancels(all_freed, partial(asyncio.sleep, 0))
-        outcome = reason if isinstance(reason, asyncio.CancelledError) else cancel or cancel_while_freeing or reason
+        self.scheduler.freeing += 1
+        try:
+            later = await outlast_cancels(all_freed, partial(asyncio.sleep, 0))
+        finally:
+            self.scheduler.freeing -= 1
+        outcome = prevailing(prevailing(reason, cancel), later)
         if work.error is not None and outcome is not work.error:
             outcome.__context__ = work.error
         return outcome
@@ -104,14 +109,14 @@ class LoopDriver:
         return not any(getattr(child.driver, "loop", None) is self.loop for child in self.work.children.copy())
 
     def wake(self) -> None:
+        if self.calls is not None:
+            self.calls.update_soon()
         if not self._polling:
             self._polling = True
             call_on(self.loop, self._woken)
 
     def _woken(self) -> None:
         self._polling = False
-        if self.calls is not None:
-            self.calls.update()
         self.poll()
 
     def start_async(self, strand: Strand, call: UserCall | Awaitable[Any], context: contextvars.Context) -> None:
@@ -154,17 +159,27 @@ class LoopDriver:
         work = self.work
         pool = work.engine._pool(lane.device, place)
         job = Job(partial(self._run_on_thread, lane, place, pool), partial(self._send_back, lane), work.priority)
+        self._on_threads[lane] = pool, job
         try:
             pool.submit(job, beyond_limit=place is Place.USER_THREAD and work.parent is not None)
         except RuntimeError as no_more_threads:
+            del self._on_threads[lane]
             work.fail(no_more_threads)
-        else:
-            self._on_threads[lane] = pool, job
 
     def _run_on_thread(self, lane: Lane, place: Place, pool: ThreadPool) -> None:
         """Keep the lane for as long as that is useful, since each trip through the loop costs a thread switch."""
-        watch = Watch(self.work)
-        start = last_needed = perf_counter()
+        start = last_needed = turn_began = perf_counter()
+
+        def between_breaths() -> None:
+            nonlocal turn_began
+            if self.loop.is_closed():
+                self.work.stop()
+            # A kernel in tiles cannot go back to the queue, so it waits where it is. User code keeps its thread.
+            if place is Place.KERNEL_THREAD and pool.queue and perf_counter() - turn_began > LONG_TURN_SECONDS:
+                pool.give_way(self._on_threads[lane][1], lambda: self.work.stopped)
+                turn_began = perf_counter()
+
+        watch = Watch(self.work, between_breaths)
         with watching(watch):
             while True:
                 lane.needed_thread = False
@@ -172,6 +187,8 @@ class LoopDriver:
                 if needed is None or needed > place:
                     return
                 now = perf_counter()
+                if self.loop.is_closed():
+                    return
                 if lane.needed_thread:
                     last_needed = now
                 if now - last_needed > THREAD_TURN_SECONDS or (pool.queue and now - start > THREAD_TURN_SECONDS):

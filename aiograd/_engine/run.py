@@ -19,7 +19,7 @@ from aiograd._engine.loop_driver import LoopDriver
 from aiograd._engine.participants import Participant, settle, tell_all
 from aiograd._engine.threads import Job
 from aiograd._engine.waiting import running_loop
-from aiograd._engine.work import current_work
+from aiograd._engine.work import add_note, current_work
 from aiograd._graph.steps import HEAVY, Place, Steps, UserCall, is_async, run_here
 from aiograd._interrupt import check_cancelled, this_thread, watching
 
@@ -90,7 +90,7 @@ async def drive(driver: LoopDriver) -> Any:
                 except asyncio.CancelledError as cancel:
                     cancel.__context__, outcome = outcome, cancel
                 except Exception as error:
-                    outcome.add_note(f"telling a participant of the outcome failed with {error!r}")
+                    add_note(outcome, f"telling a participant of the outcome failed with {error!r}")
         finally:
             close_pass(driver, outcome)
         if outcome is reason:
@@ -191,7 +191,7 @@ def run_blocking(request: Request) -> Any:
             if ledger.participants:
                 driver.wait_for(settle(_take_participants(run), "commit" if run.committed else "abort"))
         except Exception as later:
-            error.add_note(f"telling a participant of the outcome failed with {later!r}")
+            add_note(error, f"telling a participant of the outcome failed with {later!r}")
         finally:
             close_pass(driver, error)
         raise

@@ -18,7 +18,7 @@ from operator import attrgetter, itemgetter
 
 from aiograd._device import Device
 from aiograd._dtypes import Array
-from aiograd._engine.gradients import add_to, conform
+from aiograd._engine.gradients import add_to, conform, size_of
 from aiograd._graph.node import Edges, Gradients, Node
 
 # The table is split by node age: one dict of a million entries would stall the loop each time it grew.
@@ -73,12 +73,16 @@ class PassState:
         for position, (root, grad) in enumerate(zip(roots, grads)):
             if self.awaits(root):
                 self._state_for(root).inbox.append((root, grad, (-_LEAVES_FIRST, position)))
+            if not (position + 1) % _NODES_PER_BREAK:
+                yield
 
     def _count_dependencies(self, roots: Sequence[Node]) -> Iterator[None]:
         waiting, home = self._waiting, self.home.device
         # Nothing older than the oldest wanted node can lead to one.
         oldest = 1 if self.wanted is None else max((node._order for node in self.wanted), default=-_LEAVES_FIRST)
-        unvisited: list[Sequence[Node | None]] = [roots]
+        unvisited: list[Sequence[Node | None]] = [
+            roots[start : start + _NODES_PER_BREAK] for start in range(0, len(roots), _NODES_PER_BREAK)
+        ]
         while unvisited:
             found = 0
             while unvisited and found < _NODES_PER_BREAK:
@@ -148,12 +152,21 @@ class PassState:
                 grad = conform(grad, edge, node, index)
             if self._simple:
                 self._arrive(here, edge, grad)
-            elif (there := self._state_for(edge)) is here:
+            elif (there := self._state_for(edge)) is here and not self._deterministic:
                 self.receive(here, edge, grad, (node._order, index))
             else:
                 there.inbox.append((edge, grad, (node._order, index)))
-                posted = True
+                posted |= there is not here
         return posted
+
+    def cost_of_receiving(self, here: DeviceState, node: Node, grad: Array | None) -> int:
+        if node not in here.buffers:
+            return 0
+        if not self._deterministic:
+            return size_of(grad)
+        parts = here.buffers[node]
+        is_last = self._waiting[node._order >> _SHARD_BITS][node] == 1
+        return len(parts) * (1_000 + size_of(parts[0][1])) if parts and is_last else 0
 
     def receive(self, here: DeviceState, node: Node, grad: Array | None, origin: _Origin) -> None:
         """Take in one gradient for a node of this device."""

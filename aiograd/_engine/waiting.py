@@ -6,8 +6,11 @@ import asyncio
 import contextlib
 import sys
 from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 import anyio
+
+E = TypeVar("E", bound=BaseException)
 
 
 def running_loop(op: str) -> asyncio.AbstractEventLoop:
@@ -23,11 +26,24 @@ def resolve(future: asyncio.Future[None] | None) -> None:
         future.set_result(None)
 
 
+def prevailing(earlier: E, cancel: asyncio.CancelledError | None) -> E | asyncio.CancelledError:
+    """Which to raise. A cancel beats an error, and any other cancel beats anyio's, which its scope would swallow."""
+    if cancel is None:
+        return earlier
+    if not isinstance(earlier, asyncio.CancelledError) or (_is_from_anyio(earlier) and not _is_from_anyio(cancel)):
+        return cancel
+    return earlier
+
+
+def _is_from_anyio(cancel: asyncio.CancelledError) -> bool:
+    return str(cancel).startswith(("Cancelled via cancel scope", "Cancelled by cancel scope"))
+
+
 async def outlast_cancels(
     is_over: Callable[[], bool], wait: Callable[[], Awaitable[object]]
 ) -> asyncio.CancelledError | None:
-    """Await `wait()` until `is_over()`. Returns the first cancel that arrived, which the caller must raise."""
-    cancel = None
+    """Await `wait()` until `is_over()`. Returns the cancel that arrived, if any, which the caller must raise."""
+    cancel: asyncio.CancelledError | None = None
     while not is_over():
         # A cancelled anyio scope cancels again on every turn, which would spin a core. The shield is put up only
         # once a cancel has come, because anyio's first use imports its backend and stalls the loop.
@@ -35,5 +51,5 @@ async def outlast_cancels(
             try:
                 await wait()
             except asyncio.CancelledError as arrived:
-                cancel = cancel or arrived
+                cancel = arrived if cancel is None else prevailing(cancel, arrived)
     return cancel

@@ -6,9 +6,10 @@ import asyncio
 import contextvars
 import inspect
 import math
+import traceback
 from collections import deque
 from collections.abc import Awaitable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -54,6 +55,7 @@ class Driver(Protocol):
 
 class Work:
     is_pass = False
+    least_place = Place.LOOP  # below which none of it may run
 
     def __init__(self, engine: Engine, device: Device, priority: float) -> None:
         if not isinstance(priority, int | float) or math.isnan(priority):
@@ -123,17 +125,13 @@ class Work:
         if isinstance(error, Cancelled | asyncio.CancelledError) and self.stopped:
             return
         error = self._as_failure(error)
-        where = "" if node is None else f" in {name_of(node)}"
         with LOCK:
-            first, self.error = self.error, self.error or error
-        if first is None and node is not None:
-            _add_note(error, f"raised{where} during a backward pass")
-            extras = node._as_output()[0]._extras
-            if extras is not None and extras.call_site is not None:
-                _add_note(error, f"{name_of(node)} was made by this forward call:\n{extras.call_site}")
-        elif first is not None and first is not error:
-            _add_note(first, f"the same pass later failed{where} with {error!r}")
-        self.stop()
+            first = self.error
+            self.error = error if first is None else first
+        try:
+            _annotate(first, error, node)
+        finally:
+            self.stop()
 
     def _as_failure(self, error: BaseException) -> BaseException:
         """Replace what would hang a future, or pass for the caller's own cancel."""
@@ -148,6 +146,10 @@ class Work:
             return error
         failure.__cause__ = error
         return failure
+
+    def raise_if_stopped(self, cancel: type[BaseException]) -> None:
+        if self.stopped:
+            raise cancel() if self.error is None else self.error
 
     def user_mode(self) -> Mode:
         return self.mode.replace(watched=True)
@@ -180,14 +182,31 @@ class Work:
         if parent is not None:
             with LOCK:
                 parent.children.discard(self)
+                for child in self.children:  # still running, so now the parent's to cancel and wait for
+                    child.parent = parent
+                parent.children |= self.children
             if parent.stopped:
                 parent.wake()
 
 
-def _add_note(error: BaseException, note: str) -> None:
-    # Deeply nested passes, or one exception object raised by many, would otherwise repeat it without end.
-    if note not in getattr(error, "__notes__", ()):
-        BaseException.add_note(error, note)
+def _annotate(first: BaseException | None, error: BaseException, node: Node | None) -> None:
+    where = "" if node is None else f" in {name_of(node)}"
+    if first is None and node is not None:
+        add_note(error, f"raised{where} during a backward pass")
+        extras = node._as_output()[0]._extras
+        if extras is not None and extras.call_site is not None:
+            add_note(error, f"{name_of(node)} was made by this forward call:\n{extras.call_site}")
+    elif first is not None and first is not error:
+        add_note(first, f"the same pass later failed{where} with {traceback.format_exception_only(error)[0].strip()}")
+
+
+def add_note(error: BaseException, note: str) -> None:
+    """Works on any exception, also a frozen one, and never raises."""
+    with suppress(Exception):
+        notes = list(getattr(error, "__notes__", ()))
+        # Deeply nested passes, or one exception object raised by many, would otherwise repeat it without end.
+        if note not in notes:
+            vars(error)["__notes__"] = [*notes, note]
 
 
 class Strand:
@@ -224,6 +243,10 @@ class Lane:
 
     def run(self, place: Place, deadline: float) -> Place | None:
         """Run until the deadline. Returns the place needed to go on, or None if there is nothing to run."""
+        least = max(self.work.least_place, Place.KERNEL_THREAD) if self.device.is_cuda else self.work.least_place
+        if place < least:
+            return least if self.has_work() and not self.work.halted else None
+        self.needed_thread |= least > Place.LOOP
         try:
             if self.device.is_cuda:
                 return self._run_on_gpu(place, deadline)
@@ -235,10 +258,7 @@ class Lane:
             self.node = None
 
     def _run_on_gpu(self, place: Place, deadline: float) -> Place | None:
-        """Never on the loop. Waiting after each stretch bounds the launches that a cancel has to outlast."""
-        if place is Place.LOOP:
-            return Place.KERNEL_THREAD if self.has_work() else None
-        self.needed_thread = True
+        """Waiting after each stretch bounds the launches that a cancel has to outlast."""
         with gpu(self.device):
             try:
                 return self.work.kernel_context().run(self._run, place, deadline)
@@ -301,7 +321,7 @@ class Lane:
         self.needed_thread = True
         outer = this_thread.watch
         if outer is not None:
-            this_thread.watch = Watch(self.work)
+            this_thread.watch = Watch(self.work, outer.between_breaths)
         try:
             result = context.run(call.function, *call.args)
         finally:

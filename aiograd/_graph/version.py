@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+from threading import get_ident
 from typing import NoReturn
 
 from aiograd._lock import LOCK
@@ -22,10 +24,12 @@ class Version:
     def begin_write(self) -> None:
         with LOCK:
             self.begun += 1
+            _open_writes.append((self, get_ident()))
 
     def end_write(self) -> None:
         with LOCK:
             self.ended += 1
+            _open_writes.remove((self, get_ident()))
 
 
 class _InferenceVersion(Version):
@@ -46,3 +50,15 @@ class _InferenceVersion(Version):
 
 
 INFERENCE: Version = _InferenceVersion()
+_open_writes: list[tuple[Version, int]] = []  # each with its thread
+
+
+def _end_writes_of_lost_threads() -> None:
+    """They would never end in a forked child, and a commit waits for them."""
+    for version, thread in [write for write in _open_writes if write[1] != get_ident()]:
+        version.ended += 1
+        _open_writes.remove((version, thread))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_end_writes_of_lost_threads)

@@ -182,3 +182,14 @@ async def test_loops_and_blocking_threads_on_shared_leaves_add_up_exactly(size):
     await until(lambda: not any(thread.is_alive() for thread in threads))
     for x in leaves:
         assert_array_equal(grad_of(x), np.full(size, 60.0))
+
+
+async def test_a_grad_left_over_from_another_shape_fails_the_whole_commit():
+    a, b = leaf(1.0, 1.0), leaf(1.0, 1.0)
+    await (a + b).sum().backward_async()
+    exported = [a.grad.numpy(), b.grad.numpy()]
+    b.data = ag.ones(3, dtype=ag.float64)
+    with pytest.raises(RuntimeError, match=r"shape \(3,\) cannot be added"):
+        await (b.sum() + a.sum()).backward_async()
+    await a.sum().backward_async()
+    assert [array.tolist() for array in exported] == [[2.0, 2.0], [1.0, 1.0]]

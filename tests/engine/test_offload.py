@@ -138,3 +138,39 @@ async def test_large_kernels_run_in_tiles_that_give_the_same_result_and_take_a_c
     task = y.start_backward(ag.ones_like(y))
     await until(task.done)
     assert task.cancelled() and len(checks) == 2 and x.grad is None
+
+
+async def test_a_kernel_in_tiles_gives_way_to_other_passes(monkeypatch):
+    in_tiles, small_is_done = threading.Event(), threading.Event()
+
+    def endless_tile():
+        in_tiles.set()
+        while not small_is_done.is_set():
+            ag.check_cancelled()
+
+    large = ag.tanh(ag.ones(500_000, requires_grad=True))
+    small = (ag.ones(200_000, requires_grad=True) + 1).sum()
+    monkeypatch.setattr(tiles, "check_cancelled", endless_tile)
+    with ag.Engine(threads_per_device=1).use():
+        task = large.start_backward(ag.ones_like(large))
+        await until(in_tiles.is_set)
+        await asyncio.wait_for(small.backward_async(), PATIENCE)
+    small_is_done.set()
+    await task
+
+
+async def test_threads_started_for_nested_work_do_not_raise_the_limit():
+    loop, barrier, blockers = asyncio.get_running_loop(), threading.Barrier(4), [Blocker() for _ in range(3)]
+
+    async def nested():
+        await asyncio.gather(*(ag.offload(barrier.wait, PATIENCE) for _ in range(4)))
+
+    with ag.Engine(user_threads_per_device=1).use() as engine:
+        await ag.offload(lambda: asyncio.run_coroutine_threadsafe(nested(), loop).result(PATIENCE))
+        calls = asyncio.gather(*map(ag.offload, blockers))
+    await blockers[0].wait_entered()
+    await turns(20)
+    assert engine.statistics().devices["cpu"].queue_depth == 2
+    for blocker in blockers:
+        blocker.release.set()
+    await calls

@@ -1,6 +1,7 @@
 """Errors and cancels: what arrives, what is still running by then, and what is left in memory."""
 
 import asyncio
+import dataclasses
 import gc
 import threading
 import weakref
@@ -279,3 +280,120 @@ async def test_a_million_nodes_are_built_cancelled_run_and_freed_without_recursi
         assert watched() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("extra", ["hook", "removed hook", "accumulator pre-hook"])
+async def test_raised_means_not_committed_also_for_a_leaf_with_hooks(extra):
+    for count in range(15):
+        x = leaf(1.0)
+        loss = (x * 2.0).sum()
+
+        async def hook(grad):
+            pass
+
+        if extra == "accumulator pre-hook":
+            ag.autograd.graph.get_gradient_edge(x).node.register_prehook(hook)
+        elif (handle := x.register_hook(hook)) and extra == "removed hook":
+            handle.remove()
+        task = asyncio.create_task(loss.backward_async())
+        await turns(count)
+        task.cancel()
+        await asyncio.wait([task])
+        assert task.cancelled() == (x.grad is None)
+    assert not task.cancelled()
+
+
+@dataclasses.dataclass(frozen=True)
+class Frozen(Exception):
+    code: int = 1
+
+
+class Falsy(Exception):
+    def __len__(self):
+        return 0
+
+
+@pytest.mark.parametrize("kind", [Frozen, Falsy])
+@pytest.mark.parametrize("is_async", [False, True])
+async def test_unusual_exceptions_arrive_themselves(kind, is_async):
+    x, error, caught = leaf(1.0), kind(), None
+
+    def fail():
+        raise error
+
+    async def fail_async():
+        fail()
+
+    try:
+        await (awaiting(fail_async, x) if is_async else calling(fail, x)).sum().backward_async()
+    except kind as arrived:
+        caught = arrived
+    assert caught is error and x.grad is None and "during a backward pass" in error.__notes__[0]
+
+
+@pytest.mark.parametrize("start", [ag.Tensor.backward_async, ag.Tensor.start_backward])
+async def test_a_native_cancel_is_not_swallowed_by_an_expired_anyio_scope(start):
+    blocker, scopes = Blocker(), []
+
+    async def request():
+        with anyio.CancelScope() as scope:
+            scopes.append(scope)
+            await start(calling(blocker, leaf(1.0)).sum())
+
+    task = asyncio.create_task(request())
+    await blocker.wait_entered()
+    scopes[0].cancel()
+    await turns(10)
+    task.cancel()
+    await turns(10)
+    blocker.release.set()
+    await asyncio.wait([task])
+    assert task.cancelled()
+
+
+async def test_a_cancel_waits_for_grandchildren_too():
+    gate, outer_gate, cleaned = Gate(), Gate(), []
+
+    async def slow_to_unwind():
+        try:
+            await gate()
+        finally:
+            await turns(200)
+            cleaned.append(1)
+
+    @ag.enable_grad()
+    async def start_inner():
+        awaiting(slow_to_unwind, leaf(1.0)).sum().start_backward()
+        await outer_gate()
+
+    task = asyncio.create_task(ag.offload(awaiting(start_inner, leaf(1.0)).sum().backward))
+    await gate.wait_reached()
+    task.cancel()
+    await asyncio.wait([task])
+    assert cleaned
+
+
+def test_clean_up_code_can_use_the_engine_while_the_program_shuts_down():
+    saved = []
+
+    async def service():
+        try:
+            await chain(leaf(1.0), 20_000).sum().backward_async()
+        finally:
+            saved.append(await ag.offload(lambda: "saved"))
+
+    async def main():
+        tasks = [asyncio.create_task(service()) for _ in range(4)]
+        await turns(3)
+        return tasks
+
+    asyncio.run(main())
+    assert saved == ["saved"] * 4
+
+
+async def test_pack_hooks_of_a_recorded_pass_run_off_the_loop():
+    x, threads = leaf(1.0), set()
+    loss = (x * x).sum()
+    with ag.autograd.graph.saved_tensors_hooks(lambda t: threads.add(threading.current_thread()) or t, lambda t: t):
+        await ag.autograd.grad_async(loss, x, create_graph=True)
+    assert threads and threading.current_thread() not in threads

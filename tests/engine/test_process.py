@@ -2,12 +2,13 @@
 
 import asyncio
 import gc
+import threading
 import weakref
 
 import pytest
 
 import aiograd as ag
-from tests.helpers import PATIENCE, Blocker, calling, chain, grad_of, leaf, run_program, turns
+from tests.helpers import PATIENCE, Blocker, calling, chain, grad_of, leaf, run_program, turns, until
 
 PRELUDE = """
         import asyncio, os, signal, threading, aiograd as ag
@@ -125,3 +126,47 @@ def test_a_finished_loop_is_not_kept_alive():
     asyncio.run(engine.aclose())
     gc.collect()
     assert loop() is None
+
+
+def test_a_child_forked_inside_offload_or_during_a_write_can_run_passes():
+    program = """
+        from aiograd._ops.core.inplace import writing
+        x, blocker = leaf(1.0), Blocker()
+        x.sum().backward()
+        def write_slowly():
+            with writing(x.grad):
+                blocker()
+        threading.Thread(target=write_slowly).start()
+        blocker.entered.wait()
+        def fork():
+            if not (child := os.fork()):
+                signal.alarm(30)
+                awaiting(lambda: asyncio.sleep(0), x).sum().backward()
+                os._exit(int(x.grad.item() != 2))
+            return os.waitpid(child, 0)[1]
+        print(asyncio.run(ag.offload(fork)))
+        blocker.release.set()
+    """
+    assert run_program(PRELUDE + program) == "0"
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_offloaded_code_stops_when_its_loop_is_closed():
+    started, stopped, loop = threading.Event(), threading.Event(), asyncio.new_event_loop()
+    loop.set_exception_handler(lambda *_: None)
+
+    def train_for_ever():
+        started.set()
+        try:
+            while True:
+                ag.check_cancelled()
+        finally:
+            stopped.set()
+
+    with ag.Engine().use():
+        task = loop.create_task(ag.offload(train_for_ever))
+    loop.run_until_complete(until(started.is_set))
+    loop.close()
+    assert stopped.wait(PATIENCE) and not task.done()
+    del task
+    gc.collect()

@@ -7,7 +7,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import aiograd as ag
 from tests.helpers import awaiting, calling, grad_of, leaf, turns
 
 steps = st.tuples(

@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from aiograd._tensor import Tensor
 
 _MOST_ARGUMENTS_CACHED = 64
+_COST_PER_PIECE = 1_500
 
 
 class Op:
@@ -202,6 +203,8 @@ class Op:
                 cost = max(cost, arg._data.size) if self.cost is None else cost
                 if position not in saving.arguments:
                     kept[position] = None
+        if self.variadic or self.several:
+            cost += _COST_PER_PIECE * (len(args) + len(outputs))
         kept += shapes
         kept += keeps
         for output in outputs:

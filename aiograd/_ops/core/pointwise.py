@@ -11,6 +11,7 @@ most of their time there, and each call or container that it avoids is several p
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol, cast
@@ -19,7 +20,7 @@ import numpy as np
 from numpy import ndarray
 
 from aiograd._base import TensorBase, edge_of, new
-from aiograd._dtypes import FLOATS, Array
+from aiograd._dtypes import Array, float32, float64
 from aiograd._graph.node import Edges, Gradients, next_order
 from aiograd._graph.saved import Freed
 from aiograd._graph.version import Version
@@ -51,6 +52,7 @@ class PointwiseFunction(Protocol):
 class PointwiseOp(Op):
     is_pointwise = True
     to_float = False
+    weight = 1  # the cost of an element
 
     def promoted(self, *args: Any) -> Any:
         count = sum(name in _OPERANDS for name in self.parameters)
@@ -101,6 +103,8 @@ def pointwise(
     options: dict[str, Any] = {"node": node, "parameters": parameters, **rules}
     op = PointwiseOp(name, kernel, **options)
     op.to_float = to_float
+    op.weight = 1 if kernel in (np.add, np.subtract, np.multiply, np.negative) else 4
+    op.cost = lambda *values: op.weight * _elements_in(values)
 
     def as_operator(x: Tensor, y: Any) -> Any:
         return op.promoted(x, y) if isinstance(y, OPERAND_TYPES) else NotImplemented
@@ -117,8 +121,16 @@ def pointwise(
     return cast(PointwiseFunction, function)
 
 
+def _elements_in(values: Sequence[Any]) -> int:
+    """Of the result; counted many times over for float16, which NumPy computes one element at a time."""
+    arrays = [value for value in values if hasattr(value, "strides")]
+    shapes = {array.shape for array in arrays}
+    size = arrays[0].size if len(shapes) == 1 else math.prod(np.broadcast_shapes(*shapes))
+    return size * 8 if arrays[0].dtype == np.float16 else size
+
+
 def _short_unary(op: PointwiseOp) -> Callable[[Any], Tensor]:
-    kernel, general = op.kernel, op.promoted
+    kernel, general, weight = op.kernel, op.promoted, op.weight
     uses = parameters_of(op.rules["x"])
     saves_x, saves_out = "x" in uses, "out" in uses
 
@@ -128,7 +140,7 @@ def _short_unary(op: PointwiseOp) -> Callable[[Any], Tensor]:
             return general(x)  # type: ignore[no-any-return]
         data = x._data
         dtype, size = data.dtype, data.size
-        if size > _TWO_BLOCKS or dtype not in FLOATS or type(data) is not ndarray:
+        if size > _TWO_BLOCKS or (dtype is not float32 and dtype is not float64) or type(data) is not ndarray:
             return general(x)  # type: ignore[no-any-return]
         if mode.watched:
             check_cancelled()
@@ -149,7 +161,7 @@ def _short_unary(op: PointwiseOp) -> Callable[[Any], Tensor]:
         node._out_shape = out.shape
         node._out_dtype = dtype
         node._out_device = device
-        node._cost = size
+        node._cost = size * weight
         node._extras = None
         node._kept = (data if saves_x else None, out if saves_out else None)
         node._guards = (writes, 0, 1, guards) if saves_out else guards
@@ -159,7 +171,7 @@ def _short_unary(op: PointwiseOp) -> Callable[[Any], Tensor]:
 
 
 def _short_binary(op: PointwiseOp, general: Callable[[Any, Any], Tensor]) -> Callable[[Any, Any], Tensor]:
-    kernel = op.kernel
+    kernel, weight = op.kernel, op.weight
     x_uses, y_uses = (parameters_of(op.rules[name]) for name in ("x", "y"))
 
     def savings(*uses: str) -> tuple[bool, bool, bool]:
@@ -181,7 +193,7 @@ def _short_binary(op: PointwiseOp, general: Callable[[Any, Any], Tensor]) -> Cal
             right = y
         else:
             return general(x, y)
-        if dtype not in FLOATS or type(left) is not ndarray:
+        if (dtype is not float32 and dtype is not float64) or type(left) is not ndarray:
             return general(x, y)
         if mode.watched:
             if left.size > LARGE or (is_tensor and right.size > LARGE):
@@ -218,7 +230,7 @@ def _short_binary(op: PointwiseOp, general: Callable[[Any, Any], Tensor]) -> Cal
         node._out_shape = out.shape
         node._out_dtype = dtype
         node._out_device = device
-        node._cost = out.size
+        node._cost = out.size * weight
         node._extras = None
         node._kept = (left if saves_x else None, right if saves_y else None, out if saves_out else None)
         node._guards = (writes, 0, 2, guards) if saves_out else guards
