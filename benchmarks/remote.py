@@ -28,18 +28,18 @@ class Echo:
         return value
 
 
-class Scale(nn.Module):
-    """Has a parameter, so that there is something to commit."""
+class PassingOn(nn.Module):
+    """Computes nothing, like `Echo`, but has a parameter, so that there is something to commit."""
 
     def __init__(self):
         super().__init__()
         self.weight = nn.Parameter(aiograd.ones(()))
 
     def forward(self, x):
-        return x * self.weight
+        return x, self.weight
 
 
-class Waiting(Scale):
+class Waiting(PassingOn):
     device = None
 
     async def wait(self, _grad=None):
@@ -65,11 +65,12 @@ async def medians(first, second, rounds):
 
 
 async def call(client, size=16):
-    stage, x, grad = await remote(Scale(), client), aiograd.ones(size, requires_grad=True), aiograd.ones(size)
+    stage, x, grad = await remote(PassingOn(), client), aiograd.ones(size, requires_grad=True), aiograd.ones(size)
     actor, array = await client.submit(Echo, actor=True, workers=[stage.worker], pure=False), grad.numpy()
 
     async def ours():
-        await (await stage(x)).backward_async(grad)
+        x.grad = None
+        await aiograd.autograd.backward_async(await stage(x), [grad, None])
 
     async def bare():
         for args in ([array], [array], [], []):

@@ -7,6 +7,7 @@ import gc
 import pickle
 import subprocess
 import sys
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
@@ -117,6 +118,19 @@ async def test_a_module_may_write_to_its_input(client):
     stage, x = await remote(nn.ReLU(inplace=True), client), leaf(-1, 2)
     await (await stage(x)).sum().backward_async()
     assert (x.tolist(), grad_of(x).tolist()) == ([-1, 2], [0, 1])
+    careless = await remote(Applying(lambda weight, x: weight * x + x.mul_(2)), client)
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        await (await careless(x)).sum().backward_async()
+
+
+async def test_large_tensors_cross_whatever_their_layout(client):
+    local, x, local_x = nn.Linear(400, 400).double(), rows(800, 400), rows(800, 400)
+    stage = await remote(local, client)
+    for view in (lambda x: x, lambda x: x[::2].t(), lambda x: x[0].expand(200, 400)):
+        await (await stage(view(x))).sum().backward_async()
+        local(view(local_x)).sum().backward()
+    assert_same(x.grad, local_x.grad)
+    assert_same(await stage.grads(), grads_of(local))
 
 
 async def test_remote_modules_call_remote_modules(client, workers):
@@ -160,6 +174,25 @@ async def test_grad_and_inputs_leave_remote_grads_alone(client):
     await (await stage(x * other)).backward_async(inputs=[x])
     assert (x.grad.item(), other.grad) == (20, None)
     assert await scale_grad(stage) is await scale_grad(inner) is None
+
+
+class Remembering(nn.Module):
+    total = 0
+
+    def forward(self, x):
+        self.total = self.total + x
+        return self.total
+
+
+async def test_history_kept_between_calls_is_refused_and_not_dropped(client):
+    stage, x = await remote(Remembering(), client), leaf(3)
+    await stage(x)
+    y = await stage(x)
+    with pytest.raises(RuntimeError, match="input of another call"):
+        await grad_async(y, [x], retain_graph=True)
+    with pytest.raises(RuntimeError, match="input of another call"):
+        await y.backward_async()
+    assert x.grad is None
 
 
 async def test_retain_graph_keeps_the_remote_graph(client):
@@ -279,6 +312,24 @@ async def test_closing_stops_calls_and_frees_the_actor(client):
             gc.collect()
     with pytest.raises(WorkerLost, match="no longer has it"):
         await twin(leaf(1))
+
+
+async def test_a_dropped_module_lives_as_long_as_its_graphs(client):
+    stage, x = await remote(Scale(), client), leaf(3)
+    key, y = stage._link.locator.key, await stage(x)
+    del stage
+    await y.backward_async()
+    assert x.grad.item() == 2
+    del y
+    async with asyncio.timeout(PATIENCE):
+        while any((await client.run(lambda dask_worker: key in dask_worker.state.actors)).values()):
+            pass
+
+
+def test_the_example_learns_on_a_given_scheduler(cluster):
+    example = Path(__file__).parents[1] / "examples" / "pipeline.py"
+    command = [sys.executable, example, "--steps", "30", "--scheduler", cluster.scheduler_address]
+    assert float(subprocess.run(command, check=True, capture_output=True).stdout.split()[-1]) > 0.9
 
 
 async def test_bad_arguments_are_refused(client):

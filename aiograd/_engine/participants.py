@@ -27,26 +27,32 @@ class Participant(Protocol):
 
 async def tell_all(participants: Iterable[Participant], step: str) -> None:
     """Take one step with every participant at once. The first error is raised once all have answered."""
-
-    async def tell(participant: Participant) -> None:
-        await getattr(participant, step)()
-
-    results = await asyncio.gather(*map(tell, participants), return_exceptions=True)
-    errors = [_as_failure(result, step) for result in results if result is not None]
+    calls = [_tell(participant, step) for participant in participants]
+    if len(calls) == 1:  # the usual case, which needs no further task
+        return await calls[0]
+    errors = [error for error in await asyncio.gather(*calls, return_exceptions=True) if error is not None]
     for later in errors[1:]:
         errors[0].add_note(f"another participant's {step} failed with {later!r}")
     if errors:
         raise errors[0]
 
 
-def _as_failure(error: BaseException, step: str) -> BaseException:
-    """A cancel of the caller is raised by `gather` itself, so one among its results is somebody else's."""
-    if not isinstance(error, asyncio.CancelledError):
-        return error
-    return RuntimeError(
-        f"a participant's {step} was cancelled by something other than its pass, such as a future that it awaited; "
-        "catch the CancelledError there"
-    )
+async def _tell(participant: Participant, step: str) -> None:
+    try:
+        await getattr(participant, step)()
+    except asyncio.CancelledError as cancel:
+        if is_own_cancel(cancel):
+            raise
+        raise RuntimeError(
+            f"a participant's {step} was cancelled by something other than its pass, such as a future that it "
+            "awaited; catch the CancelledError there"
+        ) from cancel
+
+
+def is_own_cancel(error: BaseException) -> bool:
+    """Whether this task has been cancelled, as opposed to something that it awaited."""
+    task = asyncio.current_task()
+    return isinstance(error, asyncio.CancelledError) and task is not None and task.cancelling() > 0
 
 
 async def run_to_end(coroutine: Coroutine[Any, Any, T]) -> T:

@@ -8,16 +8,18 @@ from typing import NamedTuple, TypeVar, cast
 
 from aiograd._device import CPU
 from aiograd._engine.backward_pass import Pass, Request, current_pass
+from aiograd._engine.commit import publish
 from aiograd._engine.ledger import Ledger
 from aiograd._engine.offload import open_work
-from aiograd._engine.participants import Participant, run_to_end, settle, tell_all
+from aiograd._engine.participants import Participant, is_own_cancel, run_to_end, settle, tell_all
 from aiograd._engine.run import drive, open_pass
-from aiograd._graph.steps import Steps
+from aiograd._graph.steps import HEAVY, Steps, run_here
 from aiograd._lock import LOCK
+from aiograd._quiet import quiet
 from aiograd._tensor import Tensor
 from aiograd._tensor.requests import backward_request
 
-__all__ = ["PassOptions", "Transaction", "join_pass", "pass_options", "run_to_end", "running_pass"]
+__all__ = ["PassOptions", "Transaction", "is_own_cancel", "join_pass", "pass_options", "run_to_end", "running_pass"]
 
 P = TypeVar("P", bound=Participant)
 
@@ -72,8 +74,7 @@ class Transaction:
     def is_empty(self) -> bool:
         """Whether a commit would do nothing."""
         ledger = self._ledger
-        staged = any(commit is not None and commit.cost() for commit in (ledger.commit, ledger.commit.adopted))
-        return not (staged or ledger.participants or ledger.has_user_code())
+        return not (_cost(ledger) or ledger.participants or ledger.has_user_code())
 
     def _require(self, op: str, *states: str) -> None:
         if self._state not in states:
@@ -110,11 +111,12 @@ class Transaction:
         """Do the sums now, which also finds a gradient that no longer fits its tensor."""
         self._require("prepare", "open")
         self._state, participants = "prepared", self.participants
-        if self.is_empty:
-            return
         with self._spoilt_by_failure():
-            async with open_work("prepare", CPU, 0) as driver:
-                await driver.run(_adding_up(self._ledger))
+            if _cost(self._ledger) > HEAVY:
+                async with open_work("prepare", CPU, 0) as driver:
+                    await driver.run(_adding_up(self._ledger))
+            else:
+                quiet().run(run_here, _adding_up(self._ledger), "prepare")
             if participants:
                 await tell_all(participants, "prepare")
 
@@ -123,6 +125,8 @@ class Transaction:
         if self.committed:
             return
         self._require("commit", "open", "prepared")
+        if self._commit_at_once():
+            return
         driver = open_pass(Request("commit", [], [], None, True, False, False, is_prepared=True))
         run = cast(Pass, driver.work)
         run.ledger, self._ledger, self._state = self._ledger, Ledger(), "over"
@@ -131,11 +135,27 @@ class Transaction:
         finally:
             self.committed = run.committed
 
+    def _commit_at_once(self) -> bool:
+        """If only a few arrays are left to swap in, a pass to do it would cost more than the commit."""
+        ledger = self._ledger
+        if self._state != "prepared" or ledger.participants or ledger.has_user_code() or _cost(ledger) > HEAVY:
+            return False
+        with LOCK:
+            actions = quiet().run(ledger.commit.actions, HEAVY)
+            if actions is not None:
+                quiet().run(publish, actions)
+                self._ledger, self._state, self.committed = Ledger(), "over", True
+        return self.committed
+
     async def abort(self) -> None:
         """Drop all that is staged."""
         participants, self._ledger, self._state = self.participants, Ledger(), "over"
         if participants:
             await settle(participants, "abort")
+
+
+def _cost(ledger: Ledger) -> int:
+    return sum(commit.cost() for commit in (ledger.commit, ledger.commit.adopted) if commit is not None)
 
 
 def _adding_up(ledger: Ledger) -> Steps[None]:

@@ -5,17 +5,31 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 from aiograd import Tensor, no_grad, offload, set_grad_enabled
 from aiograd.autograd import grad_async
-from aiograd.autograd._transaction import PassOptions, Transaction
+from aiograd.autograd._transaction import PassOptions, Transaction, is_own_cancel
 from aiograd.distributed._background import TICKS_PER_EXPIRY, Alarm, spawn
 from aiograd.distributed._commit import Coordinator, Prepared
 from aiograd.distributed._link import closed_error
-from aiograd.distributed._wire import Array, Failure, Locator, Reply, Request, dumps, loads, to_array, to_tensor
+from aiograd.distributed._wire import (
+    Array,
+    Failure,
+    Locator,
+    Parcel,
+    Reply,
+    Request,
+    dumps,
+    loads,
+    to_array,
+    to_tensor,
+    unwrap,
+    wrap,
+)
 
 
 class Usage(NamedTuple):
@@ -47,6 +61,7 @@ class Host:
         self._is_closed = False
         self._calls: dict[str, asyncio.Task[Reply]] = {}
         self._graphs: dict[str, _Graph] = {}
+        self._inputs: WeakValueDictionary[int, Tensor] = WeakValueDictionary()  # that any graph may lead to, by id
         self._staged: dict[str, _Staged] = {}
         self._commits: dict[str, asyncio.Task[tuple[bool, Failure | None]]] = {}
         self._optimizers: dict[str, Any] = {}
@@ -55,21 +70,28 @@ class Host:
         self._ages: dict[str, int] = {}
         self._alarm = Alarm(self._tick, expiry / TICKS_PER_EXPIRY)
 
-    async def serve(self, request: Request) -> Reply:
-        """The only method that Dask calls. Dask cannot cancel it, so user code runs in a task of its own."""
-        call_id = request.call_id
-        if call_id is None:
-            return await self._answer(request)
-        if call_id not in self._cancelled:
-            self._start_lease(call_id)
-            task = self._calls[call_id] = asyncio.create_task(self._answer(request))
-            await asyncio.wait([task])
+    async def serve(self, message: bytes | Parcel) -> bytes | Parcel:
+        """The only method that Dask calls."""
+        request: Request = unwrap(message)
+        if request.call_id is None:
+            return wrap(await self._answer(request))
+        reply = None if request.call_id in self._cancelled else await self._answer_in_task(request, request.call_id)
+        return wrap(reply or Reply(failure=Failure.of(self._dropped("the call"))))
+
+    async def _answer_in_task(self, request: Request, call_id: str) -> Reply | None:
+        """Dask cannot cancel a method, but another method can cancel its task. Gives None if one has."""
+        self._start_lease(call_id)
+        self._calls[call_id] = asyncio.create_task(self._answer(request))
+        try:
+            return await self._calls[call_id]
+        except asyncio.CancelledError as cancel:
+            if is_own_cancel(cancel):
+                raise
+            return None
+        finally:
             del self._calls[call_id]
             if call_id not in self._graphs and call_id not in self._cancelled:
                 self._ages.pop(call_id, None)
-            if not task.cancelled():
-                return task.result()
-        return Reply(failure=Failure.of(self._dropped("the call")))
 
     async def _answer(self, request: Request) -> Reply:
         try:
@@ -77,8 +99,7 @@ class Host:
                 raise closed_error(self._name)
             return Reply(await getattr(self, request.method)(*request.args))
         except BaseException as error:
-            task = asyncio.current_task()
-            if isinstance(error, asyncio.CancelledError) and task is not None and task.cancelling():
+            if is_own_cancel(error):
                 raise
             return Reply(failure=Failure.of(error))
 
@@ -97,10 +118,10 @@ class Host:
         self, graph_id: str, arguments: bytes, sent: list[tuple[Array, bool]], records: bool
     ) -> tuple[bytes, list[tuple[Array, bool]]]:
         inputs = [to_tensor(array).requires_grad_(requires_grad) for array, requires_grad in sent]
+        self._inputs.update({id(each): each for each in inputs if each.requires_grad})
 
         def start() -> Any:
-            # Copies, because a module may write to its input, and autograd forbids that for a leaf.
-            args, kwargs = loads(arguments, [each.clone() if each.requires_grad else each for each in inputs])
+            args, kwargs = loads(arguments, [_writable(each) if each.requires_grad else each for each in inputs])
             return self._module(*args, **kwargs)
 
         with set_grad_enabled(records):
@@ -128,20 +149,37 @@ class Host:
             )
         roots = [output for output, array in zip(graph.outputs, sent) if array is not None]
         grads = [to_tensor(array).to(output.device) for output, array in zip(graph.outputs, sent) if array is not None]
-        leaves = [leaf for leaf, is_wanted in zip(graph.inputs, wanted) if is_wanted]
-        common: dict[str, Any] = {"retain_graph": options.retain_graph, "priority": options.priority}
-        found: Iterator[Tensor | None]
-        if transaction_id is None:
-            found = iter(await grad_async(roots, leaves, grads, allow_unused=True, **common))
-        else:
-            if transaction_id not in self._staged:
-                self._staged[transaction_id] = _Staged()
-                self._start_lease(transaction_id)
-            staged = self._staged[transaction_id]
-            found = iter(await staged.transaction.backward(roots, grads, returning=leaves, **common))
-            staged.passes += 1
+        own = [leaf for leaf, is_wanted in zip(graph.inputs, wanted) if is_wanted]
+        own_ids = set(map(id, graph.inputs))
+        foreign = [leaf for key, leaf in self._inputs.items() if key not in own_ids]
+        found = iter(await self._run_pass(roots, grads, [*own, *foreign], transaction_id, options))
         results = [next(found) if is_wanted else None for is_wanted in wanted]
+        if any(grad is not None for grad in found):
+            raise RuntimeError(
+                f"{self._name}: a gradient has reached the input of another call, and has no way back from there. "
+                "Detach what the module keeps between calls, or return it and pass it in again as an argument."
+            )
         return [None if grad is None else to_array(grad) for grad in results]
+
+    async def _run_pass(
+        self,
+        roots: list[Tensor],
+        grads: list[Tensor],
+        leaves: list[Tensor],
+        transaction_id: str | None,
+        options: PassOptions,
+    ) -> Sequence[Tensor | None]:
+        """Returns the gradients of `leaves`. In a transaction, it also stages those of all other leaves."""
+        common: dict[str, Any] = {"retain_graph": options.retain_graph, "priority": options.priority}
+        if transaction_id is None:
+            return await grad_async(roots, leaves, grads, allow_unused=True, **common)
+        if transaction_id not in self._staged:
+            self._staged[transaction_id] = _Staged()
+            self._start_lease(transaction_id)
+        staged = self._staged[transaction_id]
+        found = await staged.transaction.backward(roots, grads, returning=leaves, **common)
+        staged.passes += 1
+        return found
 
     async def prepare(self, transaction_id: str, passes: int, here: Locator) -> list[Prepared]:
         """Returns every host, from this one on, that has something to commit."""
@@ -225,6 +263,13 @@ class Host:
         if (staged := self._staged.pop(lease_id, None)) is not None:
             with contextlib.suppress(Exception):  # one participant's error must not keep the others' leases alive
                 await staged.transaction.abort()
+
+
+def _writable(leaf: Tensor) -> Tensor:
+    """A module may write to its input, which autograd forbids for a leaf and its views. This is neither, nor a copy."""
+    result = leaf.view_as(leaf)
+    result.data = leaf.detach()
+    return result
 
 
 async def _run(start: Callable[[], Any], on_loop: bool) -> Any:

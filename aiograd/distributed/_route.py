@@ -10,7 +10,7 @@ from distributed import Client, get_worker
 from distributed.core import Status
 from distributed.protocol.serialize import to_serialize
 
-from aiograd.distributed._wire import Locator, Reply, Request
+from aiograd.distributed._wire import Locator, Reply, Request, unwrap, wrap
 
 T = TypeVar("T")
 
@@ -48,7 +48,8 @@ class Route:
         This is the message that `distributed.Actor` sends. That class is not used because it binds to the default
         client, cannot be cancelled, and never answers if the actor has gone from a live worker.
         """
-        args = [to_serialize(request)]  # type: ignore[no-untyped-call]
+        content = wrap(request)
+        args = [content if isinstance(content, bytes) else to_serialize(content)]  # type: ignore[no-untyped-call]
         message = {"function": "serve", "actor": locator.key, "args": args}
         if getattr(self._node, "direct_to_workers", None) is False:
             answer = await self._node.scheduler.proxy(worker=locator.worker, msg={"op": "actor_execute", **message})
@@ -56,7 +57,7 @@ class Route:
             answer = await self._node.rpc(locator.worker).actor_execute(**message)
         if answer["status"] != "OK":
             raise answer["exception"]
-        return answer["result"]  # type: ignore[no-any-return]
+        return unwrap(answer["result"])  # type: ignore[no-any-return]
 
     async def workers(self) -> list[str]:
         """The addresses that the scheduler knows."""

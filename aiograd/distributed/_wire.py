@@ -1,4 +1,4 @@
-"""What travels between a caller and a host. Dask carries it; arrays go beside the pickle, without a copy."""
+"""What travels between a caller and a host. Dask carries it, large arrays without a copy."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ from aiograd.distributed._errors import RemoteTraceback
 
 Array: TypeAlias = np.ndarray[Any, Any]
 
+_SMALL_BYTES = 32_768
+
 
 class Locator(NamedTuple):
     """Where a host is."""
@@ -31,18 +33,44 @@ class Locator(NamedTuple):
         return f"{self.name} on {self.worker}"
 
 
-# Dataclasses, because Dask would take a tuple apart and serialise each item by itself.
-@dataclass(slots=True)
-class Request:
+class Request(NamedTuple):
     method: str
     args: tuple[Any, ...]
     call_id: str | None = None  # by which it can be cancelled
 
 
-@dataclass(slots=True)
-class Reply:
+class Reply(NamedTuple):
     value: Any = None
     failure: Failure | None = None
+
+
+# A dataclass, because Dask would take a tuple apart and serialise each item by itself.
+@dataclass(slots=True)
+class Parcel:
+    # Dask reads a message's first array to an odd address, where it would have to be copied.
+    spacer: Array
+    content: Any
+
+
+class _SmallFile(io.BytesIO):
+    def write(self, data: Any, /) -> int:
+        if self.tell() + memoryview(data).nbytes > _SMALL_BYTES:
+            raise OverflowError
+        return super().write(data)
+
+
+def wrap(content: Request | Reply) -> bytes | Parcel:
+    """Bytes if they are few, since Dask passes those on in a quarter of the time that it takes for an object."""
+    file = _SmallFile()
+    try:
+        pickle.dump(content, file, pickle.HIGHEST_PROTOCOL)
+    except OverflowError:
+        return Parcel(np.zeros(1), content)
+    return file.getvalue()
+
+
+def unwrap(message: bytes | Parcel) -> Any:
+    return message.content if isinstance(message, Parcel) else pickle.loads(message)
 
 
 class Pinned:
@@ -106,7 +134,7 @@ def to_array(tensor: Tensor) -> Array:
 
 
 def to_tensor(array: Array) -> Tensor:
-    # A small array arrives at any offset inside its message, and a read-only one arrives read-only.
+    # Where Dask puts an array is up to Dask, and one that was read-only arrives read-only.
     return from_numpy(array if array.flags.behaved else array.copy())
 
 
