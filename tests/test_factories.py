@@ -75,6 +75,7 @@ def test_questions():
     assert aiograd.result_type(SMALL, 1.0) == float32
     assert aiograd.result_type(SMALL, aiograd.tensor(1)) == int8
     assert (aiograd.finfo().eps, aiograd.finfo(float16).min, aiograd.iinfo(int8).min) == (2**-23, -65504, -128)
+    assert (aiograd.broadcast_shapes((2, 1), 3), SMALL.nbytes, SMALL.new(SMALL.shape).shape) == ((2, 3), 2, (2,))
     assert 0 in SMALL and 1 not in SMALL
 
 

@@ -159,9 +159,17 @@ def _dimensions_used(entry: Any) -> int:
     return int(entry is not None and entry is not ...)
 
 
+def _entries(key: Any) -> Sequence[Any]:
+    if isinstance(key, tuple):
+        return key
+    # As in PyTorch, a short list of anything but numbers stands for a tuple.
+    is_short_list = isinstance(key, list) and len(key) < 32
+    return key if is_short_list and not all(isinstance(each, int | float | np.generic) for each in key) else (key,)
+
+
 def _split_key(x: Tensor, key: Any) -> tuple[tuple[Any, ...], tuple[bool, ...], list[Tensor]]:
     """The basic part of a key; then the pattern and index tensors for the view that it gives."""
-    entries = [_as_entry(entry, x) for entry in (key if isinstance(key, tuple) else (key,))]
+    entries = [_as_entry(entry, x) for entry in _entries(key)]
     spare = x._data.ndim - sum(map(_dimensions_used, entries))
     if spare < 0:
         raise IndexError(f"index: too many indices for a tensor of shape {x._data.shape}; {-spare} must go")

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple, TypeGuard
 
 import numpy as np
 
 from aiograd._base import TensorBase
-from aiograd._dtypes import DType, DTypeLike, Number, as_dtype, common_dtype, get_default_dtype
-from aiograd._ops.core.arguments import data_of
+from aiograd._dtypes import DType, DTypeLike, Number, Shape, as_dtype, common_dtype, get_default_dtype
+from aiograd._ops.core.arguments import as_ints, data_of
+from aiograd._ops.operands import broadcast_shape
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
@@ -74,3 +76,8 @@ def iinfo(type: DTypeLike) -> IntegerInfo:
         raise TypeError(f"iinfo: {dtype} is not an integer dtype; use finfo for floats")
     info = np.iinfo(dtype)
     return IntegerInfo(info.bits, info.min, info.max, dtype.name)
+
+
+def broadcast_shapes(*shapes: int | Sequence[int]) -> Shape:
+    """The shape that tensors of these shapes broadcast to."""
+    return broadcast_shape("broadcast_shapes", *(as_ints((shape,), "broadcast_shapes") for shape in shapes))

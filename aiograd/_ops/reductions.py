@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from aiograd._dtypes import Array, DTypeLike, Shape, as_dtype, float16, float32, uint8
 from aiograd._ops.choices import masked_fill
-from aiograd._ops.core.arguments import Dims, as_dims, data_of, float_data_of
+from aiograd._ops.copies import check_broadcasts
+from aiograd._ops.core.arguments import Dims, as_dims, as_ints, data_of, float_data_of
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.promotion import cast
 from aiograd._ops.masking import dropped
@@ -49,6 +51,15 @@ def sum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DTypeL
     if dtype is not None or data.dtype.kind != "f":
         input = accumulable(input, dtype, "sum")
     return (_sum if dim is None else _sum_over)(input, as_dims(dim, data.ndim, "sum"), keepdim)
+
+
+def sum_to_size(input: Tensor, *size: int | Sequence[int]) -> Tensor:
+    """Sum over the dimensions that broadcasting from `size` would have added or stretched."""
+    shape, target = data_of(input, "sum_to_size").shape, as_ints(size, "sum_to_size")
+    check_broadcasts("sum_to_size", target, shape)
+    added = len(shape) - len(target)
+    dims = [axis for axis in range(len(shape)) if axis < added or shape[axis] != target[axis - added]]
+    return sum(input, dims).reshape(target) if dims else input
 
 
 def _count(shape: Shape, dims: Shape) -> int:

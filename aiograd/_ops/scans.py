@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from aiograd._dtypes import Array, DTypeLike, as_dtype, float16, float32, int64
 from aiograd._ops.copies import cat, clone
-from aiograd._ops.core.arguments import as_dim, as_int, data_of
+from aiograd._ops.core.arguments import as_dim, as_int, data_of, float_data_of
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.promotion import cast
-from aiograd._ops.operands import at_dim, takes_axis
+from aiograd._ops.operands import at_dim, dim_and_length, takes_axis
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
@@ -94,6 +95,19 @@ _cumprod: Op = Op(
 def cumprod(input: Tensor, dim: int, *, dtype: DTypeLike | None = None) -> Tensor:
     """The running product along `dim`. Integers and bools give int64."""
     return _scan(_cumprod, input, dim, dtype)
+
+
+@takes_axis
+def logcumsumexp(input: Tensor, dim: int) -> Tensor:
+    """`log(cumsum(exp(input)))`, without overflow."""
+    float_data_of(input, "logcumsumexp")
+    (axis, length), total, reach = dim_and_length(input, dim, "logcumsumexp"), clone(input), 1
+    while reach < length:
+        later, earlier = _tail(total, axis, reach), _head(total, axis, -reach)
+        empty = earlier == -math.inf  # adds nothing, and two of them would give a NaN gradient
+        joined = later.where(empty, later.logaddexp(earlier.masked_fill(empty, 0)))
+        total, reach = cat([_head(total, axis, reach), joined], axis), 2 * reach
+    return total
 
 
 @takes_axis

@@ -93,3 +93,22 @@ def quantile(
     kept = (1,) * keepdim
     reduced = kept * len(shape) if dim is None or not shape else with_size(shape, axis, *kept)
     return result.masked_fill(ordered[-1].isnan(), math.nan).reshape((*shares._data.shape, *reduced))
+
+
+def cov(input: Tensor, *, correction: float = 1) -> Tensor:
+    """The covariances between rows, each a variable with an observation in each column."""
+    data = data_of(input, "cov")
+    if data.ndim > 2:
+        raise RuntimeError(f"cov: expected a vector or a matrix, got shape {data.shape}; reshape it")
+    rows = (input if data.ndim == 2 else input.reshape(1, -1)) * 1.0
+    centred = rows - rows.mean(1, keepdim=True)
+    return (centred @ centred.T / max(rows.shape[1] - correction, 0)).squeeze()
+
+
+def corrcoef(input: Tensor) -> Tensor:
+    """The correlation coefficients between rows."""
+    covariances = cov(input)
+    if not covariances.ndim:
+        return covariances / covariances
+    deviations = covariances.diagonal().sqrt()
+    return (covariances / deviations / deviations[:, None]).clamp(-1, 1)

@@ -110,6 +110,8 @@ def sigmoid(input: Tensor) -> Tensor:
 
 
 def _rectified(x: Array) -> Array:
+    if x.dtype.kind == "b":
+        raise RuntimeError("relu: a bool tensor has no negative values to remove; convert it with .float()")
     # `clip` costs more to call, and half as much for each float32 element.
     return x.clip(0, np.inf) if x.size > 8192 and x.dtype == np.float32 else np.maximum(x, 0)
 

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from aiograd._base import TensorBase, wrap
-from aiograd._dtypes import Array, Shape
-from aiograd._ops.copies import concatenate, contiguous
+from aiograd._base import TensorBase, requires_grad, wrap
+from aiograd._dtypes import Array, DType, Shape, as_dtype
+from aiograd._mode import current_mode
+from aiograd._ops.copies import concatenate, contiguous, detach
 from aiograd._ops.core.arguments import as_dim, as_dims, as_int, as_ints, data_of
 from aiograd._ops.core.view_link import MultiViewOp, ViewOp
 from aiograd._ops.operands import at_dim, broadcast_shape, matrices_of, takes_axis, with_size
@@ -56,16 +57,28 @@ def _can_view(data: Array, shape: Shape) -> bool:
     return True
 
 
-def view(input: Tensor, *shape: Sizes) -> Tensor:
-    """The same memory with another shape. Use `reshape` where that may need a copy."""
+def view(input: Tensor, *shape: Sizes | DType, size: Sequence[int] | None = None) -> Tensor:
+    """The same memory with another shape (`reshape` may copy), or read as another dtype, without history."""
     data = data_of(input, "view")
-    resolved = _resolve_shape("view", data.shape, shape)
+    if len(shape) == 1 and isinstance(shape[0], np.dtype):
+        return _reinterpreted(input, as_dtype(shape[0], "view"))
+    resolved = _resolve_shape("view", data.shape, shape if size is None else (size,))
     if not _can_view(data, resolved):
         raise RuntimeError(
             f"view: a tensor of shape {data.shape} with these strides cannot be seen as shape {resolved} without a "
             "copy; use .reshape(...)"
         )
     return _view(input, resolved)
+
+
+def _reinterpreted(input: Tensor, dtype: DType) -> Tensor:
+    if dtype == input.dtype:
+        return _view(input, input._data.shape)
+    if dtype.kind == "f" and current_mode().records and requires_grad(input):
+        raise RuntimeError(f"view: reading {input.dtype} bits as {dtype} has no gradient; use .to(dtype) or .detach()")
+    result = detach(input)
+    result._data = _view.run_kernel([result._data], lambda x: x.view(dtype))
+    return result
 
 
 def view_as(input: Tensor, other: Tensor) -> Tensor:
@@ -266,6 +279,12 @@ def split(input: Tensor, split_size_or_sections: Sizes, dim: int = 0) -> tuple[T
     if size < 0 or (size == 0 and length):
         raise RuntimeError(f"split: split_size must be positive for a dimension of size {length}, got {size}")
     return _split(input, axis, tuple(min(size, length - start) for start in range(0, length, size or 1)) or (0,))
+
+
+@takes_axis
+def split_method(input: Tensor, split_size: Sizes, dim: int = 0) -> tuple[Tensor, ...]:
+    """`aiograd.split`."""
+    return split(input, split_size, dim)
 
 
 @takes_axis

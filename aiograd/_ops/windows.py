@@ -9,13 +9,13 @@ import numpy as np
 from numpy.lib import stride_tricks
 
 from aiograd._base import link_of, state_of
-from aiograd._dtypes import Array, Shape
+from aiograd._dtypes import Array, Number, Shape
 from aiograd._ops.core.arguments import as_dim, as_int, as_ints, data_of
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.view_link import ViewOp
 from aiograd._ops.core.window import look_through, scatter_window, window_of
 from aiograd._ops.gathering import with_a_dim
-from aiograd._ops.operands import at_dim, dim_and_length, with_size
+from aiograd._ops.operands import at_dim, dim_and_length, matrices_of, with_size
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
@@ -152,3 +152,14 @@ def as_strided(input: Tensor, size: Sequence[int], stride: Sequence[int], storag
     if link is not None and (made := link_of(result)) is not None:  # the tangent may be the input's own
         made.tangent_base = input if link.tangent_base is None else link.tangent_base
     return result
+
+
+def fill_diagonal_(input: Tensor, fill_value: Number, wrap: bool = False) -> Tensor:
+    """Set the main diagonal. With `wrap`, in a tall matrix it starts again after one row."""
+    shape = matrices_of(input, "fill_diagonal_").shape
+    if len(shape) > 2 and len(set(shape)) > 1:
+        raise RuntimeError(f"fill_diagonal_: with more than 2 dimensions all sizes must be equal, got shape {shape}")
+    rows = np.arange(shape[0] if wrap else min(shape))
+    rows = rows[rows % (shape[1] + 1) < shape[1]]
+    input[(rows, *[rows % (shape[1] + 1)] * (len(shape) - 1))] = fill_value
+    return input

@@ -177,8 +177,9 @@ def _trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Any:
 
 @implements(np.cov)
 def _cov(m: Any, *, rowvar: bool = True, bias: bool = False, ddof: int | None = None) -> Any:
-    if m.ndim not in (1, 2):
-        return NotImplemented
-    rows = as_floats(m[None] if m.ndim == 1 else m if rowvar else m.T)
-    centred = rows - rows.mean(1, keepdim=True)
-    return (centred @ centred.T / max(rows.shape[1] - (int(not bias) if ddof is None else ddof), 0)).squeeze()
+    return statistics.cov(m if rowvar else m.T, correction=int(not bias) if ddof is None else ddof)
+
+
+@implements(np.corrcoef)
+def _corrcoef(x: Any, *, rowvar: bool = True) -> Any:
+    return statistics.corrcoef(x if rowvar else x.T)

@@ -231,11 +231,13 @@ class Tensor(Values):
     prod = reductions.prod
     std = reductions.std
     sum = reductions.sum
+    sum_to_size = reductions.sum_to_size
     var = reductions.var
 
     cumprod, cumprod_ = scans.cumprod, inplace(scans.cumprod)
     cumsum, cumsum_ = scans.cumsum, inplace(scans.cumsum)
     diff = scans.diff
+    logcumsumexp = scans.logcumsumexp
 
     log_softmax = softmax_ops.log_softmax
     logsumexp = softmax_ops.logsumexp
@@ -281,7 +283,6 @@ class Tensor(Values):
     ravel = views.ravel
     reshape = views.reshape
     reshape_as = views.reshape_as
-    split = views.split
     squeeze = views.squeeze
     swapaxes = views.swapaxes
     t = views.t
@@ -298,6 +299,7 @@ class Tensor(Values):
     diag_embed = windows.diag_embed
     diagflat = windows.diagflat
     diagonal = windows.diagonal
+    fill_diagonal_ = windows.fill_diagonal_
     trace = windows.trace
     unfold = windows.unfold
 
@@ -357,6 +359,8 @@ class Tensor(Values):
     norm = distances.norm
 
     bincount = statistics.bincount
+    corrcoef = statistics.corrcoef
+    cov = statistics.cov
     quantile = statistics.quantile
     unique = statistics.unique
 
@@ -394,6 +398,7 @@ class Tensor(Values):
     sgn, sgn_ = sign, sign_
 
     where = choices.where_method
+    split = views.split_method
     squeeze_, unsqueeze_ = restriding(views.squeeze), restriding(views.unsqueeze)
     t_, transpose_ = restriding(views.t), restriding(views.transpose)
 
@@ -411,6 +416,20 @@ class Tensor(Values):
     def mT(self) -> Tensor:
         """A view with the last two dimensions swapped."""
         return views.transposed_matrices(self)
+
+    @property
+    def itemsize(self) -> builtins.int:
+        """The bytes that one element takes."""
+        return self.element_size()
+
+    @property
+    def nbytes(self) -> builtins.int:
+        """The bytes that the elements take."""
+        return self.numel() * self.element_size()
+
+    def new(self, *args: Any) -> Tensor:
+        """A tensor of this dtype and device, from data or, with unset values, from sizes."""
+        return construct(args, self.dtype).to(self._device)
 
     nelement, ndimension = Values.numel, Values.dim
 

@@ -8,14 +8,15 @@ from aiograd import _dtypes
 from aiograd._base import TensorBase
 from aiograd._dtypes import DType
 from aiograd._ops import factories
+from aiograd._tensor.values import Size
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
 
 
 def construct(args: tuple[Any, ...], dtype: DType) -> Tensor:
-    """Integers are sizes, of a tensor with unset values; anything else is data."""
-    if args and all(type(arg) is int for arg in args):
+    """Integers or a `Size` are sizes, of a tensor with unset values; anything else is data."""
+    if args and all(type(arg) in (int, Size) for arg in args):
         return factories.empty(*args, dtype=dtype)
     return factories.tensor(args[0] if args else [], dtype=dtype)
 

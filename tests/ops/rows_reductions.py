@@ -121,6 +121,13 @@ ROWS = [
     ),
     call("diff", normal(2, 5), 2).gives(np.diff, numpy=True),
     call("diff", normal(3, 2), 1, 0, normal(1, 2), normal(2, 2)).gives(np.diff, numpy=True),
+    call("Tensor.sum_to_size", normal(2, 3, 2), 3, 1).gives(lambda x, *_: x.sum((0, 2))[:, None]),
+    call("logcumsumexp", 500 * normal(2, 5), 1).gives(np.logaddexp.accumulate),
+    call("logcumsumexp", np.array([-inf, -inf, 1, -inf, 2]), 0).gives(
+        np.logaddexp.accumulate, differs_from_torch="it gives NaN gradients"
+    ),
+    call("cov", normal(2, 4)).gives(np.cov, numpy=True),
+    call("corrcoef", normal(2, 4)).gives(np.corrcoef, numpy=True),
     call("diff", mask(6)).gives(np.diff),
     *(
         row

@@ -39,6 +39,10 @@ ROWS = [
     call("broadcast_tensors", normal(2, 1), normal(3)).gives(np.broadcast_arrays, **VIEW),
     call("split", normal(5, 2), 2).gives(lambda x, size: np.split(x, [2, 4]), **VIEW),
     call("split", normal(2, 4), [1, 0, 3], 1).gives(lambda x, *_: np.hsplit(x, [1, 1]), **VIEW),
+    call("Tensor.split", normal(3), split_size=2).gives(lambda x: (x[:2], x[2:]), view=True),
+    call("Tensor.fill_diagonal_", constant(np.zeros((5, 2))), 1, wrap=True).gives(
+        [[1.0, 0], [0, 1], [0, 0], [1, 0], [0, 1]], view=True
+    ),
     call("chunk", normal(2, 6), 3, -1).gives(np.split, **VIEW),
     call("tensor_split", normal(7), 3).gives(np.array_split, **VIEW),
     call("tensor_split", normal(2, 5), [3, 1, 9], 1).gives(np.array_split, **VIEW),

@@ -110,6 +110,21 @@ def test_a_change_of_shape_in_place_keeps_earlier_views_and_tangents():
     assert x.grad.tolist() == [[1, 3], [1, 3], [3, 5]]
 
 
+def test_a_view_as_another_dtype_shares_the_bits():
+    x = ones(2)
+    x.view(aiograd.int32).add_(1 << 23)
+    assert (x.tolist(), x._version) == ([2, 2], 1)
+    with pytest.raises(RuntimeError, match="no gradient"):
+        x.requires_grad_().view(aiograd.float16)
+
+
+def test_a_list_of_lists_indexes_like_a_tuple():
+    x = aiograd.arange(6).view(2, 3)
+    assert x[[[0, 1], [2, 0]]].tolist() == [2, 3]
+    assert x[[slice(None), 1]].tolist() == [1, 4]
+    assert x[[1, 0]].shape == (2, 3)
+
+
 def test_results_with_indices_have_names():
     found = tensor([[1.0, 5, 3]]).max(axis=1, keepdims=True)
     assert (found.values.tolist(), found.indices.tolist()) == ([[5]], [[1]])
