@@ -39,6 +39,7 @@ if TYPE_CHECKING:
 
 _ids = itertools.count(1)
 _SPENT = Ledger()
+_CANCELS = (asyncio.CancelledError, Cancelled, KeyboardInterrupt)
 _MOST_ROOTS_TO_SPRINT = 64  # a sprint takes in its roots without a break
 
 
@@ -124,8 +125,7 @@ class Pass(Work):
             tell(self.instruments, "pass_started", self.info)
 
     def leave(self, error: BaseException | None) -> None:
-        cancelled = isinstance(error, asyncio.CancelledError | Cancelled | KeyboardInterrupt)
-        self.outcome = "finished" if error is None else "cancelled" if cancelled else "failed"
+        self.outcome = "finished" if error is None else "cancelled" if isinstance(error, _CANCELS) else "failed"
         if self.freed is not None:
             self.freed.outcome = self.outcome
         self.engine._leave(self, self.outcome)

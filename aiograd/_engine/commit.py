@@ -11,6 +11,8 @@ from itertools import starmap
 from sys import getrefcount
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+import numpy as np
+
 from aiograd._base import TensorBase, grad_dtype_of, state_of, wrap
 from aiograd._dtypes import Array
 from aiograd._engine.gradients import add_to, as_array, is_sole_holder, size_of
@@ -124,8 +126,16 @@ class Commit:
         written: dict[Version, int] = {}
         seen: set[int] = set()
         for key, update in self._updates.items():
-            state = state_of(update.tensor)
+            state = update.tensor._state or state_of(update.tensor)
             old = state.grad
+            if old is None and update.new is None and self._can_take_over(key, update.tensor):
+                budget -= _COST_PER_TENSOR
+                if budget < 0:
+                    return None
+                actions.append(
+                    (setattr, state, "grad", wrap(self._staged[key], update.tensor._device, None, Version()))
+                )
+                continue
             if old is not None and old._writes.begun != old._writes.ended:
                 return None  # another thread is writing to it now
             in_place = self._adds_in_place(old)
@@ -136,8 +146,7 @@ class Commit:
             if in_place:
                 self._check_fit(update.tensor, self._staged[key], old)
             elif not update.is_current(old):
-                takes_over = old is None and self._can_take_over(key)
-                budget -= _COST_PER_TENSOR + (0 if takes_over else size_of(self._staged[key]))
+                budget -= _COST_PER_TENSOR + size_of(self._staged[key])
                 if not update.tensor._device.is_cuda and budget >= 0:
                     self._prepare(key, update, old)
                 elif budget == math.inf:
@@ -158,6 +167,8 @@ class Commit:
             else:
                 actions.append((self.replaced.append, old._data))
                 actions.append((setattr, old, "_data", update.new))
+        if not written:
+            return actions
         counts = [count_write(writes, times) for writes, times in written.items()]
         return [*(begin for begin, _ in counts), *actions, *(end for _, end in counts)]
 
@@ -175,12 +186,18 @@ class Commit:
             )
         return True
 
-    def _can_take_over(self, key: int) -> bool:
-        return is_sole_holder(self._staged, key) and self._staged[key].flags.c_contiguous
+    def _can_take_over(self, key: int, tensor: Tensor) -> bool:
+        """Whether a first gradient's array can become `.grad` as it is."""
+        if not is_sole_holder(self._staged, key):
+            return False
+        grad, data = self._staged[key], tensor._data
+        if grad.shape != data.shape or grad.dtype is not grad_dtype_of(tensor):
+            return False
+        return grad.strides == data.strides or (grad.flags.c_contiguous and data.flags.c_contiguous)  # type: ignore[no-any-return]
 
     def _prepare(self, key: int, update: _Update, old: Tensor | None) -> None:
         update.new, update.old = None, old
-        takes_over = old is None and self._can_take_over(key)
+        takes_over = old is None and self._can_take_over(key, update.tensor)
         grad, device = self._staged[key], update.tensor._device
         self._check_fit(update.tensor, grad, old)
         if old is not None:
@@ -193,7 +210,9 @@ class Commit:
         elif isinstance(grad, TensorBase):
             update.new = grad.clone()  # type: ignore[attr-defined]
         else:
-            update.new = wrap(grad if takes_over else as_array(grad).copy(), device, writes=Version())
+            update.new = wrap(
+                grad if takes_over else _laid_out_like(update.tensor._data, grad), device, writes=Version()
+            )
 
     @staticmethod
     def _check_fit(tensor: Tensor, grad: Array, old: Tensor | None) -> None:
@@ -208,6 +227,13 @@ class Commit:
                 f"backward: a gradient has shape {tuple(grad.shape)} and dtype {grad.dtype}, but its tensor now "
                 f"takes shape {tensor._data.shape} and dtype {dtype}; run the forward pass again after changing it"
             )
+
+
+def _laid_out_like(data: Array, grad: Array) -> Array:
+    """A copy whose memory is in the same order as its tensor's, which is how an optimizer reads both fastest."""
+    copy = np.empty_like(data, grad.dtype, order="C" if 0 in data.strides else "K")
+    copy[...] = grad
+    return copy
 
 
 def _array_of(grad: Array) -> Array:

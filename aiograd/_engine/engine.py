@@ -9,8 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 from aiograd._device import Device
 from aiograd._engine.async_calls import call_on
@@ -27,16 +26,14 @@ from aiograd._lock import LOCK
 _CLOSED_LOOP_CHECK_SECONDS = 0.1
 
 
-@dataclass(frozen=True, slots=True)
-class DeviceStatistics:
+class DeviceStatistics(NamedTuple):
     """Backward tasks queued for a device now, and the seconds that it has worked so far."""
 
     queue_depth: int
     busy_seconds: float
 
 
-@dataclass(frozen=True, slots=True)
-class Statistics:
+class Statistics(NamedTuple):
     """Passes running and waiting now, how the earlier ones ended, and each device by name."""
 
     running: int

@@ -25,7 +25,9 @@ WORTH_REUSING = 2048  # elements; below this a new array is quicker than finding
 def conform(grad: Array, edge: Node, producer: Node, index: int) -> Array:
     """Undo broadcasting and promotion, so that `grad` has the shape and dtype that `edge` takes."""
     shape, dtype = edge._out_shape, edge._out_dtype
-    if shape is not None and grad.shape != shape:
+    if shape is not None and grad.shape[1:] == shape and grad.shape:  # as for a bias
+        grad = grad.sum(0)
+    elif shape is not None and grad.shape != shape:
         if not _broadcasts(shape, grad.shape):
             raise RuntimeError(
                 f"{name_of(producer)} returned an invalid gradient at index {index}: its shape is "

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from aiograd._device import Device
 
 _log = logging.getLogger("aiograd")
 
 
-@dataclass(frozen=True, slots=True)
-class PassInfo:
+class PassInfo(NamedTuple):
     """A pass, as instruments see it."""
 
     id: int
@@ -21,8 +20,7 @@ class PassInfo:
     parent_id: int | None
 
 
-@dataclass(frozen=True, slots=True)
-class NodeRun:
+class NodeRun(NamedTuple):
     """One node's run, hooks included. The times are `time.perf_counter()` readings."""
 
     name: str

@@ -24,7 +24,7 @@ class Ledger:
 
     def accumulate(self, node: AccumulateGrad, grad: Array | None) -> None:
         leaf = node.variable
-        if not state_of(leaf).requires_grad:  # frozen since the forward pass
+        if leaf._state is None or not leaf._state.requires_grad:  # frozen since the forward pass
             return
         if grad is not None:
             self.commit.stage(leaf, grad)
@@ -43,7 +43,9 @@ class Ledger:
 
     def has_user_code(self) -> bool:
         """Whether `after_commit` would run any. If not, the caller must not suspend between commit and return."""
-        return bool(self.callbacks) or any(
+        if self.callbacks or not self._hooked_leaves:
+            return bool(self.callbacks)
+        return any(
             state_of(node.variable).post_accumulate_hooks or node._ensure_extras().post_hooks
             for node, _ in self._hooked_leaves
         )

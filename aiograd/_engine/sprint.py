@@ -21,7 +21,7 @@ from aiograd._graph.saved import Freed
 from aiograd._graph.steps import HEAVY, Place, Steps
 
 _COST_PER_NODE = 3_000
-_COST_PER_BREAK = 40_000
+_COST_PER_BREAK = 60_000
 
 
 class Sprint:
@@ -75,10 +75,10 @@ class Sprint:
                     grad = grads[index]
                     if grad is not None and (grad.shape != edge._out_shape or grad.dtype is not edge._out_dtype):
                         grad = conform(grad, edge, node, index)
-                    if grad is None or cost >= WORTH_REUSING or not going:
+                    if grad is None or not going:
                         going &= self._arrive(edge, grad)
                     elif edge in buffers:
-                        buffers[edge] = buffers[edge] + grad
+                        buffers[edge] = buffers[edge] + grad if cost < WORTH_REUSING else add_to(buffers, edge, grad)
                     else:
                         buffers[edge] = grad
                         heappush(heap, (edge._order, edge))

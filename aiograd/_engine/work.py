@@ -58,7 +58,7 @@ class Work:
     least_place = Place.LOOP  # below which none of it may run
 
     def __init__(self, engine: Engine, device: Device, priority: float) -> None:
-        if not isinstance(priority, int | float) or math.isnan(priority):
+        if not isinstance(priority, (int, float)) or math.isnan(priority):
             raise TypeError(f"priority must be a number (higher runs first), got {priority!r}")
         self.engine = engine
         self.priority = priority

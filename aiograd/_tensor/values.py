@@ -19,7 +19,7 @@ from aiograd._mode import current_mode
 from aiograd._ops import copies, views
 from aiograd._ops.core.arguments import as_dim, data_of
 from aiograd._ops.core.promotion import cast
-from aiograd._ops.core.view_link import ViewOp
+from aiograd._ops.core.view_link import ViewOp, retyped
 from aiograd._tensor.history import Differentiable
 
 if TYPE_CHECKING:
@@ -162,9 +162,7 @@ class Values(Differentiable):
         """A view of this tensor, still attached to the graph, whose class is `cls`."""
         if not (isinstance(cls, type) and issubclass(cls, TensorBase._result_class)):
             raise TypeError(f"as_subclass: expected a subclass of Tensor, got {cls!r}")
-        result = same_values(self)
-        result.__class__ = cls
-        return result  # type: ignore[return-value]
+        return retyped(same_values(self), cls)
 
     def numpy(self, *, force: bool = False) -> np.ndarray[Any, Any]:
         """An array on the same memory. Writes made through it are not noticed by nodes that saved the tensor."""

@@ -193,3 +193,9 @@ async def test_a_grad_left_over_from_another_shape_fails_the_whole_commit():
         await (b.sum() + a.sum()).backward_async()
     await a.sum().backward_async()
     assert [array.tolist() for array in exported] == [[2.0, 2.0], [1.0, 1.0]]
+
+
+async def test_a_first_grad_is_laid_out_like_its_tensor():
+    by_columns, by_rows = ag.ones(2, 3).t().requires_grad_(), ag.ones(2, 3, requires_grad=True)
+    await (by_columns * ag.ones(3, 2) + by_rows.t() * 2).sum().backward_async()
+    assert (by_columns.grad.stride(), by_rows.grad.stride()) == ((1, 3), (3, 1))

@@ -50,6 +50,8 @@ def as_dim(dim: int, ndim: int, op: str) -> int:
 
 def as_dims(dims: Dims, ndim: int, op: str) -> Shape:
     """Sorted NumPy axes. None and an empty sequence mean all; a 0-d tensor has none."""
+    if type(dims) is int and -ndim <= dims < ndim:
+        return (dims % ndim,)
     if dims is None or (isinstance(dims, Sequence) and not dims):
         return tuple(range(ndim))
     axes = [as_dim(dim, ndim, op) for dim in (dims if isinstance(dims, Sequence) else [dims])]
@@ -60,7 +62,7 @@ def as_dims(dims: Dims, ndim: int, op: str) -> Shape:
 
 def as_ints(values: tuple[Any, ...], op: str, argument: str = "size") -> Shape:
     """The integers of a `*size` parameter, given one by one or as one sequence."""
-    if len(values) == 1 and isinstance(values[0], Sequence):
+    if len(values) == 1 and type(values[0]) is not int and isinstance(values[0], (tuple, list, Sequence)):
         values = tuple(values[0])
     try:
         return tuple(map(operator.index, values))

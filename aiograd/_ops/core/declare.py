@@ -18,7 +18,7 @@ broadcast gradient of any float dtype: the engine fits it to its edge. It never 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -26,13 +26,13 @@ import numpy as np
 from aiograd._base import TensorBase, edge_of, new
 from aiograd._device import Device
 from aiograd._dtypes import Array
-from aiograd._graph.node import Edges, Gradients, OutputSpec
+from aiograd._graph.node import Edges, Gradients, Node, OutputSpec
 from aiograd._graph.version import INFERENCE, Version
 from aiograd._interrupt import check_cancelled
 from aiograd._memory import run_on
 from aiograd._mode import Mode, current_mode
 from aiograd._ops.core.arguments import common_device
-from aiograd._ops.core.layout import Layout, Rule, Saving, parameters_of
+from aiograd._ops.core.layout import Layout, Rule, parameters_of
 from aiograd._ops.core.op_node import Guards, OpNode, each_guard, pack
 from aiograd._ops.core.saved_attributes import saved_attributes
 from aiograd._quiet import quiet
@@ -110,46 +110,58 @@ class Op:
         return saved_attributes(self)
 
     def apply(self, args: Sequence[Any], device: Device | None = None) -> Any:
-        """Run the kernel and record it. `device` is where the result goes, if not where the operands are."""
+        """Run the kernel and record it. `device` is where the result goes, if not where the operands are.
+
+        Every op but the smallest elementwise ones comes through here, so it uses plain loops and few calls.
+        """
         mode = current_mode()
         if mode.substitute is not None:
             args = [mode.substitute(arg) if isinstance(arg, TensorBase) else arg for arg in args]
-        values, tensors = list(args), []
+        values, tensor_positions, first, alike = [*args], [], None, True
         for position, arg in enumerate(args):
             if isinstance(arg, TensorBase):
                 values[position] = arg._data
-                tensors.append(arg)
-        if not tensors:
+                tensor_positions.append(position)
+                if first is None:
+                    first, home, result_class = arg, arg._device, arg._result_class
+                elif arg._device is not home or arg._result_class is not result_class:
+                    alike = False
+        if first is None:
             result = self.kernel(*args)
             return result[0] if self.keeps else result
         if mode.watched:
             check_cancelled()
-        result_class, home = tensors[0]._result_class, tensors[0]._device
-        for tensor in tensors[1:]:
-            if tensor._device is not home:
-                home = common_device(self.name, tensors)
-            if tensor._result_class is not result_class and issubclass(tensor._result_class, result_class):
-                result_class = tensor._result_class
+        if not alike:
+            tensors = [args[position] for position in tensor_positions]
+            home, result_class = common_device(self.name, tensors), _most_derived(tensors)
+            if home.is_cuda and any(tensor._device is not home for tensor in tensors):
+                # A 0-d tensor on `cpu` goes with any device, but a GPU kernel cannot read it there.
+                return self.apply([arg.to(home) if hasattr(arg, "_edge") else arg for arg in args], device)
 
-        if home.is_cuda and any(tensor._device is not home for tensor in tensors):
-            # A 0-d tensor on `cpu` goes with any device, but a GPU kernel cannot read it there.
-            return self.apply([arg.to(home) if isinstance(arg, TensorBase) else arg for arg in args], device)  # type: ignore[attr-defined]
-
-        layout, saving = self._layouts.get(len(args)) or self.layout(len(args)), None
+        layout = self._layouts.get(len(args)) or self.layout(len(args))
+        edges: list[Node | None] = []
+        required = 0  # which inputs require grad, as bits
         if mode.records:
-            edges = tuple([edge_of(args[at]) if isinstance(args[at], TensorBase) else None for at in layout.inputs])
-            if any(edges):
-                saving = layout.saving(tuple(map(bool, edges)))
-                guards: Guards = ()  # read before the kernel, so that a write during it is noticed too
-                for position in saving.arguments:
-                    if isinstance(args[position], TensorBase):
-                        guards = (args[position]._writes, args[position]._writes.ended, position, guards)
+            for position in layout.inputs:
+                arg, edge = args[position], None
+                if values[position] is not arg:
+                    edge = arg._edge if arg._state is None else edge_of(arg)
+                    if edge is not None:
+                        required |= 1 << len(edges)
+                edges.append(edge)
+        if required:
+            saving = layout.savings.get(required) or layout.saving(required)
+            guards: Guards = ()  # read before the kernel, so that a write during it is noticed too
+            for position in saving.arguments:
+                if values[position] is not args[position]:
+                    writes = args[position]._writes
+                    guards = (writes, writes.ended, position, guards)
 
-        keeps: Sequence[Array] = ()
         result = run_on(home, self.run_kernel, values) if home.is_cuda else self.run_kernel(values)
+        keeps: Sequence[Array] = ()
         if self.keeps:
-            result, *keeps = result
-        outputs = []
+            result, keeps = result[0], result[1:]
+        outputs, carrier = [], None  # the carrier is the first output that can take a gradient
         for array in result if self.several else (result,):
             output = new(result_class)
             output._data = np.asarray(array) if isinstance(array, np.generic) else array
@@ -157,11 +169,35 @@ class Op:
             output._writes = INFERENCE if mode.inference else Version()
             output._edge = output._state = None
             outputs.append(output)
+            if required and carrier is None and array.dtype.kind == "f":
+                carrier = output
         if self.is_view:
             self._link_views(args[0], outputs, mode)
+
         node = None
-        if saving is not None:
-            node = self._record(args, values, keeps, outputs, layout, saving, edges, guards)
+        if carrier is not None:
+            node = new(self.node_class)
+            data = carrier._data
+            cost = data.size if self.cost is None else self.cost(*values)
+            if layout.has_shapes:
+                values += [getattr(value, "shape", None) for value in values]
+            for position in tensor_positions:
+                if self.cost is None and values[position].size > cost:
+                    cost = values[position].size
+                if position not in saving.arguments:
+                    values[position] = None
+            values += keeps
+            for output in outputs:
+                if saving.output:
+                    guards = (output._writes, output._writes.ended, len(values), guards)
+                values.append(output._data if saving.output else None)
+            node._link(tuple(edges), data.shape, data.dtype, carrier._device, cost)
+            node._kept = values
+            node._guards = guards if guards or saving.frees else None
+            if self.variadic or self.several:
+                _link_pieces(node, len(args), outputs if self.several else ())
+            if not self.several:
+                carrier._edge = node
         if not mode.plain:
             self._apply_modes(mode, node, args, keeps, outputs, layout)
         return tuple(outputs) if self.several else outputs[0]
@@ -180,50 +216,6 @@ class Op:
 
     def _link_views(self, source: Tensor, outputs: list[Tensor], mode: Mode) -> None:
         raise NotImplementedError
-
-    def _record(
-        self,
-        args: Sequence[Any],
-        kept: list[Any],
-        keeps: Sequence[Array],
-        outputs: list[Tensor],
-        layout: Layout,
-        saving: Saving,
-        edges: Edges,
-        guards: Guards,
-    ) -> OpNode | None:
-        floats = [output for output in outputs if output._data.dtype.kind == "f"]
-        if not floats:
-            return None
-        first = floats[0]._data
-        cost = first.size if self.cost is None else self.cost(*kept)
-        shapes = [getattr(value, "shape", None) for value in kept] if layout.has_shapes else ()
-        for position, arg in enumerate(args):
-            if isinstance(arg, TensorBase):
-                cost = max(cost, arg._data.size) if self.cost is None else cost
-                if position not in saving.arguments:
-                    kept[position] = None
-        if self.variadic or self.several:
-            cost += _COST_PER_PIECE * (len(args) + len(outputs))
-        kept += shapes
-        kept += keeps
-        for output in outputs:
-            if saving.output:
-                guards = (output._writes, output._writes.ended, len(kept), guards)
-            kept.append(output._data if saving.output else None)
-
-        node = new(self.node_class)
-        node._link(edges, first.shape, first.dtype, floats[0]._device, cost)
-        node._kept = kept
-        node._guards = guards if guards or saving.frees else None
-        node._argument_count = len(args)
-        if not self.several:
-            outputs[0]._edge = node
-            return node
-        node._declare_outputs([_spec_of(output) for output in outputs])
-        for index, output in enumerate(outputs):
-            output._edge = node._edge_of_output(index)
-        return node
 
     def _apply_modes(
         self,
@@ -253,12 +245,12 @@ class Op:
         joint = (fused and self.fused) or self.backward
         if joint is not None:
             return joint(grad, needs, *layout.getters[joint](kept))  # type: ignore[no-any-return]
-        grads = []
-        for index, (name, rule) in enumerate(self.rules.items()):
-            if self.variadic and name == self.parameters[-1][1:]:
-                grads += rule(grad, *layout.getters[rule](kept))
+        grads: list[Array | None] = []
+        for rule, getter, gives_many in layout.rules:
+            if gives_many:
+                grads += rule(grad, *getter(kept))
             else:
-                grads.append(rule(grad, *layout.getters[rule](kept)) if needs[index] else None)
+                grads.append(rule(grad, *getter(kept)) if needs[len(grads)] else None)
         return grads
 
 
@@ -269,6 +261,20 @@ class MultiOp(Op):
 
     def __call__(self, *args: Any) -> tuple[Tensor, ...]:  # type: ignore[override]
         return self.apply(args)  # type: ignore[no-any-return]
+
+
+def _most_derived(tensors: Sequence[Tensor]) -> type[Tensor]:
+    return reduce(lambda a, b: b if issubclass(b, a) else a, [tensor._result_class for tensor in tensors])
+
+
+def _link_pieces(node: OpNode, argument_count: int, ported_outputs: Sequence[Tensor]) -> None:
+    """For an op with any number of inputs or outputs."""
+    node._argument_count = argument_count
+    node._cost += _COST_PER_PIECE * (argument_count + len(ported_outputs))
+    if ported_outputs:
+        node._declare_outputs([_spec_of(output) for output in ported_outputs])
+    for index, output in enumerate(ported_outputs):
+        output._edge = node._edge_of_output(index)
 
 
 def _spec_of(output: Tensor) -> OutputSpec | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import json
+import ast
 import os
 import threading
 from collections.abc import Callable, Mapping
@@ -46,15 +46,15 @@ class Generator:
 
     def get_state(self) -> Tensor:
         """The position in the stream, as a uint8 tensor for `set_state`."""
-        text = json.dumps(self._started().bit_generator.state)
+        text = repr(self._started().bit_generator.state)
         return wrap(np.frombuffer(text.encode(), np.uint8).copy(), CPU)
 
     def set_state(self, new_state: Tensor) -> Self:
         """Return to a position that `get_state` gave."""
         text = data_of(new_state, "set_state", "new_state").tobytes()
         try:
-            self._source = _resumed(json.loads(text))
-        except (ValueError, TypeError, KeyError):
+            self._source = _resumed(ast.literal_eval(text.decode()))
+        except (ValueError, TypeError, KeyError, SyntaxError):
             raise RuntimeError("set_state: this tensor is not a generator's state; pass one from get_state()") from None
         return self
 

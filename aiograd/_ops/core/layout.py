@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 Rule: TypeAlias = Callable[..., Any]
 Getter: TypeAlias = Callable[[Sequence[Any]], Sequence[Any]]
 _VARARGS_FLAG = 0x04
+_MOST_SAVINGS_CACHED = 64
 
 
 def parameters_of(function: Callable[..., Any]) -> tuple[str, ...]:
@@ -49,7 +50,8 @@ class Layout:
         self._places["out"] = slice(self.first_output, None) if op.several else self.first_output
         self.inputs = [position for name in op.inputs for position in self._positions(name)]
         self.getters = {rule: self._getter(names) for rule, names in self._uses.items()}
-        self._savings: dict[tuple[bool, ...], Saving] = {}
+        self.rules = [(rule, self.getters[rule], isinstance(arguments[name], slice)) for name, rule in op.rules.items()]
+        self.savings: dict[int, Saving] = {}
 
     def _positions(self, argument: str) -> range:
         place = self._arguments[argument]
@@ -64,18 +66,16 @@ class Layout:
         (place,) = places
         return (lambda kept: (kept[place],)) if isinstance(place, slice) else itemgetter(slice(place, place + 1))
 
-    def saving(self, requires_grad: tuple[bool, ...]) -> Saving:
-        """What must be kept when just these inputs require grad."""
-        saving = self._savings.get(requires_grad)
-        if saving is None:
-            saving = self._work_out_saving(requires_grad)
-            if not self._op.variadic:
-                self._savings[requires_grad] = saving
+    def saving(self, required: int) -> Saving:
+        """What must be kept when just the inputs whose bits are set require grad."""
+        saving = self._work_out_saving(required)
+        if len(self.savings) < _MOST_SAVINGS_CACHED:
+            self.savings[required] = saving
         return saving
 
-    def _work_out_saving(self, requires_grad: tuple[bool, ...]) -> Saving:
+    def _work_out_saving(self, required: int) -> Saving:
         op = self._op
-        wanted = {position for position, required in zip(self.inputs, requires_grad) if required}
+        wanted = {position for position, bit in zip(self.inputs, reversed(f"{required:b}")) if bit == "1"}
         rules = [rule for name, rule in op.rules.items() if wanted.intersection(self._positions(name))]
         names = {name for rule in (*rules, op.backward, op.fused) if rule is not None for name in self._uses[rule]}
         arguments = frozenset(position for name in names & set(self._arguments) for position in self._positions(name))

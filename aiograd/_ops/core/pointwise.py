@@ -13,14 +13,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import TYPE_CHECKING, Any, Protocol, cast
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 from numpy import ndarray
 
 from aiograd._base import TensorBase, edge_of, new
-from aiograd._dtypes import Array, float32, float64
+from aiograd._dtypes import Array, float16, float32, float64
 from aiograd._graph.node import Edges, Gradients, next_order
 from aiograd._graph.saved import Freed
 from aiograd._graph.version import Version
@@ -30,7 +30,7 @@ from aiograd._ops.core.arguments import data_of
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.layout import Layout, Rule, parameters_of
 from aiograd._ops.core.op_node import OpNode
-from aiograd._ops.core.promotion import OPERAND_TYPES, promote
+from aiograd._ops.core.promotion import OPERAND_TYPES, cast, promote
 from aiograd._ops.core.tiles import BLOCK, LARGE, blockwise
 from aiograd._quiet import quiet
 
@@ -54,11 +54,18 @@ class PointwiseOp(Op):
     to_float = False
     weight = 1  # the cost of an element
 
+    @cached_property
+    def operand_count(self) -> int:
+        return sum(name in _OPERANDS for name in self.parameters)
+
     def promoted(self, *args: Any) -> Any:
-        count = sum(name in _OPERANDS for name in self.parameters)
+        count = self.operand_count
         if count == 1:
             data_of(args[0], self.name)
         operands = promote(self.name, *args[:count], to_float=self.to_float, exact_numbers=not self.rules)
+        if count > 1 and self.rules and _rounds_a_number(operands):
+            wide = [cast(each, float32) if isinstance(each, TensorBase) else each for each in operands]
+            return cast(self.apply((*wide, *args[count:])), float16)
         return self.apply((*operands, *args[count:]))
 
     def run_kernel(self, values: Sequence[Any], kernel: Callable[..., Any] | None = None) -> Any:
@@ -118,7 +125,14 @@ def pointwise(
     else:
         function = partial(op.promoted)
         function.operator = as_operator
-    return cast(PointwiseFunction, function)
+    return function  # type: ignore[no-any-return]
+
+
+def _rounds_a_number(operands: Sequence[Any]) -> bool:
+    """NumPy rounds a number to float16 before using it, which would turn a loss scale of 1e5 into inf."""
+    if not any(isinstance(each, TensorBase) and each._data.dtype == float16 for each in operands):
+        return False
+    return any(type(each) is float and float(quiet().run(np.float16, each)) != each for each in operands)
 
 
 def _elements_in(values: Sequence[Any]) -> int:

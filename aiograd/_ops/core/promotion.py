@@ -32,6 +32,13 @@ def promote(op: str, *operands: Any, to_float: bool = False, exact_numbers: bool
         to_float: integers and bools become the default float dtype.
         exact_numbers: leave an integer that the dtype cannot hold as it is, for comparing, rather than wrap it.
     """
+    first = operands[0]
+    if isinstance(first, TensorBase) and first._data.dtype.kind == "f":
+        dtype = first._data.dtype
+        if all(
+            [type(each) is float or (isinstance(each, TensorBase) and each._data.dtype is dtype) for each in operands]
+        ):
+            return list(operands)
     values = [_as_tensor_or_number(op, operand, operands) for operand in operands]
     dtype = common_dtype(*(value._data if isinstance(value, TensorBase) else value for value in values))
     if to_float and dtype.kind != "f":
