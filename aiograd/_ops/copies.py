@@ -16,6 +16,7 @@ from aiograd._ops.core.declare import Op
 from aiograd._ops.core.inplace import check_writable, store, writing
 from aiograd._ops.core.promotion import Operand, cast, promote
 from aiograd._ops.core.transfer import move as move
+from aiograd._ops.core.view_link import retyped
 from aiograd._ops.operands import at_dim, takes_axis
 from aiograd._quiet import quiet
 
@@ -39,9 +40,7 @@ def detach(input: Tensor) -> Tensor:
     """A tensor on the same memory, with no history. Writes to either are still noticed."""
     data_of(input, "detach")
     substitute = current_mode().substitute
-    detached = alias(input if substitute is None else substitute(input))
-    detached.__class__ = input._result_class
-    return detached
+    return retyped(alias(input if substitute is None else substitute(input)), input._result_class)
 
 
 def _uncat(g: Any, dim: int, tensors_shape: Sequence[Shape]) -> list[Any]:

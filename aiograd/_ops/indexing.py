@@ -74,7 +74,19 @@ def add_at(target: Array, key: tuple[Any, ...], values: Array) -> None:
 
 def _scatter_into_zeros(values: Array, shape: Shape, pattern: tuple[bool, ...], *indices: Array) -> Array:
     result = np.zeros_like(values, shape=shape, order="C")
-    add_at(result, _key(pattern, indices), values)
+    whole_rows = pattern == (True,) and indices[0].dtype.kind == "i" and len(shape) > 1
+    # On a GPU no repeat of an index is sure to win whole.
+    if whole_rows and type(values) is np.ndarray and 64 <= indices[0].size <= 2 * shape[0]:
+        rows = indices[0].reshape(-1)
+        values = np.broadcast_to(values, (*indices[0].shape, *shape[1:])).reshape(len(rows), *shape[1:])
+        # Copying a row is many times quicker than `np.add.at`. Of repeated indices the last wins, so add the others.
+        result[rows] = values
+        order, winners = np.arange(len(rows)), np.empty(shape[0], int64)
+        winners[rows] = order
+        overwritten = (winners[rows] != order).nonzero()[0]
+        add_at(result, (rows[overwritten],), values[overwritten])
+    else:
+        add_at(result, _key(pattern, indices), values)
     return result
 
 

@@ -26,21 +26,32 @@ if TYPE_CHECKING:
 _BLAS_SPEEDUP = 16
 
 
-def product_cost(multiply_adds: int, *operands: Array) -> float:
-    speedup = _BLAS_SPEEDUP if operands[0].itemsize >= 4 else 0.2
-    return max(multiply_adds / speedup, *(operand.size for operand in operands))
+def product_cost(multiply_adds: int, first: Array, second: Array) -> float:
+    return max(multiply_adds / (_BLAS_SPEEDUP if first.itemsize >= 4 else 0.2), first.size, second.size)
 
 
-def _swapped(matrices: Any) -> Any:
+def transposed(matrices: Any) -> Any:
+    """For rules: each matrix of a batch, transposed."""
     return matrices.T if matrices.ndim == 2 else np.swapaxes(matrices, -1, -2)
+
+
+def _times(a: Any, b: Any) -> Any:
+    """`matrix_product`, without its dispatch where both operands are known to be bare."""
+    return product(a, b) if type(a) is type(b) is np.ndarray else matrix_product(a, b)
+
+
+def _right_operand_rule(g: Any, a: Any, by_columns: bool) -> Any:
+    # In `x @ weight.T` the gradient is transposed back, and should then lie in memory as the weight does.
+    return _times(g.T, a).T if by_columns and g.ndim == 2 else _times(transposed(a), g)
 
 
 def _matrix_product(name: str) -> Op:
     return Op(
         name,
-        lambda a, b: product(a, b),
-        a=lambda g, b: matrix_product(g, _swapped(b)),
-        b=lambda g, a: matrix_product(_swapped(a), g),
+        lambda a, b: (product(a, b), b.strides[-2] < b.strides[-1]),
+        keeps=("by_columns",),
+        a=lambda g, b: _times(g, transposed(b)),
+        b=_right_operand_rule,
         cost=lambda a, b: product_cost(max(a.size * b.shape[-1], b.size * a.shape[-2]), a, b),
     )
 
@@ -225,7 +236,7 @@ def _affine(x: Array, weight: Array, bias: Array | None) -> Array:
 
 
 def _affine_input_rule(g: Any, weight: Any, x_shape: Shape) -> Any:
-    grad = matrix_product(_rows(g), weight)
+    grad = _times(_rows(g), weight)
     return grad if len(x_shape) == 2 else np.reshape(grad, x_shape)
 
 
@@ -234,7 +245,7 @@ _linear = Op(
     _affine,
     node="AddmmBackward0",
     x=_affine_input_rule,
-    weight=lambda g, x: matrix_product(_rows(g).T, _rows(x)),
+    weight=lambda g, x: _times(_rows(g).T, _rows(x)),
     bias=lambda g: g,
     cost=lambda x, weight, bias: product_cost(x.size * len(weight), x, weight),
 )

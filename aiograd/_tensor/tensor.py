@@ -36,6 +36,7 @@ from aiograd._ops import (
 from aiograd._ops import softmax as softmax_ops
 from aiograd._ops.core.inplace import inplace
 from aiograd._ops.core.promotion import OPERAND_TYPES, cast
+from aiograd._ops.core.view_link import retyped
 from aiograd._ops.linalg import determinants, solving
 from aiograd._ops.restriding import restriding
 from aiograd._tensor import (  # noqa: F401
@@ -77,13 +78,9 @@ class Tensor(Values):
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         """`Tensor(data)` gives the default float dtype; `Tensor(2, 3)` unset values; `Tensor(tensor)` an alias."""
-        made: Tensor
         if args and isinstance(args[0], Tensor):
-            made = args[0].as_subclass(cls)
-        else:
-            made = construct(args, _dtypes.get_default_dtype())
-        made.__class__ = cls
-        return made  # type: ignore[return-value]
+            return args[0].as_subclass(cls)
+        return retyped(construct(args, _dtypes.get_default_dtype()), cls)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

@@ -8,8 +8,9 @@ import numpy as np
 
 from aiograd._dtypes import Array
 from aiograd._ops.core.declare import MultiOp, Op
-from aiograd._ops.linalg.matrices import checked, factoring_cost, failure, lapack, mirrored_lower, transposed
+from aiograd._ops.linalg.matrices import checked, factoring_cost, failure, lapack, mirrored_lower
 from aiograd._ops.linalg.solving import substitute
+from aiograd._ops.products import transposed
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor

@@ -10,7 +10,7 @@ import numpy as np
 from aiograd._base import TensorBase, wrap
 from aiograd._dtypes import Array, float32, float64
 from aiograd._ops.core.arguments import data_of
-from aiograd._ops.products import product_cost
+from aiograd._ops.products import product_cost, transposed
 
 
 class LinAlgError(RuntimeError):
@@ -48,11 +48,7 @@ def factoring_cost(a: Array, *others: Any) -> float:
     """LAPACK is several times slower than a product of the same size, and takes microseconds for any matrix."""
     columns = max(a.shape[-2:]) + sum(other.shape[-1] for other in others if getattr(other, "ndim", 0) > 1)
     elements = max([a.size, *(getattr(other, "size", 0) for other in others)])
-    return product_cost(8 * elements * columns, a) + 50 * elements + 20_000
-
-
-def transposed(matrices: Any) -> Any:
-    return np.swapaxes(matrices, -1, -2)
+    return product_cost(8 * elements * columns, a, a) + 50 * elements + 20_000
 
 
 def array_of(value: Any) -> Array:

@@ -143,7 +143,7 @@ def _correlate(grad: Array, x: Array, shape: Shape, groups: int, windows: Window
 def _cost(x: Array, weight_shape: Shape, groups: int, windows: Windows) -> float:
     positions = len(x) * math.prod(windows.count)
     copied = positions * groups * math.prod(weight_shape[1:])
-    return product_cost(2 * positions * math.prod(weight_shape), x) + 2 * copied + 3_000 * math.prod(windows.kernel)
+    return product_cost(2 * positions * math.prod(weight_shape), x, x) + 2 * copied + 3_000 * math.prod(windows.kernel)
 
 
 _convolution: Op = WideOp(

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from aiograd._dtypes import Array, int32, int64
+from aiograd._dtypes import int32, int64
 from aiograd._ops.copies import detach
 from aiograd._ops.core.arguments import as_int, data_of
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.promotion import cast
-from aiograd._ops.indexing import add_at, setitem, take
+from aiograd._ops.indexing import scatter_into_zeros, setitem, take
 from aiograd._ops.linalg.norms import vector_norm
 from aiograd._ops.masking import dropped
 from aiograd._ops.nn.checks import all_below
@@ -21,30 +21,6 @@ if TYPE_CHECKING:
     from aiograd._tensor import Tensor
 
 
-def sum_rows(values: Array, indices: Array, count: int) -> Array:
-    """A table of `count` rows, each the sum of the rows of `values` whose index names it."""
-    indices = indices.reshape(-1)
-    values = values.reshape(len(indices), values.shape[-1])
-    table = np.zeros_like(values, shape=(count, values.shape[1]), order="C")
-    if type(values) is not np.ndarray or len(indices) > 2 * count:  # on a GPU no repeat is sure to win whole
-        add_at(table, (indices,), values)
-        return table
-    # Copying a row is many times quicker than `np.add.at`. Of repeated indices the last wins, so add the others.
-    table[indices] = values
-    order, winners = np.arange(len(indices)), np.empty(count, int64)
-    winners[indices] = order
-    overwritten = (winners[indices] != order).nonzero()[0]
-    add_at(table, (indices[overwritten],), values[overwritten])
-    return table
-
-
-_sum_rows: Op = Op(
-    "embedding_dense_backward",
-    sum_rows,
-    values=lambda g, indices: take(g, (True,), indices),
-    linear=True,
-    cost=lambda values, indices, count: 4 * values.size + count * values.shape[-1],
-)
 _frequencies = Op("bincount", lambda indices: np.bincount(indices.reshape(-1), minlength=1)[indices])
 
 
@@ -53,7 +29,7 @@ def _lookup_rule(g: Any, table_shape: Any, indices: Any, padding: int | None, by
         g = dropped(g, (indices == padding)[..., None])
     if by_frequency:
         g = g / cast(_frequencies(indices), g.dtype)[..., None]
-    return _sum_rows(g, indices, table_shape[0])
+    return scatter_into_zeros(g, table_shape, (True,), indices)
 
 
 _lookup = Op(
