@@ -39,7 +39,10 @@ def node_steps(run: Pass, lane: PassLane, node: Node, grad: Array | None) -> Ste
 
     if isinstance(node, AccumulateGrad):
         if run.captured is None:
-            grad = yield from _pre_hooks(run, node, extras, grad)
+            if extras.pre_hooks:
+                held, grad = {0: (yield from _pre_hooks(run, node, extras, grad))}, None
+                yield from _make_private(run, held)
+                grad = held.pop(0)
             run.ledger.accumulate(node, grad)
     elif any(needs) or run.state.wanted is None:
         grad = yield from _pre_hooks(run, node, extras, grad)
@@ -48,11 +51,14 @@ def node_steps(run: Pass, lane: PassLane, node: Node, grad: Array | None) -> Ste
         if run.mode.anomaly and run.as_tensors:
             _note_cause(node, grads, started)
         run.release(node)
-        cost = sum(map(size_of, grads))
-        yield place_for(cost)
         if extras.post_hooks:
+            yield place_for(sum(map(size_of, grads)))
             grads = yield from _post_hooks(run, node, extras, needs, grads, grad)
-            yield place_for(cost)
+        if extras.post_hooks or extras.pre_hooks or node._gives_gradient_to_user:
+            held, grads, grad = dict(enumerate(grads)), (), None
+            yield from _make_private(run, held)
+            grads = list(held.values())
+        yield place_for(sum(map(size_of, grads)))
         if run.mode.anomaly and run.mode.check_nan:
             _check_for_nan(node, needs, grads)
         lane.deliver(node, needs, grads)
@@ -81,22 +87,34 @@ def observed(run: Pass, node: Node, steps: Steps[None]) -> Steps[None]:
 
 def _arrival(run: Pass, node: Node, extras: Extras, held: dict[int, Array]) -> Steps[Array | None]:
     """Run the tensor hooks of each output, and fill in retained gradients. `held` has the gradients by output."""
-    if next(node._user_code(), None) is not None:
-        # User code may write to a gradient, which a sibling edge or a staged `.grad` may share.
-        for index in held:
-            if size_of(held[index]) and not run.as_tensors and not is_sole_holder(held, index):
-                held[index] = held[index].copy()
+    if node._gives_gradient_to_user or next(Node._user_code(node), None) is not None:
+        yield from _make_private(run, held)
     by_output = list(extras.of_outputs.items()) if node._outputs() else [(0, extras)]
     for index, of_output in by_output:
         for hook in of_output.tensor_hooks:
             edge = node._edge_of_output(index) or node
             held[index] = yield from _tensor_hook(run, hook, edge, held.get(index))
+            yield from _make_private(run, held)
     for index, of_output in by_output:
         retained = None if of_output.retained is None else of_output.retained()
         if retained is not None and held.get(index) is not None:
             yield place_for(size_of(held[index]))
             run.ledger.commit.stage(retained, held[index] if run.as_tensors else held[index].copy())
-    return node._join([held.get(index) for index in range(node._output_count())])
+    return node._join([held.pop(index, None) for index in range(node._output_count())])
+
+
+def _make_private(run: Pass, held: dict[int, Array]) -> Steps[None]:
+    """Copy the gradients that something else refers to, before and after user code has them.
+
+    That code may write to one that a sibling edge shares, or return a buffer which it goes on using.
+    """
+    if run.as_tensors:
+        return
+    yield Place.LOOP  # after which the lane no longer holds what a call returned
+    for index in held:
+        if size_of(held[index]) and not is_sole_holder(held, index):
+            yield place_for(size_of(held[index]))
+            held[index] = held[index].copy()
 
 
 def _tensor_hook(run: Pass, hook: Callable[..., Any], node: Node, grad: Array | None) -> Steps[Array | None]:

@@ -81,6 +81,7 @@ class Node:
     _guards: Any  # the versions of the saved values; None if there is nothing to free
 
     _needs_gradient = True
+    _gives_gradient_to_user = False
     requires_grad = True
 
     def __init__(self, *args: object, **kwargs: object) -> None:

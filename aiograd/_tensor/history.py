@@ -27,6 +27,7 @@ from aiograd._graph.version import INFERENCE, Version
 from aiograd._lock import LOCK
 from aiograd._mode import current_mode
 from aiograd._ops.core.arguments import data_of
+from aiograd._ops.core.view_link import retyped
 from aiograd._tensor.requests import Endpoints, backward_request
 
 if TYPE_CHECKING:
@@ -182,8 +183,8 @@ class Differentiable(TensorBase):
         source = self if substitute is None else substitute(self)
         source._writes.aliased = True
         exposed = wrap(source._data, source._device, writes=INFERENCE if self.is_inference() else Version())
-        exposed._writes.aliased, exposed.__class__ = True, self._result_class
-        return exposed
+        exposed._writes.aliased = True
+        return retyped(exposed, self._result_class)
 
     @data.setter
     def data(self, other: Tensor) -> None:
@@ -211,9 +212,7 @@ class Differentiable(TensorBase):
     def _make_subclass(cls: type[T], data: Tensor, require_grad: bool = False) -> T:
         """A leaf of class `cls` on the memory of `data`; what a subclass's `__new__` calls."""
         data_of(data, "_make_subclass", "data")
-        made: Any = alias(data)
-        made.__class__ = cls
-        return made.requires_grad_(require_grad)  # type: ignore[no-any-return]
+        return retyped(alias(data), cls).requires_grad_(require_grad)
 
     def detach_(self) -> Self:
         """Drop the history, making this tensor a leaf that does not require grad."""

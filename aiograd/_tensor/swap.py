@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import gc
 import weakref
 
 from aiograd._base import RetainedRef, link_of, set_history
 from aiograd._graph.saved import Origin
 from aiograd._lock import LOCK
 from aiograd._ops.core.arguments import data_of
+from aiograd._ops.core.view_link import ViewLink
 from aiograd._tensor.tensor import Tensor
 
 _UNSET = object()
@@ -30,6 +32,8 @@ def swap_tensors(t1: Tensor, t2: Tensor) -> None:
         link = link_of(tensor)
         if link is not None and (link.base is t1 or link.base is t2):
             raise RuntimeError(f"swap_tensors: {name} is a view of the other tensor; swap its .clone()")
+        if _has_views_with_history(tensor):
+            raise RuntimeError(f"swap_tensors: {name} has views, whose writes would miss its history; drop them first")
     slots = _slots_of(type(t1))
     if slots != _slots_of(type(t2)):
         names = f"{type(t1).__name__} and {type(t2).__name__}"
@@ -45,6 +49,12 @@ def swap_tensors(t1: Tensor, t2: Tensor) -> None:
                     delattr(tensor, slot)
         for tensor in (t1, t2):
             _repoint_graph(tensor)
+
+
+def _has_views_with_history(tensor: Tensor) -> bool:
+    # A tensor does not know its views, and the search is slow, so it is made only where a gradient is at stake.
+    at_stake = tensor._edge is not None and tensor._writes.aliased
+    return at_stake and any(isinstance(holder, ViewLink) for holder in gc.get_referrers(tensor))
 
 
 def _repoint_graph(tensor: Tensor) -> None:

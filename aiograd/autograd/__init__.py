@@ -3,7 +3,6 @@
 from aiograd._engine.participants import Participant
 from aiograd.autograd import anomaly_mode, forward_ad, function, functional, functions, grad_mode, graph
 from aiograd.autograd._checkpoint import is_checkpoint_valid
-from aiograd.autograd._gradcheck import GradcheckError, gradcheck, gradcheck_async, gradgradcheck
 from aiograd.autograd._passes import (
     backward,
     backward_async,
@@ -17,6 +16,7 @@ from aiograd.autograd._transaction import join_pass
 from aiograd.autograd.anomaly_mode import detect_anomaly, set_detect_anomaly
 from aiograd.autograd.function import Function
 from aiograd.autograd.grad_mode import enable_grad, inference_mode, no_grad, set_grad_enabled
+from aiograd.autograd.gradcheck import GradcheckError, gradcheck, gradcheck_async, gradgradcheck
 from aiograd.autograd.variable import Variable
 
 __all__ = [

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
-from aiograd._base import edge_of, wrap
+from aiograd._base import edge_of, requires_grad, wrap
 from aiograd._dtypes import Array
 from aiograd._engine.backward_pass import current_pass
 from aiograd._engine.run import run_blocking
@@ -45,6 +45,7 @@ class Conditions:
     def __init__(self, replay_draws: bool) -> None:
         self._draws = DrawRecorder(current_mode().draws) if replay_draws else None
         self._reads: dict[int, _Read] = {}
+        self.read_a_differentiable = False
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -58,6 +59,7 @@ class Conditions:
             used = tensor if outer.substitute is None else outer.substitute(tensor)
             key, writes, conditions = id(tensor), used._writes, this()
             if conditions is not None and key not in conditions._reads and writes is not INFERENCE:
+                conditions.read_a_differentiable |= requires_grad(tensor)
                 # Forgotten when the tensor dies, which is how intermediate results drop out.
                 reference = weakref.ref(tensor, partial(forget, key))
                 conditions._reads[key] = _Read(reference, used._data, writes, writes.ended)
@@ -81,7 +83,10 @@ class Conditions:
                 return tensor
             used.append(read)
             # Always a stand-in, since the tensor's array may be replaced at any moment.
-            return wrap(read.array, tensor._device, edge_of(tensor), read.version)
+            stand_in, level = wrap(read.array, tensor._device, edge_of(tensor), read.version), current_mode().dual_level
+            if level is not None:
+                level.attach(stand_in, level.tangent_of(tensor))
+            return stand_in
 
         draws = None if self._draws is None else DrawReplayer(self._draws)
         try:
@@ -94,6 +99,10 @@ class Conditions:
                     raise modified_error("checkpoint", what, read.version, read.expected)
 
 
+def _as_tuple(outputs: Any) -> tuple[Any, ...]:
+    return outputs if isinstance(outputs, tuple) else (outputs,)
+
+
 class CheckpointFunction(Function):
     """Runs the function without recording; its backward runs it again, and a nested pass through the result."""
 
@@ -104,7 +113,13 @@ class CheckpointFunction(Function):
         ctx.save_for_backward(*[arg if isinstance(arg, Tensor) else None for arg in args])
         ctx.set_materialize_grads(False)
         with ctx.conditions.recording():
-            return function(*args)
+            outputs = function(*args)
+        results = [each for each in _as_tuple(outputs) if isinstance(each, Tensor)]
+        if not (
+            ctx.conditions.read_a_differentiable or any(ctx.needs_input_grad[3:]) or any(map(requires_grad, results))
+        ):
+            ctx.mark_non_differentiable(*results)
+        return outputs
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
@@ -119,12 +134,14 @@ class CheckpointFunction(Function):
             for saved, other, needed in zip(ctx.saved_tensors, ctx.others, ctx.needs_input_grad[3:])
         ]
         with ctx.conditions.replaying():
-            outputs = ctx.function(*args)
-        pairs = [
-            (output, grad)
-            for output, grad in zip(outputs if isinstance(outputs, tuple) else (outputs,), grads)
-            if grad is not None and isinstance(output, Tensor) and output.requires_grad
-        ]
+            outputs = _as_tuple(ctx.function(*args))
+        flowing = [pair for pair in zip(outputs, grads) if isinstance(pair[0], Tensor) and pair[0].requires_grad]
+        if not flowing and any(ctx.needs_input_grad[3:]):
+            raise RuntimeError(
+                "checkpoint: no output of the function has requires_grad=True, so there is nothing to recompute; "
+                "call the function directly"
+            )
+        pairs = [(output, grad) for output, grad in flowing if grad is not None]
         if not pairs:
             return (None,) * (3 + len(args))
         roots, weights = zip(*pairs)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
 from typing import Any, NamedTuple
 
-from aiograd._base import alias, edge_of
+from aiograd._base import edge_of
 from aiograd._engine.backward_pass import current_pass
 from aiograd._engine.offload import offload
 from aiograd._graph.saved import Packed, modified_error
@@ -16,6 +16,7 @@ from aiograd._graph.steps import abandon, is_async
 from aiograd._graph.version import INFERENCE
 from aiograd._mode import changed_mode, current_mode
 from aiograd._ops.core.op_node import checked_unpacked, pack_with, reattach
+from aiograd._ops.core.view_link import retyped
 from aiograd._tensor import Tensor
 from aiograd.autograd._checkpoint import Conditions
 
@@ -68,7 +69,7 @@ class _Input:
         if isinstance(self.kept, Packed):
             tensor = reattach(checked_unpacked(fetched, self.kept, "checkpoint"), self.edge)
             if type(tensor) is Tensor:
-                tensor.__class__ = self.result_class
+                tensor = retyped(tensor, self.result_class)
         if tensor._writes is self.version and self.version.begun != self.expected:
             raise modified_error("checkpoint", f"an input ({_describe(tensor)})", self.version, self.expected)
         return tensor
@@ -124,7 +125,7 @@ class _Frame:
             if slot is not None:
                 if options.compares and _describe(tensor) != slot.description:
                     raise _differs(f"saved a {_describe(tensor)} in place of a {slot.description}")
-                made[slot] = alias(tensor), tensor._writes.ended
+                made[slot] = reattach(tensor, None), tensor._writes.ended
             if options.early_stop and not remaining:
                 raise _EnoughRecomputed
             return tensor  # for a backward pass inside the function

@@ -3,24 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 from typing import Any
 
-from aiograd._base import TensorBase, alias, edge_of, link_of, new, requires_grad, set_history
+from aiograd._base import TensorBase, alias, edge_of, link_of, new, requires_grad, set_history, wrap
 from aiograd._device import CPU
-from aiograd._graph.node import Node, OutputSpec
+from aiograd._graph.node import OutputSpec
 from aiograd._interrupt import check_cancelled
-from aiograd._mode import changed_mode, current_mode
+from aiograd._mode import changed_mode, current_mode, set_mode
 from aiograd._ops.core.inplace import check_writable, count_write, prepare_rebase
 from aiograd._ops.core.op_node import pack_with
 from aiograd._ops.core.tangents import zeros_for
-from aiograd._ops.core.view_link import FUNCTION, link_view, restriction_of
+from aiograd._ops.core.view_link import FUNCTION, link_view, restriction_of, retyped
 from aiograd._tensor import Tensor
 from aiograd.autograd._function_node import Declarations, FunctionCtx, Saved
 
 
 def _among(tensor: object, others: Sequence[object]) -> bool:
-    return any(tensor is other for other in others)
+    return bool(others) and id(tensor) in map(id, others)
 
 
 class FunctionCall:
@@ -31,32 +30,38 @@ class FunctionCall:
             args = [mode.substitute(arg) if isinstance(arg, TensorBase) else arg for arg in args]
         self.args = args
         self.inputs: list[Tensor] = [arg for arg in args if isinstance(arg, Tensor)]
-        self.edges = tuple(edge_of(tensor) if mode.records else None for tensor in self.inputs)
+        self.edges = tuple(map(edge_of, self.inputs)) if mode.records else (None,) * len(self.inputs)
         self.records = any(self.edges)
         # As they are now: `forward` may await or take long, and meanwhile an array may be replaced or written to.
-        self.before = {id(tensor): (alias(tensor), tensor._writes.begun) for tensor in self.inputs}
+        self.before = {
+            id(tensor): (tensor._data, tensor._writes, tensor._writes.begun, edge)
+            for tensor, edge in zip(self.inputs, self.edges)
+        }
         self.ctx = ctx = new(node_class)
         ctx._link((), None, None, self.inputs[0]._device if self.inputs else CPU)
-        ctx._declared = Declarations(tuple(isinstance(arg, Tensor) and requires_grad(arg) for arg in args))
+        ctx._declared = Declarations(tuple([isinstance(arg, Tensor) and requires_grad(arg) for arg in args]))
         ctx._declared.tensor_positions = [position for position, arg in enumerate(args) if isinstance(arg, Tensor)]
         self.name: str = node_class._forward_cls.__name__
         self.own_writes: list[Any] = []
 
-    def inside_forward(self) -> AbstractContextManager[None]:
-        return changed_mode(grad=False, dual_level=None, own_writes=self.own_writes)
+    def __enter__(self) -> None:
+        """`forward` runs inside the call's `with` block."""
+        set_mode(self.mode.replace(grad=False, dual_level=None, own_writes=self.own_writes))
+
+    def __exit__(self, *exception: object) -> None:
+        set_mode(self.mode)
 
     def finish(self, result: Any, *, writes_are_counted: bool = False) -> Any:
         """Connect what `forward` returned, and return it."""
         ctx, declared = self.ctx, self.ctx._declared
         raw = list(result) if isinstance(result, tuple) else [result]
-        self._check_dirty(raw)
-        if not writes_are_counted:
-            self._count_dirty_writes()
+        if declared.dirty:
+            self._check_dirty(raw)
+            if not writes_are_counted:
+                self._count_dirty_writes()
         if self.mode.own_writes is not None:
             self.mode.own_writes.extend(self.own_writes)
-        owned = {id(value): value for value in raw}
-        owned = {key: self._own(value) for key, value in owned.items()}
-        outputs = [owned[id(value)] for value in raw]
+        outputs = [self._own(value, raw) for value in raw]
         differentiable = [
             isinstance(value, Tensor) and value.is_floating_point() and not _among(value, declared.non_differentiable)
             for value in raw
@@ -78,7 +83,7 @@ class FunctionCall:
 
     def _check_dirty(self, raw: list[Any]) -> None:
         for tensor in self.ctx._declared.dirty:
-            if not _among(tensor, self.inputs) or not _among(tensor, raw):
+            if id(tensor) not in self.before or not _among(tensor, raw):
                 raise RuntimeError(
                     f"{self.name}: a tensor given to mark_dirty must be an input that forward modified, and forward "
                     "must return it"
@@ -89,24 +94,26 @@ class FunctionCall:
 
     def _count_dirty_writes(self) -> None:
         """`forward` may have written through NumPy, unnoticed."""
-        with self.inside_forward():
+        with self:
             for tensor in self.ctx._declared.dirty:
                 count_write(tensor)
 
-    def _own(self, value: Any) -> Any:
+    def _own(self, value: Any, raw: list[Any]) -> Any:
         """The tensor that the caller gets: never one whose history belongs to somebody else."""
         if not isinstance(value, Tensor) or _among(value, self.ctx._declared.dirty):
             return value
+        if value._state is None and value._edge is None and id(value) not in self.before:
+            return value
         restriction = restriction_of(self.mode, FUNCTION)
         link = link_of(value)
-        if _among(value, self.inputs) or (link is None and requires_grad(value)):
-            source, value = value, alias(value)
-            value.__class__ = source._result_class
-            if not self._was_recorded_inside(source):
+        if id(value) in self.before or (link is None and requires_grad(value)):
+            source, value = value, retyped(alias(value), value._result_class)
+            if not self._was_recorded_inside(source) or sum(each is source for each in raw) > 1:
                 link_view(value, source, restriction)
             link = link_of(value)
         if link is not None and value._state is not None:
-            if any(value._writes is tensor._writes for tensor in self.inputs) or requires_grad(link.base):
+            others = (each for each in (*self.inputs, *raw) if isinstance(each, Tensor) and each is not value)
+            if requires_grad(link.base) or any(value._writes is tensor._writes for tensor in others):
                 link.restriction, link.tangent_base, link.seen_version = restriction, None, value._writes.begun
                 if _among(value, self.ctx._declared.non_differentiable):
                     value._state.view = None
@@ -115,13 +122,13 @@ class FunctionCall:
         return value
 
     def _was_recorded_inside(self, tensor: Tensor) -> bool:
-        return tensor._edge is not None and tensor._edge._order < self.ctx._order and not _among(tensor, self.inputs)
+        return tensor._edge is not None and tensor._edge._order < self.ctx._order and id(tensor) not in self.before
 
     def _connect(self, outputs: list[Any], differentiable: list[bool]) -> None:
         ctx, declared = self.ctx, self.ctx._declared
         specs = [spec if flows else None for spec, flows in zip(declared.output_specs, differentiable)]
-        first = next((spec for spec in specs if spec is not None), None)
-        cost = sum(tensor._data.size for tensor in (*self.inputs, *outputs) if isinstance(tensor, Tensor))
+        first = next(filter(None, specs), None)
+        cost = sum([tensor._data.size for tensor in (*self.inputs, *outputs) if isinstance(tensor, Tensor)])
         extras = ctx._ensure_extras()
         # Linked again, so that the node is newer than any that was made while `forward` ran.
         shape, dtype, device = first or (None, None, ctx._out_device)
@@ -133,7 +140,7 @@ class FunctionCall:
             ctx._note_call_site()
         # A tensor that is returned twice is the later output.
         for index, output in {id(each): (index, each) for index, each in enumerate(outputs)}.values():
-            edge: Node | None = ctx._edge_of_output(index) if differentiable[index] else None
+            edge = ctx._edge_of_output(index) if differentiable[index] else None
             if _among(output, declared.dirty):
                 prepare_rebase(output)(edge)
             elif isinstance(output, Tensor):
@@ -147,9 +154,9 @@ class FunctionCall:
         is_input = id(tensor) in self.before and not _among(tensor, self.ctx._declared.dirty)
         position = None if is_input else max((at for at, each in enumerate(raw) if each is tensor), default=None)
         if is_input:
-            value, begun = self.before[id(tensor)]
-            expected = min(begun + self.own_writes.count(value._writes), value._writes.ended)
-            edge = next(edge for each, edge in zip(self.inputs, self.edges) if each is tensor)
+            data, writes, begun, edge = self.before[id(tensor)]
+            value, writes.aliased = wrap(data, tensor._device, None, writes), True
+            expected = min(begun + self.own_writes.count(writes), writes.ended)
         else:
             value, expected = alias(tensor), tensor._writes.ended
             edge = edge_of(tensor) if position is None else None
@@ -173,18 +180,28 @@ class FunctionCall:
                 zeros_for(arg) if tangent is None and isinstance(arg, Tensor) and arg.is_floating_point() else tangent
                 for arg, tangent in zip(self.args, tangents)
             ]
-        with changed_mode(dual_level=None):
+        with changed_mode(dual_level=None, saved_hooks=None):
             result = ctx._forward_cls.jvp(ctx, *tangents)
         results = result if isinstance(result, tuple) else (result,)
         if len(results) != len(outputs):
             raise RuntimeError(f"{self.name}.jvp returned {len(results)} tangents for {len(outputs)} outputs")
         for output, tangent, flows in zip(outputs, results, differentiable):
-            if not flows or tangent is None:
+            if tangent is None or not (isinstance(output, Tensor) and output.is_floating_point()):
                 continue
+            if not flows:
+                raise RuntimeError(f"{self.name}.jvp returned a tangent for a non-differentiable output; return None")
             if not isinstance(tangent, Tensor) or tangent.shape != output.shape:
                 found = tuple(tangent.shape) if isinstance(tangent, Tensor) else type(tangent).__name__
                 raise RuntimeError(f"{self.name}.jvp returned {found}; return a tangent of shape {output._data.shape}")
             if _among(output, ctx._declared.dirty):
                 level.overwrite(output, tangent)
-            else:  # tangents follow in-place writes, so they share memory only where their tensors do
-                level.attach(output, tangent if output._is_view() else tangent.to(output.dtype, copy=True))
+                continue
+            # Tangents follow in-place writes, so they share memory exactly where their tensors do.
+            viewed = [
+                given for arg, given in zip(self.args, tangents) if given is not None and arg._writes is output._writes
+            ]
+            if viewed and not any(tangent._writes is given._writes for given in viewed):
+                raise RuntimeError(
+                    f"{self.name}: forward returns a view of an input, so jvp must return the same view of its tangent"
+                )
+            level.attach(output, tangent if viewed else tangent.to(output.dtype, copy=True))

@@ -72,6 +72,7 @@ class FunctionCtx(Node):
 
     _forward_cls: ClassVar[Any]
     _declared: Declarations
+    _gives_gradient_to_user = True
 
     def save_for_backward(self, *tensors: Tensor | None) -> None:
         """Keep tensors for `backward`, which reads them from `saved_tensors`."""

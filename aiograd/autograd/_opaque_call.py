@@ -145,7 +145,7 @@ def _record_with(
 ) -> Any:
     call = FunctionCall(derivative.node_class, inputs)
     ctx: Any = call.ctx
-    with call.inside_forward():
+    with call:
         result = run()
         outputs = leaves_of(result)
         # A mutated argument that is not returned is an output all the same, after the returned ones.

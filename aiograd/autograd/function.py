@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import weakref
 from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar, cast
 
@@ -21,6 +22,18 @@ __all__ = ["BackwardCFunction", "Function", "FunctionCtx", "once_differentiable"
 BackwardCFunction = FunctionCtx  # PyTorch's name for the base of a Function's node, which here is also its ctx
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+
+# Working a signature out takes longer than all the rest of a call.
+_signatures: weakref.WeakKeyDictionary[Callable[..., Any], inspect.Signature] = weakref.WeakKeyDictionary()
+
+
+def _signature_of(forward: Callable[..., Any]) -> inspect.Signature:
+    if not inspect.isfunction(forward):
+        return inspect.signature(forward)
+    if forward not in _signatures:
+        _signatures[forward] = inspect.signature(forward)
+    return _signatures[forward]
 
 
 class Function:
@@ -73,12 +86,10 @@ class Function:
     @classmethod
     def apply(cls, *args: Any, **kwargs: Any) -> Any:
         """Run `forward` here and now, and record the call."""
-        if is_async(cls.forward):
-            raise cls._needs_await()
         call, forward = cls._prepare(args, kwargs)
-        with call.inside_forward():
+        with call:
             result = forward()
-            if inspect.isawaitable(result):
+            if not isinstance(result, Tensor) and inspect.isawaitable(result):
                 abandon(result)
                 raise cls._needs_await()
             cls.setup_context(call.ctx, tuple(call.args), result)
@@ -88,7 +99,7 @@ class Function:
     async def apply_async(cls, *args: Any, **kwargs: Any) -> Any:
         """Await `forward` and record the call. An `async def` runs on this loop, a plain `def` off it."""
         call, forward = cls._prepare(args, kwargs)
-        with call.inside_forward():
+        with call:
             result = forward() if is_async(cls.forward) else await offload(forward, device=call.ctx._out_device)
             if inspect.isawaitable(result):
                 result = await result
@@ -103,7 +114,7 @@ class Function:
     def _prepare(cls, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[FunctionCall, Callable[[], Any]]:
         takes_ctx = cls.setup_context is Function.setup_context
         if kwargs or not takes_ctx:
-            bound = inspect.signature(cls.forward).bind(*[None] * takes_ctx, *args, **kwargs)
+            bound = _signature_of(cls.forward).bind(*[None] * takes_ctx, *args, **kwargs)
             bound.apply_defaults()
             args, kwargs = bound.args[takes_ctx:], bound.kwargs
             for name, value in kwargs.items():

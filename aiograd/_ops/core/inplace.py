@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
 
 from aiograd._base import TensorBase, edge_of, history_of, link_of, requires_grad, set_history, wrap
@@ -11,6 +10,7 @@ from aiograd._dtypes import can_cast
 from aiograd._graph.node import Node
 from aiograd._graph.version import INFERENCE
 from aiograd._interrupt import check_cancelled
+from aiograd._lock import LOCK
 from aiograd._mode import current_mode
 from aiograd._ops.core.arguments import data_of
 from aiograd._ops.core.op_node import OpNode, each_guard
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from aiograd._tensor import Tensor
 
 P = ParamSpec("P")
+_ATTEMPTS_WITHOUT_LOCK = 2
 
 
 def inplace(function: Callable[Concatenate[Tensor, P], Tensor]) -> Callable[Concatenate[Tensor, P], Tensor]:
@@ -41,10 +42,25 @@ def inplace(function: Callable[Concatenate[Tensor, P], Tensor]) -> Callable[Conc
 def update(op: str, target: Tensor, function: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
     """Make `target` become `function(target, ...)`."""
     data_of(target, op)
-    mode = current_mode()
-    records = mode.records and any(map(_requires_grad, (target, *args, *kwargs.values())))
+    records = current_mode().records and any(map(_requires_grad, (target, *args, *kwargs.values())))
     check_writable(op, target, records)
-    old = target
+    # A commit on another thread may add to the target, as a `.grad`, between reading it and storing the result.
+    for _ in range(_ATTEMPTS_WITHOUT_LOCK):
+        seen = target._writes.begun
+        try:
+            store(target, _computed(op, target, records, function, args, kwargs), records, seen)
+        except _Overtaken:
+            continue
+        return target
+    with LOCK:
+        store(target, _computed(op, target, records, function, args, kwargs), records)
+    return target
+
+
+def _computed(
+    op: str, target: Tensor, records: bool, function: Callable[..., Tensor], args: Any, kwargs: dict[str, Any]
+) -> Tensor:
+    old, mode = target, current_mode()
     if records:
         # The op may save its input, which is about to be overwritten.
         old = wrap(target._data.copy(), target._device, edge_of(target))
@@ -62,10 +78,7 @@ def update(op: str, target: Tensor, function: Callable[..., Tensor], /, *args: A
             f"{op}: the result has dtype {result._data.dtype}, which cannot be cast to the tensor's dtype "
             f"{target._data.dtype}; use the out-of-place op"
         )
-    if records or mode.dual_level is not None:
-        result = cast(result, target._data.dtype)
-    store(target, result, records)
-    return target
+    return cast(result, target._data.dtype) if records or mode.dual_level is not None else result
 
 
 def _requires_grad(value: object) -> bool:
@@ -74,13 +87,13 @@ def _requires_grad(value: object) -> bool:
     return isinstance(value, TensorBase) and requires_grad(value)
 
 
-def store(target: Tensor, result: Tensor, records: bool) -> None:
+def store(target: Tensor, result: Tensor, records: bool, computed_at: int | None = None) -> None:
     """Give a checked `target` the values, history and tangent of `result`."""
     edge = history_of(result) if records else None
     rebase = prepare_rebase(target) if records else None
     level = current_mode().dual_level
     tangent = level and level.tangent_of(result)
-    with writing(target):
+    with writing(target, computed_at):
         quiet().run(target._data.__setitem__, ..., result._data)
     if rebase is not None:
         _adopt_saved_output(edge, result, target)
@@ -89,19 +102,31 @@ def store(target: Tensor, result: Tensor, records: bool) -> None:
         level.overwrite(target, tangent)
 
 
-@contextmanager
-def writing(target: TensorBase) -> Iterator[None]:
+class _Overtaken(Exception):
+    """Another write has begun since the values that were to be written were computed."""
+
+
+class writing:
     """Every write to a tensor's memory happens inside this, so that nodes which saved it can tell."""
-    mode, writes = current_mode(), target._writes
-    if mode.watched:
-        check_cancelled()
-    if mode.own_writes is not None:
-        mode.own_writes.append(writes)
-    writes.begin_write()
-    try:
-        yield
-    finally:
-        writes.end_write()
+
+    __slots__ = ("_computed_at", "_writes")
+
+    def __init__(self, target: TensorBase, computed_at: int | None = None) -> None:
+        self._writes, self._computed_at = target._writes, computed_at
+
+    def __enter__(self) -> None:
+        mode, writes = current_mode(), self._writes
+        if mode.watched:
+            check_cancelled()
+        with LOCK:
+            if self._computed_at not in (None, writes.begun):
+                raise _Overtaken
+            if mode.own_writes is not None:
+                mode.own_writes.append(writes)
+            writes.begin_write()
+
+    def __exit__(self, *exception: object) -> None:
+        self._writes.end_write()
 
 
 def count_write(target: TensorBase) -> None:

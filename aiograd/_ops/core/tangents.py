@@ -109,7 +109,7 @@ class DualLevel:
             return
         shapes = [getattr(getattr(arg, "_data", arg), "shape", None) for arg in args] if layout.has_shapes else []
         values = [*args, *shapes, *keeps, *outputs]
-        with changed_mode(dual_level=None, substitute=None), np.errstate(all="ignore"):
+        with changed_mode(dual_level=None, substitute=None, saved_hooks=None), np.errstate(all="ignore"):
             if op.linear:
                 results = self._through_linear(op, layout, args, tangents, outputs[0])
             elif op.is_pointwise:
@@ -150,7 +150,7 @@ class DualLevel:
         records = current_mode().records and any(
             isinstance(value, TensorBase) and requires_grad(value) for value in (*values, *tangents)
         )
-        with changed_mode(grad=True, inference=False, saved_hooks=None):
+        with changed_mode(grad=True, inference=False):
             probes = [zeros_for(each).requires_grad_() if each._data.dtype.kind == "f" else None for each in outputs]
             needs: Any = tuple(None if tangent is None else True for tangent in tangents)
             grads = op.differentiate(probes if op.several else probes[0], needs, values, layout, False)

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from aiograd._tensor import Tensor
 
 N = TypeVar("N", bound=OpNode)
+T = TypeVar("T", bound="Tensor")
 
 # Views whose history cannot be rebuilt after a write: how each was made, and what to do instead.
 SEVERAL = ("is one of several views returned by one op", "use the out-of-place op, or slice the base directly")
@@ -112,6 +113,18 @@ def link_view(view: Tensor, source: Tensor, restriction: tuple[str, str] | None)
             link.restriction = restriction or state.view.restriction
     view._state = view._state or TensorState()
     view._state.view = link
+
+
+def retyped(fresh: Tensor, cls: type[T]) -> T:
+    """A tensor that nothing refers to yet, as an instance of `cls`."""
+    try:
+        fresh.__class__ = cls
+    except TypeError:  # the class has slots of its own
+        made = new(cls)
+        for slot in ("_data", "_device", "_edge", "_state", "_writes"):
+            setattr(made, slot, getattr(fresh, slot))
+        return made
+    return fresh  # type: ignore[return-value]
 
 
 def restriction_of(mode: Mode, otherwise: tuple[str, str] | None) -> tuple[str, str] | None:

@@ -24,6 +24,8 @@ from aiograd.autograd._passes import grad, grad_async
 from aiograd.autograd.forward_ad import dual_level, make_dual, unpack_dual
 from aiograd.autograd.grad_mode import enable_grad
 
+__all__ = ["GradcheckError", "gradcheck", "gradcheck_async", "gradgradcheck"]
+
 Jacobians: TypeAlias = dict[tuple[int, int], Array]  # by (output, input): output elements x input elements
 
 
