@@ -228,3 +228,24 @@ def a_reentrant_checkpoint_of_constants_still_trains_its_parameters(torch):
     w = leaf(torch)
     (checkpoint(torch, True, lambda a: a * w, torch.tensor([1.0, 2.0])) + leaf(torch)).sum().backward()
     return w.grad
+
+
+@gives([[False, "RuntimeError"], [False, "RuntimeError"]])
+@both_kinds
+def nothing_to_differentiate(torch, reentrant):
+    constant = checkpoint(torch, reentrant, torch.sin, torch.ones(1))
+    return constant.requires_grad, fails(checkpoint(torch, reentrant, torch.detach, leaf(torch)).sum().backward)
+
+
+@gives([[[1, 8], [3, 12]], [[3, 12], [6, 12]]])
+def in_forward_mode(torch):
+    forward_ad = torch.autograd.forward_ad
+    with forward_ad.dual_level():
+        x = forward_ad.make_dual(leaf(torch), torch.ones(2))
+        y = checkpoint(torch, False, lambda a: a * a * a, x)
+        return forward_ad.unpack_dual(y), forward_ad.unpack_dual(torch.autograd.grad(y.sum(), x)[0])
+
+
+@gives("RuntimeError", pytorch="ok")
+def a_reentrant_checkpoint_refuses_a_second_order(torch):
+    return fails(lambda: checkpoint(torch, True, torch.sin, leaf(torch)).sum().backward(create_graph=True))

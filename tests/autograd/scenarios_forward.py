@@ -300,3 +300,20 @@ def gradient_checks(torch):
         autograd.gradcheck(lambda a: (a * a).sum(), x * 2),
         x.grad,
     )
+
+
+@gives([[1, 10], "RuntimeError", "RuntimeError"])
+@in_a_level
+def a_functions_tangents_match_its_outputs(torch, dual, tangent):
+    def marking(ctx, x):
+        y = x * 2
+        ctx.mark_non_differentiable(y)
+        return y
+
+    x = dual()
+    function(torch, lambda ctx, x: x * 1, jvp=lambda ctx, t: t * 1).apply(x).mul_(5)
+    return (
+        tangent(x),
+        fails(lambda: function(torch, marking, jvp=lambda ctx, t: t).apply(x), "differentiable"),
+        fails(lambda: function(torch, lambda ctx, x: x[:1], jvp=lambda ctx, t: t[:1] * 1).apply(x), "view"),
+    )

@@ -442,3 +442,23 @@ def class_methods_and_inheritance(torch):
     y = Triple.apply(Scale.apply(x))
     y.sum().backward()
     return x.grad, name(y.grad_fn)
+
+
+@gives(["RuntimeError", "RuntimeError"])
+def outputs_that_share_memory(torch):
+    def forward(ctx, x):
+        y = x * 1
+        return y, y[:1]
+
+    whole, part = function(torch, forward).apply(leaf(torch))
+    written = fails(lambda: part.mul_(2), "view")
+    whole.mul_(2)
+    return written, fails(lambda: part * 1, "view")
+
+
+@gives([[32, 32], False])
+def returning_an_input_twice(torch):
+    x = leaf(torch)
+    a, b = function(torch, lambda ctx, p, q: (p, q), lambda ctx, g, h: (g * 2, h * 3)).apply(x, x)
+    (a + b * 10).sum().backward()
+    return x.grad, a is b

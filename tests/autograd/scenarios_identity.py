@@ -267,3 +267,22 @@ def a_functions_saved_tensors_are_freed_by_the_pass(torch):
     before = references[0]() is None
     y.backward()
     return before, references[0]() is None
+
+
+@gives(["RuntimeError", [1]])
+def swapping_a_tensor_that_has_views(torch):
+    base = leaf(torch) * 1
+    view = base[:1]
+    return fails(lambda: torch.utils.swap_tensors(base, torch.ones(1))), view
+
+
+@gives([["Slotted", "Slotted", "Slotted", "Slotted"], [1], "a", False, "RuntimeError"])
+def subclasses_with_slots(torch):
+    class Slotted(torch.Tensor):
+        __slots__ = ("label",)
+
+    a, b = Slotted([1.0]), torch.Tensor._make_subclass(Slotted, torch.zeros(1))
+    a.label = "a"
+    kinds = [type(each).__name__ for each in (a * 2, a.detach(), a.data, leaf(torch).as_subclass(Slotted))]
+    torch.utils.swap_tensors(a, b)
+    return kinds, b, b.label, hasattr(a, "label"), fails(lambda: torch.utils.swap_tensors(a, torch.ones(1)), "slots")

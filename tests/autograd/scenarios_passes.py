@@ -431,3 +431,32 @@ def needs_input_grad_is_per_pass(torch):
 def a_failed_pass_changes_no_grad(torch):
     x, w = leaf(torch), leaf(torch)
     return fails((on_backward(torch, lambda grad: int("no"), x) + w).sum().backward), w.grad
+
+
+@gives([[0, 0], [1, 1], [2, 2], [3, 3], [4, 4], [5, 5], [6, 6], [7, 7]])
+def a_buffer_that_user_code_returns_again(torch):
+    buffer, leaves = torch.zeros(2), [leaf(torch) for _ in range(8)]
+
+    def through_hook(register, hook):
+        def build(x):
+            y = x + 0
+            register(y)(hook)
+            return y
+
+        return build
+
+    builders = [
+        lambda x: on_backward(torch, buffer.copy_, x),
+        through_hook(lambda y: y.register_hook, buffer.copy_),
+        through_hook(lambda y: y.grad_fn.register_prehook, lambda grads: (buffer.copy_(grads[0]),)),
+        through_hook(lambda y: y.grad_fn.register_hook, lambda grads, _: (buffer.copy_(grads[0]), None)),
+    ]
+    sum((build(x) * scale).sum() for scale, (build, x) in enumerate(zip(builders * 2, leaves))).backward()
+    return [x.grad for x in leaves]
+
+
+@gives(True)
+def a_fresh_gradient_is_not_copied(torch):
+    x, addresses = leaf(torch), []
+    on_backward(torch, lambda g: addresses.append((fresh := g * 2).data_ptr()) or fresh, x).sum().backward()
+    return addresses == [x.grad.data_ptr()]

@@ -2,7 +2,7 @@
 
 import operator
 
-from tests.autograd.scenario import fails, gives, leaf, name
+from tests.autograd.scenario import fails, function, gives, leaf, name
 
 
 def two_orders(torch, loss, x):
@@ -281,3 +281,22 @@ def a_tensor_times_itself_in_place(torch):
     y.mul_(y)
     outcome = fails(lambda: found.extend([torch.autograd.grad(y.sum(), x)[0], y * 4]))
     return found or outcome
+
+
+@gives([[0, 1], [0, 2]], pytorch=[[0, 0], [0, 3]])
+def a_function_writes_to_a_view_that_is_not_its_first_input(torch):
+    def forward(ctx, other, target):
+        ctx.mark_dirty(target.add_(other))
+        return target
+
+    x, w = leaf(torch), leaf(torch)
+    base = w * 1
+    function(torch, forward, lambda ctx, g: (g * 1, g * 2)).apply(x[1:], base[1:])
+    return torch.autograd.grad(base[1], (x, w), materialize_grads=True)
+
+
+@gives([[1, 1, 2], "ok"], pytorch=[[1, 2, 3], "RuntimeError"])
+def copying_between_overlapping_views(torch):
+    y = leaf(torch, 1, 2, 3) * 1
+    outcome = fails(lambda: y[1:].copy_(y[:2]))
+    return y, outcome

@@ -6,6 +6,7 @@ import threading
 import pytest
 
 import aiograd as ag
+from aiograd._ops.core.inplace import inplace
 from aiograd.autograd import graph
 from tests.autograd.scenario import function
 from tests.helpers import PATIENCE, Gate, leaf
@@ -290,3 +291,21 @@ async def test_awaited_passes_nest_a_thousand_deep():
 
     await root(1000).backward_async()
     assert bottom.grad.item() == 3
+
+
+@pytest.mark.parametrize("commits", [1, 2])
+def test_an_in_place_op_on_a_grad_loses_no_commit_of_another_thread(commits):
+    x, remaining = leaf(1), list(range(commits))
+    x.backward()
+
+    def doubled(grad):
+        result = grad * 2
+        if remaining:
+            remaining.pop()
+            other = threading.Thread(target=x.backward)
+            other.start()
+            other.join()
+        return result
+
+    inplace(doubled)(x.grad)
+    assert x.grad.item() == 2 * (1 + commits)
