@@ -10,7 +10,7 @@ from aiograd.autograd import Function, forward_ad, join_pass
 from aiograd.autograd._transaction import pass_options
 from aiograd.distributed._commit import Coordinator
 from aiograd.distributed._link import Lease, Link
-from aiograd.distributed._wire import Pickled, dumps, loads, to_array, to_tensor
+from aiograd.distributed._wire import Pickled, dumps, loads, pack, unpack
 
 
 async def call(link: Link, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -18,8 +18,9 @@ async def call(link: Link, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
     _refuse_tangents(link, arguments.tensors)
     records = is_grad_enabled() and not is_inference_mode_enabled()
     # The anchor gives the outputs a history even if only the remote parameters require grad.
-    anchor = zeros((), requires_grad=True) if records else None
-    result, *outputs = await Remote.apply_async(link, arguments, anchor, *arguments.tensors)
+    needs_anchor = records and not any(tensor.requires_grad for tensor in arguments.tensors)
+    anchor = zeros((), requires_grad=True) if needs_anchor else None
+    result, *outputs = await Remote.apply_async(link, arguments, records, anchor, *arguments.tensors)
     return loads(result, outputs)
 
 
@@ -27,11 +28,13 @@ class Remote(Function):
     """Receives a module's outputs. Its backward goes on from the graph that the host has kept for it."""
 
     @staticmethod
-    async def forward(ctx: Any, link: Link, arguments: Pickled, anchor: Tensor | None, *inputs: Tensor) -> Any:
-        graph, records = Lease(link), anchor is not None
-        sent = [(to_array(tensor), records and tensor.requires_grad) for tensor in inputs]
+    async def forward(
+        ctx: Any, link: Link, arguments: Pickled, records: bool, anchor: Tensor | None, *inputs: Tensor
+    ) -> Any:
+        graph = Lease(link)
+        sent = [(pack(tensor), records and tensor.requires_grad) for tensor in inputs]
         result, received = await link.make(graph, "forward", arguments.data, sent, records)
-        outputs = [to_tensor(array) for array, _ in received]
+        outputs = [unpack(packed) for packed, _ in received]
         constant = [output for output, (_, requires_grad) in zip(outputs, received) if not requires_grad]
         if len(constant) == len(outputs):
             graph.forget()
@@ -54,10 +57,11 @@ class Remote(Function):
             # A remote parameter cannot be among `inputs`, so only a plain backward has any to stage.
             stages = options.accumulates and not options.has_inputs
             transaction = join_pass(Coordinator, Coordinator).enlist(link) if stages else None
-            sent = [None if grad is None else to_array(grad) for grad in grads]
-            found = await link.work("backward", ctx.graph.id, sent, ctx.needs_input_grad[3:], transaction, options)
+            sent = [None if grad is None else pack(grad) for grad in grads]
+            common = {"retain_graph": options.retain_graph, "priority": options.priority}
+            found = await link.work("backward", ctx.graph.id, sent, ctx.needs_input_grad[4:], transaction, common)
         pairs = zip(found, ctx.devices)
-        return None, None, None, *(None if array is None else to_tensor(array).to(device) for array, device in pairs)
+        return (None,) * 4 + tuple(None if packed is None else unpack(packed).to(device) for packed, device in pairs)
 
 
 def _refuse_tangents(link: Link, tensors: Iterable[Tensor | None]) -> None:

@@ -51,8 +51,9 @@ class Coordinator:
 
     async def _prepare(self, branch: Branch) -> None:
         lease, link = branch.lease, branch.lease.link
-        for locator, lease_id in await link.work("prepare", lease.id, branch.passes, link.locator):
-            self._prepared.append(lease if lease_id == lease.id else Lease(link.to(locator), lease_id))
+        behind = await link.work("prepare", lease.id, branch.passes)
+        if behind is not None:
+            self._prepared += [lease, *(Lease(link.to(locator), lease_id) for locator, lease_id in behind)]
 
     def hand_over(self) -> list[Prepared]:
         """Leave the commits to the caller. An abort is still passed on, in case that never hears of them."""

@@ -6,14 +6,13 @@ import inspect
 from collections.abc import Awaitable, Iterable, Sequence
 from typing import Any, Self
 
-import numpy as np
 from distributed import Client
 
 from aiograd import Tensor, cat, nn, no_grad
 from aiograd.distributed._commit import all_or_first_error
 from aiograd.distributed._handles import DEFAULT_EXPIRY, RemoteModule, check_module, remote
 from aiograd.distributed._placement import find_workers
-from aiograd.distributed._wire import Array, dumps, loads, to_array
+from aiograd.distributed._wire import dumps, loads
 
 
 async def replicate(
@@ -72,7 +71,7 @@ class Replica(nn.Module):
     """Calls the module that it is sent. Returns the output, and the buffers that the call has changed."""
 
     def forward(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], reports_buffers: bool) -> Any:
-        before = {name: to_array(buffer).copy() for name, buffer in module.named_buffers() if reports_buffers}
+        before = {name: buffer.detach().clone() for name, buffer in module.named_buffers() if reports_buffers}
         output = module(*args, **kwargs)
 
         async def once_awaited(pending: Awaitable[Any]) -> Any:
@@ -81,9 +80,9 @@ class Replica(nn.Module):
         return once_awaited(output) if inspect.isawaitable(output) else (output, _changed_buffers(module, before))
 
 
-def _changed_buffers(module: nn.Module, before: dict[str, Array]) -> dict[str, Tensor]:
+def _changed_buffers(module: nn.Module, before: dict[str, Tensor]) -> dict[str, Tensor]:
     now = {name: module.get_buffer(name).detach() for name in before}
-    return {name: buffer for name, buffer in now.items() if not np.array_equal(to_array(buffer), before[name])}
+    return {name: buffer for name, buffer in now.items() if not buffer.equal(before[name])}
 
 
 def _shard_sizes(tensors: Sequence[Tensor], most: int) -> list[int]:

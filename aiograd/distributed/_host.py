@@ -12,21 +12,20 @@ from weakref import WeakValueDictionary
 
 from aiograd import Tensor, no_grad, offload, set_grad_enabled
 from aiograd.autograd import grad_async
-from aiograd.autograd._transaction import PassOptions, Transaction, is_own_cancel
+from aiograd.autograd._transaction import Transaction, is_own_cancel
 from aiograd.distributed._background import TICKS_PER_EXPIRY, Alarm, spawn
 from aiograd.distributed._commit import Coordinator, Prepared
 from aiograd.distributed._link import closed_error
 from aiograd.distributed._wire import (
-    Array,
     Failure,
-    Locator,
+    Packed,
     Parcel,
     Reply,
     Request,
     dumps,
     loads,
-    to_array,
-    to_tensor,
+    pack,
+    unpack,
     unwrap,
     wrap,
 )
@@ -63,7 +62,7 @@ class Host:
         self._graphs: dict[str, _Graph] = {}
         self._inputs: WeakValueDictionary[int, Tensor] = WeakValueDictionary()  # that any graph may lead to, by id
         self._staged: dict[str, _Staged] = {}
-        self._commits: dict[str, asyncio.Task[tuple[bool, Failure | None]]] = {}
+        self._commits: dict[str, asyncio.Future[tuple[bool, Failure | None]]] = {}
         self._optimizers: dict[str, Any] = {}
         self._cancelled: set[str] = set()  # a cancel has a connection of its own, so it can overtake its call
         # In ticks and not in seconds, so that a stall of this worker is not held against its callers.
@@ -72,7 +71,7 @@ class Host:
 
     async def serve(self, message: bytes | Parcel) -> bytes | Parcel:
         """The only method that Dask calls."""
-        request: Request = unwrap(message)
+        request = Request(*unwrap(message))
         if request.call_id is None:
             return wrap(await self._answer(request))
         reply = None if request.call_id in self._cancelled else await self._answer_in_task(request, request.call_id)
@@ -115,9 +114,9 @@ class Host:
         self._module = await offload(loads, module)
 
     async def forward(
-        self, graph_id: str, arguments: bytes, sent: list[tuple[Array, bool]], records: bool
-    ) -> tuple[bytes, list[tuple[Array, bool]]]:
-        inputs = [to_tensor(array).requires_grad_(requires_grad) for array, requires_grad in sent]
+        self, graph_id: str, arguments: bytes, sent: list[tuple[Packed, bool]], records: bool
+    ) -> tuple[bytes, list[tuple[Packed, bool]]]:
+        inputs = [unpack(packed).requires_grad_(requires_grad) for packed, requires_grad in sent]
         self._inputs.update({id(each): each for each in inputs if each.requires_grad})
 
         def start() -> Any:
@@ -127,7 +126,7 @@ class Host:
         with set_grad_enabled(records):
             value = await _run(start, on_loop=inspect.iscoroutinefunction(self._module.forward))
         result = dumps(value, f"{self._name}: the result", without_tensors=True)
-        outputs = [(to_array(each), records and each.requires_grad) for each in result.tensors]
+        outputs = [(pack(each), records and each.requires_grad) for each in result.tensors]
         if any(requires_grad for _, requires_grad in outputs):
             self._graphs[graph_id] = _Graph(inputs, result.tensors)
         return result.data, outputs
@@ -135,20 +134,20 @@ class Host:
     async def backward(
         self,
         graph_id: str,
-        sent: list[Array | None],
+        sent: list[Packed | None],
         wanted: Sequence[bool],
         transaction_id: str | None,
-        options: PassOptions,
-    ) -> list[Array | None]:
-        graph = self._graphs.get(graph_id) if options.retain_graph else self._graphs.pop(graph_id, None)
+        options: dict[str, Any],
+    ) -> list[Packed | None]:
+        graph = self._graphs.get(graph_id) if options["retain_graph"] else self._graphs.pop(graph_id, None)
         if graph is None:
             raise RuntimeError(
                 f"{self._name}: the worker no longer has the graph of this call. An earlier pass, finished, failed "
                 f"or cancelled, has freed it, or it expired after {self._expiry:g} s without word from the caller. "
                 "Run the forward pass again, or give the earlier backward or grad call retain_graph=True."
             )
-        roots = [output for output, array in zip(graph.outputs, sent) if array is not None]
-        grads = [to_tensor(array).to(output.device) for output, array in zip(graph.outputs, sent) if array is not None]
+        roots = [output for output, packed in zip(graph.outputs, sent) if packed is not None]
+        grads = [unpack(packed).to(output.device) for output, packed in zip(graph.outputs, sent) if packed is not None]
         own = [leaf for leaf, is_wanted in zip(graph.inputs, wanted) if is_wanted]
         own_ids = set(map(id, graph.inputs))
         foreign = [leaf for key, leaf in self._inputs.items() if key not in own_ids]
@@ -159,7 +158,7 @@ class Host:
                 f"{self._name}: a gradient has reached the input of another call, and has no way back from there. "
                 "Detach what the module keeps between calls, or return it and pass it in again as an argument."
             )
-        return [None if grad is None else to_array(grad) for grad in results]
+        return [None if grad is None else pack(grad) for grad in results]
 
     async def _run_pass(
         self,
@@ -167,22 +166,21 @@ class Host:
         grads: list[Tensor],
         leaves: list[Tensor],
         transaction_id: str | None,
-        options: PassOptions,
+        options: dict[str, Any],
     ) -> Sequence[Tensor | None]:
         """Returns the gradients of `leaves`. In a transaction, it also stages those of all other leaves."""
-        common: dict[str, Any] = {"retain_graph": options.retain_graph, "priority": options.priority}
         if transaction_id is None:
-            return await grad_async(roots, leaves, grads, allow_unused=True, **common)
+            return await grad_async(roots, leaves, grads, allow_unused=True, **options)
         if transaction_id not in self._staged:
             self._staged[transaction_id] = _Staged()
             self._start_lease(transaction_id)
         staged = self._staged[transaction_id]
-        found = await staged.transaction.backward(roots, grads, returning=leaves, **common)
+        found = await staged.transaction.backward(roots, grads, returning=leaves, **options)
         staged.passes += 1
         return found
 
-    async def prepare(self, transaction_id: str, passes: int, here: Locator) -> list[Prepared]:
-        """Returns every host, from this one on, that has something to commit."""
+    async def prepare(self, transaction_id: str, passes: int) -> list[Prepared] | None:
+        """Returns the hosts behind this one that have prepared too, or None if there is nothing to commit."""
         staged = self._staged.get(transaction_id)
         # Fewer passes mean that the transaction expired, and that a later pass started it afresh.
         if staged is None or staged.passes != passes:
@@ -190,11 +188,11 @@ class Host:
         transaction = staged.transaction
         if transaction.is_empty:
             await self._drop(transaction_id)
-            return []
+            return None
         self._start_lease(transaction_id)
         await transaction.prepare()
         coordinators = [each for each in transaction.participants if isinstance(each, Coordinator)]
-        return [(here, transaction_id), *(host for each in coordinators for host in each.hand_over())]
+        return [host for each in coordinators for host in each.hand_over()]
 
     async def commit(self, transaction_id: str) -> tuple[bool, Failure | None]:
         """Returns whether the gradients are committed, and what was raised. Asked again, it gives the same answer."""
@@ -202,7 +200,9 @@ class Host:
             if transaction_id not in self._staged:
                 return False, Failure.of(self._dropped("the staged gradients"))
             transaction = self._staged.pop(transaction_id).transaction
-            self._commits[transaction_id] = asyncio.create_task(_commit(transaction))
+            outcome = self._commits[transaction_id] = asyncio.get_running_loop().create_future()
+            outcome.set_result(await _commit(transaction))
+            return outcome.result()  # type: ignore[no-any-return]
         return await self._commits[transaction_id]
 
     async def run(self, optimizer_id: str | None, call: bytes) -> bytes:

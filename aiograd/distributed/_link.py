@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import os
+import itertools
+import uuid
 import weakref
 from collections import deque
 from functools import cached_property
@@ -30,6 +31,7 @@ class Link(Pinned):
             self.route = route
         self._neighbours: dict[Locator, Link] = {}
         self._waiting: set[asyncio.Timeout] = set()
+        self._new_ids = map(f"{uuid.uuid4().hex}-{{}}".format, itertools.count())
         self._leased: set[str] = set()
         self._released: deque[str] = deque()
         self._is_checking = False
@@ -161,7 +163,7 @@ class Lease:
 
     def __init__(self, link: Link, lease_id: str | None = None) -> None:
         self.link = link
-        self.id = lease_id or os.urandom(12).hex()
+        self.id = lease_id or next(link._new_ids)
         link._start_lease(self.id)
         self.release = weakref.finalize(self, link._release, self.id)
         self.release.atexit = False

@@ -16,6 +16,8 @@ T = TypeVar("T")
 
 # How long a wait lasts before the scheduler is asked whether the worker is still there.
 CHECK_SECONDS = 0.2
+# Of Dask's serialisers, the quickest for bytes, and the one for all else.
+_SERIALIZERS = ("msgpack", "pickle")
 
 
 class Route:
@@ -54,10 +56,10 @@ class Route:
         if getattr(self._node, "direct_to_workers", None) is False:
             answer = await self._node.scheduler.proxy(worker=locator.worker, msg={"op": "actor_execute", **message})
         else:
-            answer = await self._node.rpc(locator.worker).actor_execute(**message)
+            answer = await self._node.rpc(locator.worker).actor_execute(**message, serializers=_SERIALIZERS)
         if answer["status"] != "OK":
             raise answer["exception"]
-        return unwrap(answer["result"])  # type: ignore[no-any-return]
+        return Reply(*unwrap(answer["result"]))
 
     async def workers(self) -> list[str]:
         """The addresses that the scheduler knows."""

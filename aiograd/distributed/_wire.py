@@ -16,7 +16,8 @@ import numpy as np
 from aiograd import Tensor, from_numpy
 from aiograd.distributed._errors import RemoteTraceback
 
-Array: TypeAlias = np.ndarray[Any, Any]
+# A tensor's dtype, shape and memory. Plain values pickle several times faster than an array.
+Packed: TypeAlias = tuple[str, tuple[int, ...], Any]
 
 _SMALL_BYTES = 32_768
 
@@ -47,9 +48,9 @@ class Reply(NamedTuple):
 # A dataclass, because Dask would take a tuple apart and serialise each item by itself.
 @dataclass(slots=True)
 class Parcel:
-    # Dask reads a message's first array to an odd address, where it would have to be copied.
-    spacer: Array
-    content: Any
+    # Dask reads a message's first buffer to an odd address, where it would have to be copied.
+    spacer: pickle.PickleBuffer
+    content: tuple[Any, ...]
 
 
 class _SmallFile(io.BytesIO):
@@ -63,13 +64,14 @@ def wrap(content: Request | Reply) -> bytes | Parcel:
     """Bytes if they are few, since Dask passes those on in a quarter of the time that it takes for an object."""
     file = _SmallFile()
     try:
-        pickle.dump(content, file, pickle.HIGHEST_PROTOCOL)
+        pickle.dump(tuple(content), file, pickle.HIGHEST_PROTOCOL)
     except OverflowError:
-        return Parcel(np.zeros(1), content)
+        return Parcel(pickle.PickleBuffer(bytearray(1)), tuple(content))
     return file.getvalue()
 
 
 def unwrap(message: bytes | Parcel) -> Any:
+    """The fields of what was wrapped."""
     return message.content if isinstance(message, Parcel) else pickle.loads(message)
 
 
@@ -98,6 +100,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if self.without_tensors and isinstance(value, Tensor):
             self.tensors.append(value)
             return _tensor_number, (len(self.tensors) - 1,)
+        if value is _tensor_number:  # cloudpickle would take long to find out that it can go by name
+            return NotImplemented
         if isinstance(value, Pinned):
             self.pinned.append(value)
         return super().reducer_override(value)
@@ -129,12 +133,15 @@ def loads(data: bytes, tensors: Sequence[Tensor] = ()) -> Any:
     return unpickler.load()
 
 
-def to_array(tensor: Tensor) -> Array:
-    return tensor.numpy(force=True)
+def pack(tensor: Tensor) -> Packed:
+    array = tensor.numpy(force=True)
+    return array.dtype.str, array.shape, pickle.PickleBuffer(array.ravel().data)
 
 
-def to_tensor(array: Array) -> Tensor:
-    # Where Dask puts an array is up to Dask, and one that was read-only arrives read-only.
+def unpack(packed: Packed) -> Tensor:
+    dtype, shape, buffer = packed
+    array = np.ndarray(shape, dtype, buffer)
+    # Where Dask puts a buffer is up to Dask, and one that was read-only arrives read-only.
     return from_numpy(array if array.flags.behaved else array.copy())
 
 
