@@ -279,7 +279,7 @@ class StopsAtCheck:
 
 def count_checks(function):
     work = StopsAtCheck(10**6)
-    with _interrupt.watching(_interrupt.Watch(work)):
+    with _interrupt.watching(_interrupt.Watch(work, lambda: None)):
         function()
     return 10**6 - work.remaining
 
