@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack
 from contextvars import ContextVar
-from typing import Any, overload
+from typing import Any, SupportsIndex, overload
 
 import numpy as np
 
@@ -63,6 +64,12 @@ class CustomOp:
 
     def __repr__(self) -> str:
         return f"<CustomOp {self.name}>"
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        """By name where a worker can import it, as a function is."""
+        module, name = vars(self).get("__module__", "__main__"), vars(self).get("__qualname__", "")
+        importable = module != "__main__" and getattr(sys.modules.get(module), name, None) is self
+        return name if importable else super().__reduce_ex__(protocol)
 
     def register_autograd(
         self, backward: Callable[..., Any], *, setup_context: Callable[..., Any] | None = None

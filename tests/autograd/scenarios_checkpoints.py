@@ -249,3 +249,8 @@ def in_forward_mode(torch):
 @gives("RuntimeError", pytorch="ok")
 def a_reentrant_checkpoint_refuses_a_second_order(torch):
     return fails(lambda: checkpoint(torch, True, torch.sin, leaf(torch)).sum().backward(create_graph=True))
+
+
+@gives("RuntimeError", pytorch="ok")
+def a_write_to_a_tensor_that_was_saved_inside(torch):
+    return fails(checkpoint(torch, False, lambda a: a.exp().mul_(2).sin(), leaf(torch)).sum().backward, "modified")

@@ -300,3 +300,13 @@ def copying_between_overlapping_views(torch):
     y = leaf(torch, 1, 2, 3) * 1
     outcome = fails(lambda: y[1:].copy_(y[:2]))
     return y, outcome
+
+
+@gives([[[22, 52, 28, 8, 16, 17], [2744, 5152, 3536, 32, 98, 100]], [[4, 5, 0, 0, 0, 0], [26, 28, 0, 0, 0, 0]]])
+def a_base_that_is_not_in_row_major_order(torch):
+    x = leaf(torch, 1, 2, 3, 4, 5, 6)
+    found = []
+    for base in (x.view(2, 3).t().clone(), torch.ones(3, 4)[:, ::2].detach()):
+        base[1:, 0].mul_(x[:2])
+        found.append(two_orders(torch, (base * base).sum() + (base[1] * base[2]).sum(), x))
+    return found

@@ -1,6 +1,7 @@
 """NumPy functions as ops, with and without a derivative."""
 
 import asyncio
+import pickle
 
 import numpy as np
 import pytest
@@ -52,6 +53,10 @@ def test_float_outputs_fail_only_when_a_pass_reaches_them():
     with pytest.raises(NotImplementedError, match="demo::mixed"):
         (listed * w).sum().backward()
     assert w.grad is None
+
+
+def test_an_op_pickles_by_name():
+    assert pickle.loads(pickle.dumps(mixed)) is mixed
 
 
 def test_nothing_is_recorded_without_need():

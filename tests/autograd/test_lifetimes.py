@@ -128,7 +128,7 @@ GRAPHS = [
 
 
 @pytest.mark.parametrize("run_pass", [False, True])
-@pytest.mark.parametrize("build", GRAPHS)
+@pytest.mark.parametrize("build", GRAPHS, ids=range(len(GRAPHS)))
 def test_a_graph_dies_without_the_collector(build, run_pass, no_collector):
     x = leaf(1, 2)
     y = build(x)

@@ -16,7 +16,15 @@ from aiograd._ops.core.declare import Op
 from aiograd._ops.core.inplace import writing
 from aiograd._ops.core.layout import Layout
 from aiograd._ops.core.view_link import ViewOp
-from aiograd._ops.core.window import has_repeats, look_through, read_window, scatter_window, window_of, write_window
+from aiograd._ops.core.window import (
+    has_repeats,
+    is_laid_out_as_base,
+    look_through,
+    read_window,
+    scatter_window,
+    window_of,
+    write_window,
+)
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
@@ -68,9 +76,8 @@ class DualLevel:
         if holder is tensor:
             return state.tangent
         whole, window = state.tangent, window_of(holder._data, tensor._data)
-        same_layout = whole._data.strides == holder._data.strides and not window.base_offset and whole._data.size
         with changed_mode(dual_level=None):
-            return (_view_window if same_layout else read_window)(whole, window)
+            return (_view_window if is_laid_out_as_base(whole._data, window) else read_window)(whole, window)
 
     def copy_tangent(self, source: Tensor, target: Tensor) -> None:
         tangent = self.tangent_of(source)

@@ -50,9 +50,16 @@ def has_repeats(array: Array) -> bool:
     return not array.flags.forc and may_overlap(array.shape, tuple(step // array.itemsize for step in array.strides))
 
 
+def is_laid_out_as_base(array: Array, window: Window) -> bool:
+    strides = tuple([step // array.itemsize for step in array.strides])
+    is_alike = array.shape == window.base_shape and strides == window.base_strides
+    return is_alike and bool(array.size) and not window.base_offset
+
+
 def look_through(base: Array, window: Window) -> Array:
-    """The window on an array that has the base's very strides, none of them negative."""
-    return _view_in(strided(base, (window.span,), [base.itemsize]), window)
+    """The window on an array that is laid out as the base, without a copy."""
+    memory = base.reshape(-1) if base.flags.c_contiguous else strided(base, (window.span,), [base.itemsize])
+    return _view_in(memory, window)
 
 
 def _frames(like: Array, window: Window) -> tuple[Array, Array]:
@@ -66,10 +73,15 @@ def _view_in(memory: Array, window: Window) -> Array:
 
 
 def _strided(memory: Array, offset: int, shape: Shape, strides: Shape) -> Array:
-    return strided(memory[offset:], shape, [step * memory.itemsize for step in strides])
+    steps = [step * memory.itemsize for step in strides]
+    if type(memory) is np.ndarray and 0 not in shape:  # several times quicker, and it checks the bounds
+        return np.ndarray(shape, memory.dtype, memory, offset * memory.itemsize, steps)
+    return strided(memory[offset:], shape, steps)
 
 
 def _read(base: Array, window: Window) -> Array:
+    if base.flags.c_contiguous and is_laid_out_as_base(base, window):
+        return look_through(base, window).copy()
     frame, view = _frames(base, window)
     frame[...] = base
     return view.copy()
