@@ -1,19 +1,36 @@
 PYTHON ?= python3
 
-.PHONY: test parity lint demo bench soak
+.PHONY: test test-debug test-pythons parity lint docs api install-check demo bench soak
 
 test: .venv/installed
 	.venv/bin/python -m pytest -q -n 2
+
+test-debug: .venv/installed
+	.venv/bin/python -m pytest -q -n 2 --asyncio-debug -k "asyncio or uvloop"
+
+test-pythons:
+	tools/test_pythons.sh
 
 # The tests that use PyTorch as the oracle.
 parity: .venv-parity/installed
 	.venv-parity/bin/python -m pytest -q -n 2 tests/parity/test_*.py
 
-lint: .venv/installed
+lint: .venv/tools-installed
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
+	.venv/bin/mypy tests/typed_program.py
+	.venv/bin/pyright --pythonpath .venv/bin/python tests/typed_program.py
 	.venv/bin/lint-imports
+
+docs: .venv/tools-installed
+	.venv/bin/mkdocs build -q
+
+api: .venv/installed
+	.venv/bin/python tools/api_reference.py
+
+install-check: .venv/tools-installed
+	PYTHON=$(PYTHON) tools/check_install.sh
 
 demo: .venv/installed
 	.venv/bin/python examples/digits_service.py
@@ -24,14 +41,20 @@ soak: .venv/installed
 bench: .venv-parity/installed
 	.venv-parity/bin/python benchmarks/speed.py
 	.venv-parity/bin/python benchmarks/service.py
+	.venv-parity/bin/python benchmarks/digits.py
+	.venv-parity/bin/python benchmarks/remote.py
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	.venv/bin/pip install -q -e '.[test,lint]'
+	.venv/bin/pip install -q -e '.[test]'
+	touch $@
+
+.venv/tools-installed: .venv/installed
+	.venv/bin/pip install -q -e '.[tools]'
 	touch $@
 
 .venv-parity/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-parity
 	.venv-parity/bin/pip install -q torch==2.13.0
-	.venv-parity/bin/pip install -q -e '.[test]' expecttest transformers
+	.venv-parity/bin/pip install -q -e '.[test]' expecttest transformers autograd
 	touch $@

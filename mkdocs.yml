@@ -1,0 +1,20 @@
+site_name: aiograd
+strict: true
+validation:
+  anchors: warn
+  omitted_files: warn
+nav:
+  - index.md
+  - promises.md
+  - services.md
+  - models.md
+  - autograd.md
+  - custom-ops.md
+  - numpy.md
+  - devices.md
+  - distributed.md
+  - diagnostics.md
+  - pytorch.md
+  - performance.md
+  - architecture.md
+  - api.md

@@ -1,0 +1,46 @@
+"""A user's program. `make lint` checks it with mypy and pyright, and a test runs it."""
+
+import asyncio
+from typing import Any, assert_type
+
+import aiograd as ag
+from aiograd import nn, optim
+
+
+class Double(ag.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: ag.Tensor) -> ag.Tensor:
+        return x * 2
+
+    @staticmethod
+    async def backward(ctx: Any, grad: ag.Tensor) -> ag.Tensor:
+        return grad * 2
+
+
+@ag.no_grad()
+async def predict(model: nn.Module, x: ag.Tensor) -> ag.Tensor:
+    logits: ag.Tensor = await ag.offload(model, x)
+    return logits.softmax(dim=-1)
+
+
+async def main() -> float:
+    model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 3))
+    optimizer = optim.SGD(model.parameters(), lr=0.1)
+    x = ag.randn(5, 4, requires_grad=True)
+
+    y = assert_type((1 - x.tanh() * 2 + x @ x.T @ x)[:, :2].reshape(-1).clone().mul_(3).sum(), ag.Tensor)
+    assert_type(x.shape[0], int)
+    assert_type(x.grad, ag.Tensor | None)
+    task = assert_type(y.start_backward(), ag.GraphTask[None])
+    async for progress in task.watch():
+        assert_type(progress.done, int)
+    await task
+
+    loss = nn.functional.cross_entropy(model(Double.apply(x)), ag.tensor([0, 1, 2, 0, 1]))
+    grads = assert_type(await ag.autograd.grad_async(loss, list(model.parameters())), tuple[ag.Tensor, ...])
+    await optimizer.step_async(grads)
+    return float(assert_type(await predict(model, x), ag.Tensor).sum())
+
+
+if __name__ == "__main__":
+    print(round(asyncio.run(main())))

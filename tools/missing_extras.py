@@ -1,0 +1,20 @@
+"""Run where aiograd has no extras: each feature that needs one must name the install command."""
+
+import importlib
+
+import aiograd
+
+FEATURES = {
+    "safetensors": lambda: aiograd.save({"x": aiograd.ones(1)}, "unused.safetensors"),
+    "dask": lambda: importlib.import_module("aiograd.distributed"),
+    "cuda": lambda: aiograd.ones(1).to("cuda"),
+    "otel": lambda: importlib.import_module("aiograd.diagnostics.otel"),
+}
+
+for extra, use in FEATURES.items():
+    try:
+        use()
+    except (ImportError, RuntimeError) as error:
+        assert f"pip install '.[{extra}]'" in str(error), error
+    else:
+        raise AssertionError(f"{extra} is not installed, yet its feature did not say so")
