@@ -5,8 +5,7 @@ One value, so that an op pays for a single lookup and a single `plain` test howe
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, TypeAlias
 
@@ -14,64 +13,33 @@ SavedHooks: TypeAlias = tuple[Callable[[Any], Any], Callable[[Any], Any]]
 
 
 class Mode:
-    __slots__ = (
-        "anomaly",
-        "check_nan",
-        "draws",
-        "dual_level",
-        "grad",
-        "inference",
-        "own_writes",
-        "plain",
-        "records",
-        "saved_hooks",
-        "substitute",
-        "watched",
-    )
+    """Never changed once it is current. The defaults are on the class, so a copy carries only what differs."""
 
-    def __init__(
-        self,
-        grad: bool = True,
-        inference: bool = False,
-        anomaly: bool = False,
-        check_nan: bool = True,
-        saved_hooks: SavedHooks | None = None,
-        dual_level: Any = None,
-        watched: bool = False,
-        substitute: Callable[[Any], Any] | None = None,
-        draws: Any = None,
-        own_writes: list[Any] | None = None,
-    ) -> None:
-        self.grad = grad
-        self.inference = inference
-        self.anomaly = anomaly
-        self.check_nan = check_nan
-        self.saved_hooks = saved_hooks
-        self.dual_level = dual_level  # the open forward-mode level
+    grad = True
+    inference = False
+    anomaly = False
+    check_nan = True
+    saved_hooks: SavedHooks | None = None
+    dual_level: Any = None  # the open forward-mode level
+    substitute: Callable[[Any], Any] | None = None  # sees, and may replace, each operand; for checkpoints
+    draws: Any = None  # records or replays random draws; for checkpoints
+    own_writes: list[Any] | None = None  # collects the versions that a Function's own code writes to
+
+    # What every op reads is in slots, which are quicker.
+    __slots__ = ("__dict__", "plain", "records", "watched")
+
+    def __init__(self, fields: dict[str, Any], watched: bool) -> None:
+        self.__dict__ = fields
         self.watched = watched  # ops check for a cancel
-        self.substitute = substitute  # sees, and may replace, each operand; for checkpoints
-        self.draws = draws  # records or replays random draws; for checkpoints
-        self.own_writes = own_writes  # collects the versions that a Function's backward writes to
-        self.records = grad and not inference
-        self.plain = not (inference or anomaly or saved_hooks or dual_level or substitute)
+        self.records = self.grad and not self.inference
+        self.plain = not (self.inference or self.anomaly or self.saved_hooks or self.dual_level or self.substitute)
 
     def replace(self, **changes: Any) -> Mode:
-        fields = {
-            "grad": self.grad,
-            "inference": self.inference,
-            "anomaly": self.anomaly,
-            "check_nan": self.check_nan,
-            "saved_hooks": self.saved_hooks,
-            "dual_level": self.dual_level,
-            "watched": self.watched,
-            "substitute": self.substitute,
-            "draws": self.draws,
-            "own_writes": self.own_writes,
-        }
-        return Mode(**(fields | changes))
+        watched = changes.pop("watched", self.watched)
+        return Mode(self.__dict__ | changes, watched)
 
 
-_DEFAULT = Mode()
+_DEFAULT = Mode({}, watched=False)
 _mode: ContextVar[Mode] = ContextVar("aiograd.mode", default=_DEFAULT)
 current_mode = _mode.get
 set_mode = _mode.set
@@ -87,10 +55,16 @@ def change_mode(**changes: Any) -> dict[str, Any]:
     return {name: getattr(mode, name) for name in changes}
 
 
-@contextmanager
-def changed_mode(**changes: Any) -> Iterator[None]:
-    undo = change_mode(**changes)
-    try:
-        yield
-    finally:
-        change_mode(**undo)
+class changed_mode:
+    """`change_mode` for one block."""
+
+    __slots__ = ("_changes",)
+
+    def __init__(self, **changes: Any) -> None:
+        self._changes = changes
+
+    def __enter__(self) -> None:
+        self._changes = change_mode(**self._changes)
+
+    def __exit__(self, *exception: object) -> None:
+        set_mode(current_mode().replace(**self._changes))
