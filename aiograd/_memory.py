@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
 
 from aiograd._device import Device
 from aiograd._dtypes import Array
+
+_ANYWHERE = nullcontext()
+_HOST_TYPES = (np.ndarray, np.generic)
 
 
 def _cupy() -> Any:
@@ -49,14 +52,17 @@ def run_on(device: Device, function: Callable[..., Any], *args: Any) -> Any:
         return function(*args)
 
 
-@contextmanager
-def current(device: Device) -> Iterator[None]:
+def current(device: Device) -> AbstractContextManager[Any]:
     """Kernels launched inside run on `device`, if it is a GPU."""
+    return gpu(device) if device.is_cuda else _ANYWHERE
+
+
+def calls_on(device: Device, call: tuple[Any, ...]) -> list[tuple[Any, ...]]:
+    """`current` for a call given as a function and its arguments, with no Python code between the parts."""
     if not device.is_cuda:
-        yield
-        return
-    with gpu(device):
-        yield
+        return [call]
+    handle = gpu(device)
+    return [(handle.__enter__,), call, (handle.__exit__, None, None, None)]
 
 
 def finish(device: Device) -> None:
@@ -65,7 +71,7 @@ def finish(device: Device) -> None:
 
 
 def is_host(array: Array) -> bool:
-    return isinstance(array, np.ndarray | np.generic)
+    return isinstance(array, _HOST_TYPES)
 
 
 def on_host(array: Array) -> Array:
@@ -78,8 +84,13 @@ def copy_to(array: Array, device: Device) -> Array:
     if not device.is_cuda:
         return np.array(array, order="K") if is_host(array) else array.get()
     check_available(device)
-    with gpu(device):
-        return _cupy().array(array)
+    if is_host(array) or array.device.id == device.index:
+        return run_on(device, _cupy().array, array)
+    # Two GPUs' streams are not ordered: the values must be there before the copy, and stay until it is over.
+    array.device.synchronize()
+    copy = run_on(device, _cupy().array, array)
+    finish(device)
+    return copy
 
 
 def place(array: Array, device: Device) -> Array:
@@ -89,11 +100,61 @@ def place(array: Array, device: Device) -> Array:
     return array if device.is_cuda and array.device.id == device.index else copy_to(array, device)
 
 
+def current_for(array: Array) -> AbstractContextManager[Any]:
+    """Kernels launched inside run where `array` is. CuPy launches on the current GPU, whatever it is given."""
+    return _ANYWHERE if is_host(array) else array.device
+
+
+def compute(function: Callable[..., Any], array: Array, *args: Any, **kwargs: Any) -> Any:
+    """`function(array, ...)`, for code that launches a kernel outside an op."""
+    if is_host(array):
+        return function(array, *args, **kwargs)
+    with array.device:
+        return function(array, *args, **kwargs)
+
+
+def extremes(array: Array) -> tuple[Any, Any]:
+    """The least and the greatest element, as NumPy numbers. NaN if there is one."""
+    if is_host(array):
+        return array.min(), array.max()
+    with array.device:
+        least, greatest = on_host(np.stack([array.min(), array.max()]))
+    return least, greatest
+
+
+def write_array(target: Array, values: Array) -> None:
+    """`target[...] = values`, wherever the two are."""
+    if is_host(target):
+        target[...] = on_host(values)
+        return
+    with target.device:
+        target[...] = place(values, Device("cuda", target.device.id))
+
+
+def combine_at(ufunc: np.ufunc, target: Array, key: Any, values: Array) -> None:
+    """`ufunc.at`. Through NumPy's dispatch CuPy takes no tuple of indices, and a GPU has no narrow atomics."""
+    if is_host(target):
+        ufunc.at(target, key, values)
+        return
+    at = getattr(_cupy(), ufunc.__name__).at
+    if target.itemsize >= 4:
+        at(target, key, values)
+        return
+    wide = target.astype(np.float32 if target.dtype.kind == "f" else np.int32)
+    at(wide, key, values)
+    target[...] = wide
+
+
+def raising_linalg_errors(array: Array) -> AbstractContextManager[Any]:
+    """Unasked, CuPy returns garbage for a singular matrix, because looking at the status waits for the GPU."""
+    return _ANYWHERE if is_host(array) else importlib.import_module("cupyx").errstate(linalg="raise")
+
+
 def address(array: Array) -> int:
     return array.__array_interface__["data"][0] if is_host(array) else array.data.ptr  # type: ignore[no-any-return]
 
 
-def strided(array: Array, shape: tuple[int, ...], byte_strides: list[int]) -> Array:
+def strided(array: Array, shape: tuple[int, ...], byte_strides: Sequence[int]) -> Array:
     """`as_strided`, which NumPy does not dispatch."""
     tricks = np.lib.stride_tricks if is_host(array) else _cupy().lib.stride_tricks
     return tricks.as_strided(array, shape, tuple(byte_strides))

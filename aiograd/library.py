@@ -13,8 +13,10 @@ from typing import Any, SupportsIndex, overload
 import numpy as np
 
 from aiograd._base import requires_grad, wrap
+from aiograd._device import Device
 from aiograd._dtypes import Array, as_dtype
 from aiograd._graph.steps import is_async
+from aiograd._memory import current
 from aiograd._mode import current_mode
 from aiograd._mode_switch import holding
 from aiograd._ops.core.arguments import common_device
@@ -103,6 +105,10 @@ class CustomOp:
 
     def _run(self, given: dict[str, Any], inputs: list[Tensor], mutated: list[Tensor]) -> Any:
         device = common_device(self.name, inputs)
+        with current(device):
+            return self._run_on(device, given, inputs, mutated)
+
+    def _run_on(self, device: Device, given: dict[str, Any], inputs: list[Tensor], mutated: list[Tensor]) -> Any:
         arrays = inspect.BoundArguments(self._signature, replace_leaves(given, lambda each: each._data))
         untouched = [each for each in inputs if _debug.get() and not any(each._writes is m._writes for m in mutated)]
         copies = [each._data.copy() for each in untouched]

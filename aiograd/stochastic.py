@@ -17,11 +17,13 @@ import numpy as np
 
 from aiograd._base import alias, edge_of, new, wrap
 from aiograd._dtypes import Array, int64
+from aiograd._engine.gradients import as_array
 from aiograd._engine.work import context_outside_work
 from aiograd._graph.node import Edges, Gradients, Node
 from aiograd._graph.saved import Freed, modified_error
 from aiograd._graph.steps import Steps, UserCall, abandon, place_for
 from aiograd._lock import LOCK
+from aiograd._memory import current
 from aiograd._mode import current_mode
 from aiograd._ops.core.arguments import common_device, float_data_of
 from aiograd._ops.core.generator import Generator, draw
@@ -114,10 +116,12 @@ class _Stochastic(Node):
             raise self._kept.error(name)
         sample, *parameters = self._kept
         values = [alias(each, edge) if as_tensors else each._data for each, edge in zip(parameters, self._edges)]
-        grads = []
+        sample, grads = wrap(sample, self._out_device) if as_tensors else sample, []
         for score, edge in zip(self._scores(sample, *values), needs):
             weight = np.reshape(-reward, reward.shape + (1,) * (score.ndim - sample.ndim)).astype(score.dtype)
-            grads.append(None if edge is None else score * weight)
+            grads.append(
+                None if edge is None else score * (wrap(as_array(weight), self._out_device) if as_tensors else weight)
+            )
         for each, expected in zip(parameters, self._guards):
             if each._writes.begun != expected:
                 raise modified_error(name, f"a parameter of shape {each._data.shape}", each._writes, expected)
@@ -165,10 +169,11 @@ def bernoulli(probs: Tensor, *, generator: Generator | None = None) -> Sample:
     """Ones with the given probabilities, else zeros."""
     probs = _as_read(probs)
     data = float_data_of(probs, "bernoulli", "probs")
-    if not ((data >= 0) & (data <= 1)).all():
-        raise RuntimeError(f"bernoulli: probs must be from 0 to 1, got values from {data.min()} to {data.max()}")
-    uniform = _beside(probs, uniform_array(data.shape, data.dtype, generator))
-    return _sample(BernoulliBackward, (uniform < data).astype(data.dtype), probs)
+    with current(probs.device):
+        if not ((data >= 0) & (data <= 1)).all():
+            raise RuntimeError(f"bernoulli: probs must be from 0 to 1, got values from {data.min()} to {data.max()}")
+        uniform = _beside(probs, uniform_array(data.shape, data.dtype, generator))
+        return _sample(BernoulliBackward, (uniform < data).astype(data.dtype), probs)
 
 
 class CategoricalBackward(_Stochastic):
@@ -185,14 +190,15 @@ def categorical(probs: Tensor, *, generator: Generator | None = None) -> Sample:
     """An int64 index for each row of `probs`, drawn in proportion to the weights in its last dimension."""
     probs = _as_read(probs)
     data = float_data_of(probs, "categorical", "probs")
-    if not data.ndim or not (np.isfinite(data).all() and (data >= 0).all() and (data.sum(-1) > 0).all()):
-        raise RuntimeError(
-            f"categorical: each row of probs (shape {data.shape}) must be finite, non-negative and not all zero; "
-            "apply softmax to logits"
-        )
-    cumulative = data.cumsum(-1, np.float64)
-    point = _beside(probs, draw(generator, lambda source: source.random((*data.shape[:-1], 1))))
-    return _sample(CategoricalBackward, (cumulative / cumulative[..., -1:] <= point).sum(-1, int64), probs)
+    with current(probs.device):
+        if not data.ndim or not (np.isfinite(data).all() and (data >= 0).all() and (data.sum(-1) > 0).all()):
+            raise RuntimeError(
+                f"categorical: each row of probs (shape {data.shape}) must be finite, non-negative and not all zero; "
+                "apply softmax to logits"
+            )
+        cumulative = data.cumsum(-1, np.float64)
+        point = _beside(probs, draw(generator, lambda source: source.random((*data.shape[:-1], 1))))
+        return _sample(CategoricalBackward, (cumulative / cumulative[..., -1:] <= point).sum(-1, int64), probs)
 
 
 class NormalBackward(_Stochastic):
@@ -212,10 +218,13 @@ def normal(mean: Operand, std: Operand = 1.0, *, generator: Generator | None = N
         each if isinstance(each, Tensor) else tensor(each, dtype=like.dtype, device=like.device) for each in promoted
     )
     mean, std = _as_read(mean), _as_read(std)
-    if not (std._data > 0).all():
-        raise RuntimeError(f"normal: std must be positive, got values down to {std._data.min()}")
-    noise = _beside(like, normal_array((mean.detach() + std.detach())._data.shape, like.dtype, generator))
-    return _sample(NormalBackward, mean._data + std._data * noise, mean, std)
+    if not (std > 0).all():
+        raise RuntimeError(f"normal: std must be positive, got values down to {std.min().item():g}")
+    whole = mean.detach() + std.detach()
+    mean, std = mean.to(whole.device), std.to(whole.device)  # one of them may be 0-d, and on `cpu`
+    with current(whole.device):
+        noise = _beside(whole, normal_array(whole._data.shape, like.dtype, generator))
+        return _sample(NormalBackward, mean._data + std._data * noise, mean, std)
 
 
 def _beside(other: Tensor, host_array: Array) -> Array:

@@ -19,7 +19,7 @@ from aiograd._engine.gradients import add_to, as_array, is_sole_holder, size_of
 from aiograd._graph.steps import HEAVY, Place, Steps
 from aiograd._graph.version import Version
 from aiograd._lock import LOCK
-from aiograd._memory import current, finish, gpu, run_on
+from aiograd._memory import calls_on, current, finish, run_on
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
@@ -70,7 +70,8 @@ class Commit:
         """Called only by the lane of the tensor's device, so it needs no lock."""
         key = id(tensor)
         if key in self._staged:
-            grad = add_to(self._staged, key, grad)
+            with current(tensor._device):  # an adopted gradient is added outside its device's lane
+                grad = add_to(self._staged, key, grad)
         else:
             self._updates[key] = _Update(tensor)
         self._staged[key] = grad
@@ -78,6 +79,8 @@ class Commit:
     def cost(self) -> int:
         if any(update.tensor._device.is_cuda for update in self._updates.values()):
             return 2 * HEAVY  # it waits for the GPU
+        if any(update.tensor._device.is_cuda for update in self._updates.values()):
+            return 2 * HEAVY
         return sum(_COST_PER_TENSOR + size_of(grad) for grad in self._staged.values())
 
     def withdraw(self, tensor: Tensor) -> Array | None:
@@ -159,11 +162,7 @@ class Commit:
             written[old._writes] = written.get(old._writes, 0) + 1
             if in_place:
                 add = (operator.iadd, old._data, _array_of(self._staged[key]))
-                if old._device.is_cuda:
-                    bound = gpu(old._device)
-                    actions += [(bound.__enter__,), add, (bound.__exit__, None, None, None)]
-                else:
-                    actions.append(add)
+                actions += calls_on(old._device, add)
             else:
                 actions.append((self.replaced.append, old._data))
                 actions.append((setattr, old, "_data", update.new))

@@ -15,6 +15,7 @@ from aiograd._base import TensorBase, wrap
 from aiograd._device import Device
 from aiograd._dtypes import Array, Shape
 from aiograd._graph.node import Node, name_of
+from aiograd._memory import current
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
@@ -92,7 +93,8 @@ def for_user(grad: Array | None, device: Device) -> Tensor | None:
         return grad  # type: ignore[return-value]
     grad = as_array(grad)
     if 0 in grad.strides:  # a broadcast, which user code could not write to
-        grad = grad.copy()
+        with current(device):
+            grad = grad.copy()
     return wrap(grad, device)
 
 

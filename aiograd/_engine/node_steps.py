@@ -15,6 +15,7 @@ from aiograd._engine.instruments import NodeRun, tell
 from aiograd._graph.accumulator import AccumulateGrad
 from aiograd._graph.node import Edges, Extras, Gradients, Node, Pieces, Port, name_of, next_order
 from aiograd._graph.steps import Place, Steps, UserCall, place_for
+from aiograd._memory import compute, current_for, is_host
 
 if TYPE_CHECKING:
     from aiograd._engine.backward_pass import Pass, PassLane
@@ -113,8 +114,12 @@ def _make_private(run: Pass, held: dict[int, Array]) -> Steps[None]:
     yield Place.LOOP  # after which the lane no longer holds what a call returned
     for index in held:
         if size_of(held[index]) and not is_sole_holder(held, index):
-            yield place_for(size_of(held[index]))
-            held[index] = held[index].copy()
+            yield place_for(size_of(held[index])) if is_host(held[index]) else Place.KERNEL_THREAD
+            held[index] = compute(_copy, held[index])
+
+
+def _copy(array: Array) -> Array:
+    return array.copy()
 
 
 def _tensor_hook(run: Pass, hook: Callable[..., Any], node: Node, grad: Array | None) -> Steps[Array | None]:
@@ -203,10 +208,15 @@ def _note_cause(node: Node, grads: Gradients, started: int) -> None:
                 made._extras.call_site += f"in the backward step of {name_of(node)}, made by this call:\n{site}"
 
 
+def _has_nan(array: Array) -> bool:
+    with current_for(array):
+        return bool(np.isnan(array).any())
+
+
 def _check_for_nan(node: Node, needs: Edges, grads: Gradients) -> None:
     for index, (edge, grad) in enumerate(zip(needs, grads)):
         array = grad._data if isinstance(grad, TensorBase) else grad
-        if edge is not None and array is not None and array.shape is not None and np.isnan(array).any():
+        if edge is not None and array is not None and array.shape is not None and _has_nan(array):
             raise RuntimeError(
                 f"detect_anomaly: {name_of(node)} returned nan values in its gradient at index {index}; "
                 "check the inputs of the forward call in the note below"

@@ -32,6 +32,7 @@ from aiograd._graph.steps import HEAVY, Place, Steps, place_for, run_here
 from aiograd._graph.version import Version
 from aiograd._interrupt import uninterrupted
 from aiograd._lock import LOCK
+from aiograd._memory import calls_on, current, finish
 from aiograd._mode import current_mode
 from aiograd._quiet import quiet
 
@@ -47,6 +48,11 @@ Rule: TypeAlias = Callable[[Array, Array, State, Group], tuple[Array, State]]
 _OPTIMISTIC_ATTEMPTS = 8
 # One NumPy call on a tiny array, in elements.
 _COST_PER_CALL = 1_000
+
+
+def state_device(parameter: Tensor, name: str) -> Device:
+    """Rules read the step count as a number, which on a GPU would mean a wait for each parameter."""
+    return CPU if name == "step" and parameter._device.is_cuda else parameter._device
 
 
 class Seen(NamedTuple):
@@ -79,10 +85,13 @@ class _Proposal:
         self.state = {name: Seen.now(entries[name]) for name in entries if isinstance(entries[name], TensorBase)}
 
     def compute(self, rule: Rule, grad: Array, group: Group) -> None:
-        array, state = rule(self.parameter.array, grad, {name: seen.array for name, seen in self.state.items()}, group)
-        device = self.parameter.tensor._device
+        tensor, old_state = self.parameter.tensor, {name: seen.array for name, seen in self.state.items()}
+        with current(tensor._device):
+            array, state = rule(self.parameter.array, grad, old_state, group)
         self.new_array = as_array(array)
-        self.new_state = {name: wrap(as_array(value), device, writes=Version()) for name, value in state.items()}
+        self.new_state = {
+            name: wrap(as_array(value), state_device(tensor, name), writes=Version()) for name, value in state.items()
+        }
 
     def is_current(self, entries: dict[str, Any]) -> bool:
         return (
@@ -142,11 +151,11 @@ class Step:
                 raise
             # From the publishing to the return there is no await.
             if self._cost() > 64 * HEAVY:
-                _run_aside(driver, device, Job(self._free_old_arrays))
+                driver.work.engine._run_aside(device, Job(self._free_old_arrays))
 
     async def _compute_and_publish(self, driver: LoopDriver) -> None:
         for attempt in itertools.count(1):
-            await driver.run(self._compute())
+            await driver.run(self._compute_and_finish())
             with LOCK:
                 driver.raise_if_stopped()
                 self._check_grads_unwritten()
@@ -167,7 +176,7 @@ class Step:
         quiet().run(run_here, self._compute(), self._op)
 
     def _compute(self) -> Steps[None]:
-        place = place_for(self._cost())
+        place = Place.KERNEL_THREAD if _gpus_of(self._grads) else place_for(self._cost())
         yield place
         self._proposals = []
         # Copies, so that a schedule which moves meanwhile cannot give one group two rates in one step.
@@ -179,6 +188,12 @@ class Step:
             proposal.compute(self._rule, grad.array, settings[id(self._groups[tensor])])
             self._proposals.append(proposal)
             yield place
+
+    def _compute_and_finish(self) -> Steps[None]:
+        """The publishing follows the GPUs' work, so that a step which fails there has changed nothing."""
+        yield from self._compute()
+        for device in _gpus_of(self._grads):
+            finish(device)
 
     def _check_fit(self, parameter: Array, grad: Array) -> None:
         if grad.shape != parameter.shape or grad.dtype.kind != "f" or parameter.dtype.kind != "f":
@@ -259,8 +274,8 @@ class Step:
             call_on(driver.loop, done.set)
 
         try:
-            heavy = sum(grad._data.size for grad in self._taken.values()) > HEAVY
-            if heavy and _run_aside(driver, device, Job(add_up, report, math.inf)):
+            heavy = _gpus_of(self._taken) or sum(grad._data.size for grad in self._taken.values()) > HEAVY
+            if heavy and driver.work.engine._run_aside(device, Job(add_up, report, math.inf)):
                 cancel = await outlast_cancels(done.is_set, done.wait)
         finally:
             self._give_back(commit)
@@ -268,13 +283,8 @@ class Step:
             raise cancel
 
 
-def _run_aside(driver: LoopDriver, device: Device, job: Job) -> bool:
-    """False if no thread is to be had."""
-    try:
-        driver.work.engine._pool(device, Place.KERNEL_THREAD).submit(job)
-    except RuntimeError:
-        return False
-    return True
+def _gpus_of(tensors: Iterable[Tensor]) -> set[Device]:
+    return {tensor._device for tensor in tensors if tensor._device.is_cuda}
 
 
 def clear_grads(parameters: Iterable[Tensor], set_to_none: bool) -> None:
@@ -301,7 +311,9 @@ def _overwriting(values: Sequence[tuple[Tensor, Array]]) -> list[Action]:
     if own_writes is not None:
         own_writes.extend(written)
     counts = [count_write(writes, times) for writes, times in written.items()]
-    copies = [(operator.setitem, tensor._data, ..., array) for tensor, array in values]
+    copies: list[Action] = []
+    for tensor, array in values:
+        copies += calls_on(tensor._device, (operator.setitem, tensor._data, ..., array))
     return [*(begin for begin, _ in counts), *copies, *(end for _, end in counts)]
 
 

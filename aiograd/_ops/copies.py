@@ -10,6 +10,7 @@ import numpy as np
 
 from aiograd._base import TensorBase, alias, requires_grad, wrap
 from aiograd._dtypes import Array, Shape
+from aiograd._memory import write_array
 from aiograd._mode import current_mode
 from aiograd._ops.core.arguments import as_dim, data_of
 from aiograd._ops.core.declare import Op
@@ -147,5 +148,5 @@ def overwrite(op: str, target: Tensor, value: Any) -> Tensor:
         store(target, copy_op(target, cast(move(source, target._device), data.dtype)), records)
     else:
         with writing(target):
-            quiet().run(data.__setitem__, ..., source._data)
+            quiet().run(write_array, data, source._data)
     return target

@@ -23,6 +23,7 @@ from aiograd._dtypes import (
     int64,
     promote_types,
 )
+from aiograd._memory import on_host
 from aiograd._ops.copies import clone, move
 from aiograd._ops.core.arguments import as_int, as_ints, data_of
 from aiograd._ops.core.promotion import cast
@@ -75,7 +76,7 @@ def _plain(data: Any, dtypes: set[DType]) -> Any:
             dtypes.update(dtype_of_number(kind()) for kind in kinds)
             return data
         return [_plain(element, dtypes) for element in data]
-    data = data._data if isinstance(data, TensorBase) else data
+    data = on_host(data._data) if isinstance(data, TensorBase) else data
     if type(data) in (bool, int, float):
         dtypes.add(dtype_of_number(data))
         return data
@@ -163,7 +164,7 @@ def empty(*sizes: int | Sequence[int], size: Sequence[int] | None = None, **opti
 
 def full(size: Sequence[int], fill_value: Number, **options: Unpack[Options]) -> Tensor:
     """A tensor with every element `fill_value`."""
-    value = tensor(fill_value, dtype=options.get("dtype"))._data
+    value = tensor(fill_value, dtype=options.get("dtype"), device=CPU)._data
     if value.ndim:
         raise TypeError(f"full: fill_value must be a number, got shape {value.shape}; use expand(...).clone()")
     return finish("full", np.full(shape_option("full", (size,)), value), options)

@@ -9,6 +9,7 @@ import numpy as np
 
 from aiograd._base import TensorBase
 from aiograd._dtypes import Array, Number, Shape, int64
+from aiograd._memory import combine_at, extremes
 from aiograd._ops import indexing
 from aiograd._ops.choices import check_mask
 from aiograd._ops.copies import as_scalar
@@ -89,7 +90,7 @@ def _checked_index(op: str, index: Tensor, size: int, error: type[Exception], *,
     if data.size:
         if data.dtype.kind != "i":
             raise RuntimeError(f"{op}: index must have dtype int64 or int32, got {data.dtype}; use .long()")
-        first, low, high = -size if from_end else 0, int(data.min()), int(data.max())
+        first, (low, high) = -size if from_end else 0, map(int, extremes(data))
         if low < first or high >= size:
             raise error(
                 f"{op}: index {low if low < first else high} is out of bounds for a dimension of size {size}; "
@@ -200,7 +201,7 @@ def _ranks(x: Array, dim: int, index: Array) -> Array:
     order = np.argsort(index, dim, kind="stable")
     position = np.broadcast_to(_positions(index)[dim], index.shape)
     first = np.full_like(x, index.shape[dim], int64)
-    np.minimum.at(first, _along(x, dim, np.take_along_axis(index, order, dim)), position)
+    combine_at(np.minimum, first, _along(x, dim, np.take_along_axis(index, order, dim)), position)
     return np.argsort(order, dim) - first[_along(x, dim, index)]
 
 
@@ -210,7 +211,7 @@ _rank = Op("scatter_reduce", _ranks)
 def _scatter_product(target: Tensor, values: Tensor, dim: int, index: Tensor) -> Tensor:
     """The factors of each place are laid out along a new dimension, so that `prod` deals with zeros."""
     ranks, shape = _rank(target, dim, index), target._data.shape
-    depth = int(ranks._data.max()) + 1 if ranks._data.size else 1
+    depth = int(ranks.max()) + 1 if ranks._data.size else 1
     ones = target.new_ones(with_size(shape, dim, shape[dim] * depth))
     factors = reshape(
         _scatter(ones, values, False, dim, index * depth + ranks), with_size(shape, dim, shape[dim], depth)
@@ -226,7 +227,7 @@ def _winners_share(g: Any, needs: Any, x: Any, values: Any, out: Any, keeps_x: A
 
 def _extremes(x: Array, values: Array, keeps_x: Array, ufunc: Any, dim: int, index: Array) -> Array:
     result = np.where(keeps_x, x, _scattered(x, values, False, dim, index))
-    ufunc.at(result, _along(result, dim, index), values)
+    combine_at(ufunc, result, _along(result, dim, index), values)
     return result
 
 
@@ -331,7 +332,7 @@ def masked_select(input: Tensor, mask: Tensor) -> Tensor:
 def masked_scatter(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     """A copy with the first elements of `source` written, in order, where `mask` holds."""
     input, mask = _with_mask("masked_scatter", input, mask)
-    available, needed = data_of(source, "masked_scatter", "source").size, int(mask._data.sum())
+    available, needed = data_of(source, "masked_scatter", "source").size, int(mask.sum())
     check_same_dtype("masked_scatter", input, source)
     if available < needed:
         raise RuntimeError(f"masked_scatter: the mask names {needed} places, but source has only {available} elements")

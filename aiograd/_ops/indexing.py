@@ -15,6 +15,7 @@ import numpy as np
 
 from aiograd._base import TensorBase, requires_grad, wrap
 from aiograd._dtypes import Array, Shape, int64
+from aiograd._memory import combine_at, current, extremes
 from aiograd._mode import current_mode
 from aiograd._ops.copies import as_source, check_broadcasts, move, overwrite
 from aiograd._ops.core.arguments import as_dim, as_int, check_same_dtype, data_of
@@ -67,9 +68,10 @@ def add_at(target: Array, key: tuple[Any, ...], values: Array) -> None:
             positions = positions * size + index % size
         flat = np.broadcast_to(values, (*positions.shape, *rest)).reshape(-1)
         positions, width = positions.reshape(-1, 1), math.prod(rest)
-        np.add.at(target.reshape(-1), (positions * width + np.arange(width, like=positions)).reshape(-1), flat)
+        positions = positions * width + np.arange(width, like=positions)
+        combine_at(np.add, target.reshape(-1), positions.reshape(-1), flat)
     else:
-        np.add.at(target, key, values)
+        combine_at(np.add, target, key, values)
 
 
 def _scatter_into_zeros(values: Array, shape: Shape, pattern: tuple[bool, ...], *indices: Array) -> Array:
@@ -212,11 +214,28 @@ def _basic_view(x: Tensor, key: tuple[Any, ...], *, unless_whole: bool) -> Tenso
     return (_select if narrowing and type(narrowing[-1]) is int else _slice)(x, key)
 
 
+def _check_bounds(x: Tensor, pattern: tuple[bool, ...], indices: Sequence[Tensor]) -> None:
+    """NumPy checks index arrays itself, but on a GPU they would wrap around."""
+    if not x._device.is_cuda:
+        return
+    axis = 0
+    for entry in _key(pattern, indices):
+        if isinstance(entry, TensorBase) and entry._data.dtype.kind != "b" and entry._data.size:
+            size, (low, high) = x._data.shape[axis], extremes(entry._data)
+            if low < -size or high >= size:
+                raise IndexError(
+                    f"index: {low if low < -size else high} is out of bounds for dimension {axis} of shape "
+                    f"{x._data.shape}; use indices from {-size} to {size - 1}"
+                )
+        axis += _dimensions_used(entry)
+
+
 def getitem(x: Tensor, key: Any) -> Tensor:
     if type(key) is int and x._data.ndim:
         return _select(x, (key, ...))
     basic, pattern, indices = _split_key(x, key)
     viewed = _basic_view(x, basic, unless_whole=bool(indices))
+    _check_bounds(viewed, pattern, indices)
     return take(viewed, pattern, *indices) if indices else viewed
 
 
@@ -238,7 +257,9 @@ def _without_leading_ones(source: Tensor, ndim: int) -> Tensor:
 
 def _fitted(op: str, target: Tensor, source: Tensor, pattern: tuple[bool, ...], indices: Sequence[Tensor]) -> Tensor:
     """`source`, ready to be written at the indices. Reading there first finds a bad index before any write."""
-    shape = take.run_kernel([target._data, pattern, *(index._data for index in indices)]).shape
+    _check_bounds(target, pattern, indices)
+    with current(target._device):
+        shape = take.run_kernel([target._data, pattern, *(index._data for index in indices)]).shape
     source = cast(move(_without_leading_ones(source, len(shape)), target._device), target._data.dtype)
     check_broadcasts(op, source._data.shape, shape)
     return source
@@ -254,7 +275,7 @@ def put_in_place(
         update(op, target, put, source, accumulate, pattern, *indices)
         return
     check_writable(op, target, False)
-    with writing(target):
+    with writing(target), current(target._device):
         if accumulate:
             quiet().run(add_at, data, _key(pattern, arrays), source._data)
         else:

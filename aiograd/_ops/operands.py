@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from aiograd._base import TensorBase, wrap
-from aiograd._dtypes import Array, Shape
+from aiograd._dtypes import Array, DType, Shape
 from aiograd._ops.core.arguments import as_dim, data_of
 from aiograd._ops.core.promotion import promote
 from aiograd._quiet import quiet
@@ -43,13 +43,13 @@ def promoted_tensors(op: str, *operands: Any, to_float: bool = False) -> list[Te
     values = promote(op, *operands, to_float=to_float)
     like = next(value for value in values if isinstance(value, TensorBase))
     return [
-        value if isinstance(value, TensorBase) else wrap(_scalar_like(like._data, value), like._device)  # type: ignore[misc]
+        value if isinstance(value, TensorBase) else wrap(_scalar(value, like._data.dtype), like._device)  # type: ignore[misc]
         for value in values
     ]
 
 
-def _scalar_like(like: Array, number: Any) -> Array:
-    return quiet().run(np.full_like, like, number, shape=())
+def _scalar(number: Any, dtype: DType) -> Array:
+    return quiet().run(np.full, (), number, dtype)
 
 
 def matrices_of(tensor: object, op: str) -> Array:

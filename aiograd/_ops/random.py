@@ -9,6 +9,7 @@ import numpy as np
 
 from aiograd._base import TensorBase
 from aiograd._dtypes import Array, DType, Shape, float16, float32, float64, int64
+from aiograd._memory import extremes
 from aiograd._ops.copies import overwrite
 from aiograd._ops.core.arguments import as_int, data_of, float_data_of
 from aiograd._ops.core.declare import Op
@@ -160,8 +161,14 @@ _sampled = Op(
 )
 
 
+def _range_of(value: Any) -> tuple[Any, Any]:
+    """The extremes of a number or a tensor; zeros if it is empty."""
+    array = value._data if isinstance(value, TensorBase) else np.asarray(value)
+    return extremes(array) if array.size else (0, 0)
+
+
 def _check_std(op: str, std: Any) -> None:
-    if not np.all(getattr(std, "_data", std) >= 0):
+    if not _range_of(std)[0] >= 0:
         raise RuntimeError(f"{op}: std must be 0 or more, got {std}")
 
 
@@ -189,9 +196,9 @@ def normal(
 
 
 def _trials(op: str, p: Tensor | float, input: Tensor, generator: Generator | None) -> Tensor:
-    chances = getattr(p, "_data", p)
-    if not np.all((chances >= 0) & (chances <= 1)):
-        raise RuntimeError(f"{op}: probabilities must be from 0 to 1, got {np.min(chances)} to {np.max(chances)}")
+    low, high = _range_of(p)
+    if not 0 <= low <= high <= 1:
+        raise RuntimeError(f"{op}: probabilities must be from 0 to 1, got values from {low} to {high}")
     return rand_like(input, generator=generator, dtype=float64) < p
 
 
@@ -217,7 +224,8 @@ def multinomial(
             f"multinomial: cannot draw {count} from shape {data.shape}; the weights must be a vector or a matrix, "
             "and the count positive and, without replacement, at most the length of a row"
         )
-    if not (np.isfinite(data).all() and (data >= 0).all() and (data > 0).any(-1).all()):
+    low, high = _range_of(input)
+    if not (0 <= low <= high < np.inf and (input > 0).any(-1).all()):
         raise RuntimeError("multinomial: weights must be finite and not negative, with a positive one in each row")
     weights = input.detach().double()
     if replacement:

@@ -9,6 +9,7 @@ import numpy as np
 
 from aiograd._base import TensorBase
 from aiograd._dtypes import Array, int64
+from aiograd._memory import extremes
 from aiograd._ops.copies import cat, clone
 from aiograd._ops.core.arguments import as_dim, as_dims, as_int, as_ints, data_of
 from aiograd._ops.core.declare import Op
@@ -102,7 +103,7 @@ def _checked_counts(repeats: Any, length: int) -> Any:
     op = "repeat_interleave"
     if isinstance(repeats, TensorBase) and (repeats._data.size != 1 or repeats._data.ndim > 1):
         data = repeats._data
-        if data.dtype.kind != "i" or data.shape != (length,) or (data < 0).any():
+        if data.dtype.kind != "i" or data.shape != (length,) or (length and extremes(data)[0] < 0):
             raise RuntimeError(
                 f"{op}: repeats must be one integer or {length} of them, none negative; "
                 f"got {data.dtype} of shape {data.shape}"

@@ -50,7 +50,7 @@ def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -
     if (
         data.ndim != 1
         or data.dtype.kind not in "iu"
-        or (data < 0).any()
+        or (input < 0).any()
         or as_int(minlength, "bincount", "minlength") < 0
     ):
         raise RuntimeError(
@@ -63,7 +63,7 @@ def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -
         raise RuntimeError(f"bincount: weights must have the input's shape {data.shape}, got {weights._data.shape}")
     elif weights.dtype != float32:
         weights = weights.double()
-    length = max(minlength, int(data.max()) + 1 if data.size else 0)
+    length = max(minlength, int(input.max()) + 1 if data.size else 0)
     return index_add(weights.new_zeros(length), 0, input.long(), weights)
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from aiograd._base import TensorBase, requires_grad, wrap
 from aiograd._dtypes import Array, DType, Shape, as_dtype
+from aiograd._memory import compute
 from aiograd._mode import current_mode
 from aiograd._ops.copies import concatenate, contiguous, detach
 from aiograd._ops.core.arguments import as_dim, as_dims, as_int, as_ints, data_of
@@ -254,7 +255,7 @@ def _cut(x: Array, dim: int, sizes: Shape) -> tuple[Array, ...]:
 def _zeros_beside(grads: Sequence[Any], shape: Shape) -> Any:
     like = next(grad for grad in grads if grad is not None)
     if isinstance(like, TensorBase):
-        return wrap(np.zeros_like(like._data, shape=shape), like._device)
+        return wrap(compute(np.zeros_like, like._data, shape=shape), like._device)
     return np.zeros_like(like, shape=shape)
 
 

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
-from numpy.lib import stride_tricks
 
 from aiograd._base import link_of, state_of
 from aiograd._dtypes import Array, Number, Shape
+from aiograd._memory import strided
 from aiograd._ops.core.arguments import as_dim, as_int, as_ints, data_of
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.view_link import ViewOp
@@ -90,7 +90,7 @@ def trace(input: Tensor) -> Tensor:
 
 def _sliding(x: Array, dim: int, size: int, step: int) -> Array:
     shape = (*with_size(x.shape, dim, (x.shape[dim] - size) // step + 1), size)
-    return stride_tricks.as_strided(x, shape, (*with_size(x.strides, dim, x.strides[dim] * step), x.strides[dim]))
+    return strided(x, shape, (*with_size(x.strides, dim, x.strides[dim] * step), x.strides[dim]))
 
 
 def _overlap_added(values: Array, shape: Shape, dim: int, size: int, step: int) -> Array:

@@ -15,6 +15,8 @@ import numpy as np
 from aiograd._base import TensorBase, requires_grad, wrap
 from aiograd._device import Device
 from aiograd._dtypes import as_dtype, get_default_dtype
+from aiograd._engine.gradients import as_array
+from aiograd._memory import current
 from aiograd._mode import current_mode
 from aiograd._ops import copies, factories
 from aiograd._ops.core.arguments import common_device
@@ -82,17 +84,17 @@ def _bare(value: Any) -> Any:
     return value
 
 
-def _wrapped(result: Any, device: Device) -> Any:
+def _wrapped(result: Any, like: Any) -> Any:
     if isinstance(result, list | tuple):
-        parts = [_wrapped(part, device) for part in result]
+        parts = [_wrapped(part, like) for part in result]
         return getattr(type(result), "_make", type(result))(parts)
-    if type(result) is not np.ndarray and not isinstance(result, np.generic):
+    if type(result) not in (np.ndarray, type(like._data)) and not isinstance(result, np.generic):
         return result
     try:
         dtype = as_dtype(result.dtype, "NumPy")
     except TypeError:  # such as the complex result of an FFT
         return result
-    return wrap(np.array(result, dtype, copy=None if result.flags.owndata else True), device)
+    return wrap(as_array(result).astype(dtype, copy=not result.flags.owndata), like._device)
 
 
 def _name_of(key: Any) -> str:
@@ -117,8 +119,9 @@ def _on_arrays(self: Any, key: Any, args: Any, kwargs: dict[str, Any]) -> Any:
                 f"{_name_of(key)} has no derivative{form}, so the gradient of a tensor of shape {tensor._data.shape} "
                 "would be lost; use an aiograd op, or pass tensor.detach()"
             )
-    result = getattr(function, method)(*_bare(args), **{keyword: _bare(value) for keyword, value in kwargs.items()})
-    return result if kwargs.get("out") is not None else _wrapped(result, self._device)
+    with current(self._device):
+        result = getattr(function, method)(*_bare(args), **{keyword: _bare(value) for keyword, value in kwargs.items()})
+        return result if kwargs.get("out") is not None else _wrapped(result, self)
 
 
 def _adapted(key: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from aiograd._base import TensorBase, wrap
+from aiograd._memory import compute, on_host
 from aiograd._ops import copies, gathering, rearranging, reductions, views, windows
 from aiograd._ops.core.arguments import as_dim
 from aiograd._ops.operands import at_dim, with_size
@@ -80,7 +81,7 @@ ADAPTERS.update(
 
 
 def _filling(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda a, *args, **kwargs: wrap(function(a._data, *args, **kwargs), a._device)
+    return lambda a, *args, **kwargs: wrap(compute(function, a._data, *args, **kwargs), a._device)
 
 
 ADAPTERS.update({function: _filling(function) for function in (np.zeros_like, np.ones_like)})
@@ -133,7 +134,7 @@ def _by_positions(a: Any, axis: int | None, choose: Callable[[Any], Any]) -> Any
 
 
 def _plain(index: Any) -> Any:
-    return index._data if isinstance(index, TensorBase) else index
+    return on_host(index._data) if isinstance(index, TensorBase) else index
 
 
 @implements(np.take)

@@ -17,6 +17,7 @@ import numpy as np
 from aiograd._dtypes import Array, float64
 from aiograd._engine.offload import offload
 from aiograd._graph.steps import abandon, is_async
+from aiograd._memory import current
 from aiograd._ops.factories import tensor, zeros_like
 from aiograd._tensor import Tensor
 from aiograd.autograd._error_nodes import UndefinedGrad
@@ -133,20 +134,22 @@ class _Check:
         data, sides = self.inputs[position]._data, []
         if 0 in data.strides and any(step == 0 and size > 1 for step, size in zip(data.strides, data.shape)):
             raise RuntimeError(f"gradcheck: input {position} is expanded, so one element cannot move; .clone() it")
-        original = data[index].copy()
+        original, device = data[index].item(), self.inputs[position].device
         try:
             for step in (self.eps, -self.eps):
-                data[index] = original + step
+                with current(device):
+                    data[index] = original + step
                 outputs = _as_tuple(await self.call(*self.inputs))
                 sides.append([_flat(outputs[output]) for output in self.compared])
         finally:
-            data[index] = original
+            with current(device):
+                data[index] = original
         with np.errstate(all="ignore"):
             return [(above - below) / (2 * self.eps) for above, below in zip(*sides)]
 
     async def _tangents(self, position: int, index: tuple[int, ...]) -> list[Array]:
         direction = zeros_like(self.inputs[position])
-        direction._data[index] = 1
+        direction[index] = 1
         with dual_level():
             dual = make_dual(self.inputs[position].detach().clone(), direction)
             outputs = _as_tuple(await self.call(*(dual if x is self.inputs[position] else x for x in self.inputs)))
@@ -161,7 +164,7 @@ class _Check:
             ):
                 # Neither 1 nor positive, so that a backward which ignores its gradient is caught.
                 probe = zeros_like(outputs[output])
-                probe._data[index] = -2
+                probe[index] = -2
                 grads = await self.take_grad(outputs[output], wanted, probe, retain_graph=True, allow_unused=True)
                 for position, found in zip(self.checked, grads):
                     jacobians[output, position][element] = 0 if found is None else _flat(found) / -2

@@ -32,9 +32,9 @@ def _moving_average(state: State, name: str, value: Array, keep: float) -> Array
     return average
 
 
-def _next_step(state: State, parameter: Array) -> Array:
+def _next_step(state: State) -> Array:
     """The step count, which PyTorch's state dicts hold as a 0-d float32."""
-    return state["step"] + 1 if "step" in state else np.ones_like(parameter, float32, shape=())
+    return state["step"] + 1 if "step" in state else np.ones((), float32)
 
 
 class SGD(Optimizer):
@@ -114,7 +114,7 @@ class Adam(Optimizer):
             parameter, decay = parameter * (1 - rate * decay), 0
         grad = _descent(parameter, grad, group, decay)
         new = {
-            "step": _next_step(state, parameter),
+            "step": _next_step(state),
             "exp_avg": _moving_average(state, "exp_avg", grad, beta1),
             "exp_avg_sq": _moving_average(state, "exp_avg_sq", grad * grad, beta2),
         }
@@ -174,7 +174,7 @@ class RMSprop(Optimizer):
     def _update(self, parameter: Array, grad: Array, state: State, group: Group) -> tuple[Array, State]:
         grad = _descent(parameter, grad, group, group["weight_decay"])
         square = _moving_average(state, "square_avg", grad * grad, group["alpha"])
-        new = {"step": _next_step(state, parameter), "square_avg": square}
+        new = {"step": _next_step(state), "square_avg": square}
         if group["centered"]:
             mean = new["grad_avg"] = _moving_average(state, "grad_avg", grad, group["alpha"])
             square = square - mean * mean

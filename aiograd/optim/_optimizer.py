@@ -11,7 +11,7 @@ from typing import Any, ClassVar, TypeAlias, TypeVar
 
 from aiograd._dtypes import Array, float32
 from aiograd._engine.commit import publish
-from aiograd._engine.parameter_update import Group, State, Step, clear_grads
+from aiograd._engine.parameter_update import Group, State, Step, clear_grads, state_device
 from aiograd._graph.steps import is_async
 from aiograd._interrupt import uninterrupted
 from aiograd._lock import LOCK
@@ -225,7 +225,8 @@ class Optimizer:
             if name not in self._state_names or value is None:
                 state[name] = copy.deepcopy(value.detach() if isinstance(value, Tensor) else value)
                 continue
-            loaded = tensor(value, dtype=float32 if name == "step" else parameter.dtype, device=parameter.device)
+            dtype = float32 if name == "step" else parameter.dtype
+            loaded = tensor(value, dtype=dtype, device=state_device(parameter, name))
             expected = () if name == "step" else tuple(parameter.shape)
             if loaded.shape != expected:
                 raise ValueError(

@@ -20,6 +20,7 @@ from aiograd._engine.parameter_update import Seen
 from aiograd._graph.steps import HEAVY
 from aiograd._interrupt import check_cancelled
 from aiograd._lock import LOCK
+from aiograd._memory import current
 from aiograd._ops.factories import as_tensor
 from aiograd._tensor import Tensor
 
@@ -62,7 +63,8 @@ class Snapshot:
                 break
             if not seen.is_unwritten():
                 return False
-            self._tensors[name] = Seen.now(wrap(seen.array.copy(), seen.tensor.device))
+            with current(seen.tensor.device):
+                self._tensors[name] = Seen.now(wrap(seen.array.copy(), seen.tensor.device))
         return True
 
     def _outline_of(self, value: Any, path: tuple[Any, ...]) -> Any:

@@ -211,7 +211,7 @@ class Op:
             raise self.kernel_error(IndexError if isinstance(error, IndexError) else TypeError, error, values) from None
 
     def kernel_error(self, kind: type[Exception], error: Exception, values: Sequence[Any]) -> Exception:
-        arrays = [f"{value.dtype} of shape {value.shape}" for value in values[:8] if hasattr(value, "strides")]
+        arrays = [f"{value.dtype} of shape {value.shape}" for value in values[:8] if hasattr(value, "flags")]
         return kind(f"{self.name}: {str(error).strip()} (got {' and '.join(arrays)})")
 
     def _link_views(self, source: Tensor, outputs: list[Tensor], mode: Mode) -> None:

@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
 
+import numpy as np
+
 from aiograd._base import TensorBase, edge_of, history_of, link_of, requires_grad, set_history, wrap
 from aiograd._dtypes import can_cast
 from aiograd._graph.node import Node
 from aiograd._graph.version import INFERENCE
 from aiograd._interrupt import check_cancelled
 from aiograd._lock import LOCK
+from aiograd._memory import compute, write_array
 from aiograd._mode import current_mode
 from aiograd._ops.core.arguments import data_of
 from aiograd._ops.core.op_node import OpNode, each_guard
@@ -63,7 +66,7 @@ def _computed(
     old, mode = target, current_mode()
     if records:
         # The op may save its input, which is about to be overwritten.
-        old = wrap(target._data.copy(), target._device, edge_of(target))
+        old = wrap(compute(np.copy, target._data, "C"), target._device, edge_of(target))
         if mode.dual_level is not None:
             mode.dual_level.copy_tangent(target, old)
         args = tuple(old if arg is target else arg for arg in args)
@@ -94,7 +97,7 @@ def store(target: Tensor, result: Tensor, records: bool, computed_at: int | None
     level = current_mode().dual_level
     tangent = level and level.tangent_of(result)
     with writing(target, computed_at):
-        quiet().run(target._data.__setitem__, ..., result._data)
+        quiet().run(write_array, target._data, result._data)
     if rebase is not None:
         _adopt_saved_output(edge, result, target)
         rebase(edge)

@@ -11,6 +11,7 @@ import numpy as np
 from aiograd._base import TensorBase, TensorState, alias, link_of, requires_grad, state_of, wrap
 from aiograd._dtypes import Array
 from aiograd._graph.version import INFERENCE
+from aiograd._memory import compute, current, write_array
 from aiograd._mode import changed_mode, current_mode
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.inplace import writing
@@ -34,7 +35,7 @@ _view_window = ViewOp("as_strided", look_through, base=lambda g, window: scatter
 
 
 def zeros_for(tensor: TensorBase) -> Tensor:
-    return wrap(np.zeros_like(tensor._data), tensor._device)
+    return wrap(compute(np.zeros_like, tensor._data), tensor._device)
 
 
 def _is_plain_memory(tensor: Tensor) -> bool:
@@ -99,7 +100,7 @@ class DualLevel:
             self.attach(holder, tangent)
         else:
             with writing(old):
-                old._data[...] = tangent._data
+                write_array(old._data, tangent._data)
 
     def snapshot(self, tensor: Tensor) -> Tensor:
         """What a node saves, so that a backward pass inside the level has the tangent too."""
@@ -116,7 +117,11 @@ class DualLevel:
             return
         shapes = [getattr(getattr(arg, "_data", arg), "shape", None) for arg in args] if layout.has_shapes else []
         values = [*args, *shapes, *keeps, *outputs]
-        with changed_mode(dual_level=None, substitute=None, saved_hooks=None), np.errstate(all="ignore"):
+        with (
+            changed_mode(dual_level=None, substitute=None, saved_hooks=None),
+            np.errstate(all="ignore"),
+            current(outputs[0]._device),
+        ):
             if op.linear:
                 results = self._through_linear(op, layout, args, tangents, outputs[0])
             elif op.is_pointwise:

@@ -30,4 +30,4 @@ _move = Op(
 
 
 def move(input: Tensor, device: Device) -> Tensor:
-    return input if input._device is device else _move.apply((input, input._device, device), device)  # type: ignore[no-any-return]
+    return input if input._device is device else _move.apply((input, input._device, device), device)

@@ -9,6 +9,7 @@ import numpy as np
 
 from aiograd._base import TensorBase, wrap
 from aiograd._dtypes import Array, float32, float64
+from aiograd._memory import compute, is_host, raising_linalg_errors
 from aiograd._ops.core.arguments import data_of
 from aiograd._ops.products import product_cost, transposed
 
@@ -23,9 +24,18 @@ LinAlgError.__module__ = "aiograd.linalg"
 def lapack(op: str, problem: str, routine: Callable[..., Any], a: Array, *args: Any) -> Any:
     """Call a routine of `np.linalg`, and explain its failure."""
     try:
-        return routine(a, *args)
+        with raising_linalg_errors(a):
+            return routine(a, *args)
     except np.linalg.LinAlgError:
         raise failure(op, a, problem) from None
+
+
+def solve_batches(a: Array, b: Array) -> Array:
+    """`np.linalg.solve` for matrices. CuPy's does not broadcast their batch dimensions."""
+    if not is_host(a):
+        batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        a, b = (np.broadcast_to(each, (*batch, *each.shape[-2:])) for each in (a, b))
+    return np.linalg.solve(a, b)
 
 
 def failure(op: str, a: Array, problem: str) -> LinAlgError:
@@ -61,9 +71,12 @@ def beside(like: Any, constant: Array) -> Any:
     return wrap(constant, like._device) if isinstance(like, TensorBase) else constant
 
 
+def _identity(like: Array, size: int) -> Array:
+    return np.identity(size, like.dtype, like=like)  # `np.eye` hands CuPy a keyword that it does not have
+
+
 def identity(like: Any, size: int) -> Any:
-    data = array_of(like)
-    return beside(like, np.eye(size, dtype=data.dtype, like=data))
+    return beside(like, compute(_identity, array_of(like), size))
 
 
 def mirrored_lower(matrices: Any) -> Any:

@@ -11,7 +11,7 @@ from aiograd._ops.copies import clone
 from aiograd._ops.core.arguments import as_int, check_same_dtype, data_of
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.tiles import product
-from aiograd._ops.linalg.matrices import checked, factoring_cost, identity, lapack
+from aiograd._ops.linalg.matrices import checked, factoring_cost, identity, lapack, solve_batches
 from aiograd._ops.operands import broadcast_shape
 from aiograd._ops.products import matmul, transposed
 from aiograd._ops.views import squeeze, unsqueeze
@@ -45,7 +45,7 @@ def _solve_rule(g: Any, needs: Any, a: Any, out: Any) -> tuple[Any, Any]:
 
 _solve: Op = Op(
     "linalg.solve",
-    lambda a, b: lapack("linalg.solve", _SINGULAR, np.linalg.solve, a, b),
+    lambda a, b: lapack("linalg.solve", _SINGULAR, solve_batches, a, b),
     node="LinalgSolveExBackward0",
     inputs=("a", "b"),
     backward=_solve_rule,
@@ -82,7 +82,7 @@ def _back_substitute(a: Array, b: Array) -> Array:
     if size == 1:
         return b / a
     if size <= _LARGEST_DIRECT_TRIANGLE and np.isfinite(a).all() and a.diagonal(0, -2, -1).all():
-        return np.linalg.solve(a, b)  # which finds nothing to pivot or eliminate in an upper triangle
+        return solve_batches(a, b)  # which finds nothing to pivot or eliminate in an upper triangle
     top, bottom = slice(size // 2), slice(size // 2, None)
     last = _back_substitute(a[..., bottom, bottom], b[..., bottom, :])
     first = _back_substitute(a[..., top, top], b[..., top, :] - product(a[..., top, bottom], last))

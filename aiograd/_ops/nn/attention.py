@@ -203,7 +203,7 @@ def _common_batch(query: Tensor, key: Tensor, value: Tensor) -> Shape:
 def _additive(mask: Tensor, query: Tensor, scores: Shape) -> Tensor:
     data, dtype = data_broadcasting_to(mask, scores, _OP, "attn_mask"), query._data.dtype
     if data.dtype.kind == "b":
-        return where(mask, wrap(np.zeros_like(data, dtype, shape=()), mask._device), -math.inf)
+        return where(mask, wrap(np.zeros((), dtype), mask._device), -math.inf)
     if data.dtype not in (dtype, float32):
         raise RuntimeError(f"{_OP}: attn_mask must be bool or have the query's dtype, {dtype}; got {data.dtype}")
     return mask

@@ -8,6 +8,7 @@ import numpy as np
 
 from aiograd._base import requires_grad, wrap
 from aiograd._dtypes import Array, Shape, int64
+from aiograd._memory import compute, extremes
 from aiograd._mode import current_mode
 from aiograd._ops.choices import where
 from aiograd._ops.core.arguments import as_int, check_same_dtype, data_of, float_data_of
@@ -37,13 +38,14 @@ def _labels(op: str, target: Tensor, classes: int, ignore_index: int) -> tuple[T
     if not 0 <= ignore_index < classes and all_below(labels, classes):
         return target, None
     counts = target != ignore_index
-    labels = labels[counts._data]
-    if not all_below(labels, classes):
+    counted = where(counts, target, 0)
+    if not all_below(counted._data, classes) and counts.any():
+        low, high = extremes(counted._data)
         raise IndexError(
-            f"{op}: target {labels[(labels < 0) | (labels >= classes)][0]} is out of bounds for {classes} classes; "
+            f"{op}: target {low if low < 0 else high} is out of bounds for {classes} classes; "
             f"use indices from 0 to {classes - 1}, or ignore_index ({ignore_index})"
         )
-    return where(counts, target, 0), counts
+    return counted, counts
 
 
 def _class_axis(op: str, shape: Shape) -> int:
@@ -159,7 +161,7 @@ def _likelihood_loss(
     axis = _class_axis(op, shape)
     _check_target_shape(op, shape, target._data.shape)
     labels, counts = _labels(op, target if axis else reshape(target, ()), shape[axis], ignore_index)
-    shares = wrap(np.ones_like(labels._data, log_probs._data.dtype), labels._device)
+    shares = wrap(compute(np.ones_like, labels._data, log_probs._data.dtype), labels._device)
     if weight is not None:
         per_class, shares = _class_weights(op, weight, log_probs, axis), take(weight, (True,), labels)
         if current_mode().records and requires_grad(weight):
@@ -248,11 +250,10 @@ def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     if labels.dtype != int64:
         raise RuntimeError(f"one_hot: class indices must be int64, got {labels.dtype}; convert them with .long()")
     if count == -1 and labels.size:
-        count = max(int(labels.max()), 0) + 1
+        count = max(int(tensor.max()), 0) + 1
     if count < 1:
         raise RuntimeError(f"one_hot: num_classes must be positive, or -1 for a tensor that is not empty, got {count}")
     if not all_below(labels, count):
-        raise RuntimeError(
-            f"one_hot: class indices run from {labels.min()} to {labels.max()}; they must be from 0 to {count - 1}"
-        )
+        low, high = extremes(labels)
+        raise RuntimeError(f"one_hot: class indices run from {low} to {high}; they must be from 0 to {count - 1}")
     return _one_hot(tensor, count)

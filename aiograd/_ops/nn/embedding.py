@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from aiograd._dtypes import int32, int64
+from aiograd._memory import extremes
 from aiograd._ops.copies import detach
 from aiograd._ops.core.arguments import as_int, data_of
 from aiograd._ops.core.declare import Op
@@ -75,9 +76,8 @@ def embedding(
         raise NotImplementedError(f"{op}: there are no sparse tensors, so no sparse gradients; pass sparse=False")
     count, input = len(table), cast(input, int64)
     if not all_below(input._data, count):
-        raise IndexError(
-            f"{op}: index out of range; input runs from {indices.min()} to {indices.max()}, but weight has {count} rows"
-        )
+        low, high = extremes(indices)
+        raise IndexError(f"{op}: index out of range; input runs from {low} to {high}, but weight has {count} rows")
     if padding_idx is not None:
         if not -count <= as_int(padding_idx, op, "padding_idx") < count:
             raise AssertionError(f"{op}: padding_idx must name one of the {count} rows of weight, got {padding_idx}")

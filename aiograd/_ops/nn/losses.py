@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from aiograd._dtypes import Array
+from aiograd._memory import extremes
 from aiograd._ops.core.arguments import check_same_dtype, data_of, float_data_of
 from aiograd._ops.core.pointwise import pointwise
 from aiograd._ops.core.promotion import cast
@@ -167,10 +168,11 @@ def binary_cross_entropy(
     check_same_dtype(op, input, target)
     reduction = as_reduction(op, reduction, size_average, reduce)
     for argument, values in (("input", x), ("target", target._data)):
-        if values.size and not 0 <= values.min() <= values.max() <= 1:
+        low, high = extremes(values) if values.size else (0, 1)
+        if not 0 <= low <= high <= 1:
             raise RuntimeError(
-                f"{op}: {argument} must hold probabilities between 0 and 1, but runs from {values.min()} to "
-                f"{values.max()}; for logits, use {op}_with_logits"
+                f"{op}: {argument} must hold probabilities between 0 and 1, but runs from {low} to {high}; "
+                f"for logits, use {op}_with_logits"
             )
     losses = _binary_cross_entropy(widened(input), widened(target))
     return cast(reduced(_scaled(op, losses, weight, "weight"), reduction), x.dtype)

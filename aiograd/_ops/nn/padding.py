@@ -60,7 +60,7 @@ def _extend(x: Tensor, axis: int, low: int, high: int, mode: str) -> Tensor:
         )
 
     def border(start: int, stop: int) -> list[Tensor]:
-        sources = wrap(_sources(mode, np.arange(start, max(start, stop), like=x._data), size), x._device)
+        sources = wrap(_sources(mode, np.arange(start, max(start, stop)), size), x._device)
         return [take(x, (*(False,) * axis, True), sources)] if start < stop else []
 
     middle = getitem(x, (*before, *_kept((size,), [(low, high)])))
