@@ -7,9 +7,9 @@ import itertools
 import types
 
 import numpy as np
+from workloads import Data
 
 from aiograd._ops.special_kernels import erf  # NumPy has none
-from workloads import Data
 
 ARRAYS = types.SimpleNamespace(tensor=lambda values, **options: values)
 

@@ -4,7 +4,6 @@ import itertools
 
 import autograd
 import autograd.numpy as np
-
 from by_hand import ARRAYS, layer
 from workloads import Data
 

@@ -64,6 +64,11 @@ class Request:
     is_prepared: bool = False  # only the commit of a prepared transaction is left, which nothing may refuse
 
 
+def _on_device_of(root: Node, grad: Tensor | None) -> Tensor | None:
+    """An implied gradient is made on the host, so that the caller's thread launches nothing."""
+    return grad if grad is None or grad._device is root._out_device else wrap(grad._data, root._out_device)
+
+
 def current_pass() -> Pass | None:
     return _nearest_pass(current_work())
 
@@ -157,6 +162,9 @@ class Pass(Work):
     def start(self) -> Steps[None]:
         """Sprint as far as that goes, and plan the rest."""
         request, sprint = self.request, self.sprint
+        if any(root._out_device.is_cuda for root in request.roots):
+            yield Place.KERNEL_THREAD
+            request.grads = list(map(_on_device_of, request.roots, request.grads))
         # From here on only the pass holds the graph, so one that the caller has dropped is freed as the pass goes.
         roots, request.roots = request.roots, []
         grads = [grad if self.as_tensors or grad is None else grad._data for grad in request.grads]
@@ -201,7 +209,7 @@ class Pass(Work):
             elif is_sole_holder(captured, node):
                 results[node] = wrap(captured.pop(node), node._out_device)
             else:
-                yield place_for(size_of(captured[node]))
+                yield Place.KERNEL_THREAD if node._out_device.is_cuda else place_for(size_of(captured[node]))
                 results[node] = wrap(copy_to(captured.pop(node), node._out_device), node._out_device)
             yield Place.LOOP
         self.result = request.make_result([results[node] for node in request.inputs])

@@ -13,6 +13,7 @@ from aiograd._engine.loop_driver import LoopDriver
 from aiograd._engine.waiting import running_loop
 from aiograd._engine.work import Work
 from aiograd._graph.steps import Steps, UserCall, is_async
+from aiograd._memory import check_available
 
 T = TypeVar("T")
 
@@ -21,6 +22,7 @@ T = TypeVar("T")
 async def open_work(op: str, device: Device, priority: float) -> AsyncIterator[LoopDriver]:
     """Work that is not a pass. However the block ends, none of the work is running by then."""
     loop = running_loop(op)
+    check_available(device)
     work = Work(current_engine(), device, priority)
     driver = LoopDriver(work, loop)
     try:

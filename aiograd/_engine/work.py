@@ -245,6 +245,9 @@ class Lane:
         """Run until the deadline. Returns the place needed to go on, or None if there is nothing to run."""
         least = max(self.work.least_place, Place.KERNEL_THREAD) if self.device.is_cuda else self.work.least_place
         if place < least:
+            step = None if self.current is None else self.current.step
+            if isinstance(step, UserCall) and not step.is_async:  # a kernel thread would only send it back
+                least = Place.USER_THREAD
             return least if self.has_work() and not self.work.halted else None
         self.needed_thread |= least > Place.LOOP
         try:

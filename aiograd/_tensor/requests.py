@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 import numpy as np
 
 from aiograd._base import TensorBase, edge_of, wrap
+from aiograd._device import CPU
 from aiograd._engine.backward_pass import Request
 from aiograd._graph.node import Node, name_of
 from aiograd._graph.version import Version
@@ -72,7 +73,7 @@ def _root_gradient(op: str, position: int, root: Node, given: Any) -> Tensor | N
                 f"{op}: a gradient can be left out only for a scalar output, but output {position} has shape "
                 f"{shape}; reduce it with .sum() or .mean(), or pass a gradient of that shape"
             )
-        return wrap(np.array(1, dtype, ndmin=len(shape)), device, writes=Version())
+        return wrap(np.array(1, dtype, ndmin=len(shape)), CPU if device.is_cuda else device, writes=Version())
     if not isinstance(given, TensorBase):
         raise TypeError(f"{op}: gradient {position} must be a Tensor or None, got {type(given).__name__}")
     if given._data.shape != shape:
