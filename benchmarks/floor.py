@@ -35,7 +35,7 @@ def measure(peer, name):
 
 def in_process(side, name):
     if side not in PEERS:
-        return speed.in_process(side, name, 1)
+        return speed.in_process(side, name, 1, "cpu")
     command = [sys.executable, __file__, name, "--child", side]
     return pickle.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
 

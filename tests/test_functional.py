@@ -297,7 +297,7 @@ def count_checks(function):
 def test_a_large_layer_can_be_cancelled_part_of_the_way(layer):
     x = aiograd.ones(8, 8, 128, 128)
     assert count_checks(lambda: layer(x)) >= 8
-    with _interrupt.watching(_interrupt.Watch(StopsAtCheck(5))), pytest.raises(aiograd.Cancelled):
+    with _interrupt.watching(_interrupt.Watch(StopsAtCheck(5), lambda: None)), pytest.raises(aiograd.Cancelled):
         layer(x)
 
 
