@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -28,7 +29,7 @@ from aiograd._graph.hooks import Hooks
 from aiograd._graph.node import Edges, Gradients, Node
 from aiograd._graph.saved import Freed, modified_error
 from aiograd._graph.steps import HEAVY, Place, Steps, place_for
-from aiograd._graph.version import INFERENCE
+from aiograd._graph.version import INFERENCE, Version
 from aiograd._lock import LOCK
 from aiograd._memory import copy_to
 from aiograd._mode import Mode, set_mode
@@ -69,6 +70,12 @@ def _on_device_of(root: Node, grad: Tensor | None) -> Tensor | None:
     return grad if grad is None or grad._device is root._out_device else wrap(grad._data, root._out_device)
 
 
+@functools.cache
+def _unplanned_state(home: Device) -> PassState:
+    """Empty, and shared by all passes that have not been planned, since many never are."""
+    return PassState(home)
+
+
 def current_pass() -> Pass | None:
     return _nearest_pass(current_work())
 
@@ -83,33 +90,36 @@ class Pass(Work):
     is_pass = True
     lanes: list[PassLane]  # type: ignore[assignment]
 
+    instruments: tuple[Instrument, ...] = ()
+    captured: dict[Node, Array | None] | None = None  # what `grad` will return
+    sprint: Sprint | None = None
+    plans_first = False  # for whoever must know the whole graph before any of it runs
+    planned = False
+    outcome = "running"
+    result: Any = None
+    _done_in_closed_lanes = 0
+
     def __init__(self, request: Request, *, blocking: bool) -> None:
-        engine, home = current_engine(), request.roots[0]._out_device if request.roots else CPU
-        wanted = None if request.inputs is None else set(request.inputs)
-        self.state = PassState(home, wanted, split_by_device=not blocking, deterministic=engine.deterministic)
-        super().__init__(engine, home, request.priority)
+        home = request.roots[0]._out_device if request.roots else CPU
+        self.state = _unplanned_state(home)
+        Work.__init__(self, current_engine(), home, request.priority)
         self.id = next(_ids)
         self.request = request
-        self.as_tensors = request.create_graph or self.mode.dual_level is not None
-        self.instruments: tuple[Instrument, ...] = ()
-        self.step_by_step = self.as_tensors or self.mode.anomaly
-        if self.as_tensors and self.mode.saved_hooks is not None:
+        self.blocking = blocking
+        mode = self.mode
+        self.as_tensors = as_tensors = request.create_graph or mode.dual_level is not None
+        self.step_by_step = as_tensors or mode.anomaly
+        if as_tensors and mode.saved_hooks is not None:
             self.least_place = Place.USER_THREAD  # any rule may call the pack hook
         self.freed = None if request.retain_graph else Freed()
         self.ledger = Ledger(request.create_graph)
-        self.captured: dict[Node, Array | None] | None = None if request.accumulates else dict.fromkeys(wanted or ())
+        if not request.accumulates:
+            self.captured = dict.fromkeys(request.inputs or ())
         self.scratch: dict[object, Any] = {}  # for hooks and nodes that keep something per pass
-        self.result: Any = None
-        self.sprint = Sprint(home)
-        self.plans_first = False  # for whoever must know the whole graph before any of it runs
-        self.planned = False
-        self.outcome = "running"
-        self._done_in_closed_lanes = 0
-        self._given = [
-            (grad._writes, grad._writes.ended)
-            for grad in request.grads
-            if grad is not None and not self.as_tensors and grad._writes is not INFERENCE
-        ]
+        self._given: list[tuple[Version, int]] = []
+        for grad in request.grads:
+            if grad is not None and not as_tensors and grad._writes is not INFERENCE:
+                self._given.append((grad._writes, grad._writes.ended))
 
     def _make_lane(self, device: Device) -> PassLane:
         return PassLane(self, self.state.devices[device])
@@ -161,8 +171,8 @@ class Pass(Work):
 
     def start(self) -> Steps[None]:
         """Sprint as far as that goes, and plan the rest."""
-        request, sprint = self.request, self.sprint
-        if any(root._out_device.is_cuda for root in request.roots):
+        request, home = self.request, self.lanes[0]
+        if any([root._out_device.is_cuda for root in request.roots]):
             yield Place.KERNEL_THREAD
             request.grads = list(map(_on_device_of, request.roots, request.grads))
         # From here on only the pass holds the graph, so one that the caller has dropped is freed as the pass goes.
@@ -172,6 +182,7 @@ class Pass(Work):
         if not (
             self.plans_first or self.step_by_step or request.inputs is not None or len(roots) > _MOST_ROOTS_TO_SPRINT
         ):
+            sprint = self.sprint = Sprint(home.device)
             going = sprint.start(roots, grads)
             del roots, grads
             try:
@@ -180,7 +191,13 @@ class Pass(Work):
                 self.fail(error, sprint.node)
                 return
             roots, grads = sprint.take_frontier()
-        for _ in self.state.plan(roots, grads) if roots else ():
+            if not roots:
+                return
+        wanted = None if request.inputs is None else set(request.inputs)
+        options = {"split_by_device": not self.blocking, "deterministic": self.engine.deterministic}
+        self.state = PassState(home.device, wanted, **options)
+        home.state = self.state.home
+        for _ in self.state.plan(roots, grads):
             yield Place.LOOP
         self.planned = True
         if len(self.state.devices) > 1:
@@ -240,7 +257,8 @@ class Pass(Work):
         self.request.roots, self.request.grads, self.result = [], [], None
         self.captured = None
         yield from super().discard()
-        yield from self.sprint.discard()
+        if self.sprint is not None:
+            yield from self.sprint.discard()
         yield from self.state.discard()
         while self.ledger.commit.discard_one():
             yield

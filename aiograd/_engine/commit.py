@@ -57,13 +57,13 @@ class _Update:
 
 
 class Commit:
+    adopted: Commit | None = None  # what checkpoints have handed over
+    _grads_of_several: frozenset[int] = frozenset()
+
     def __init__(self, create_graph: bool) -> None:
         self._create_graph = create_graph
         self._updates: dict[int, _Update] = {}  # both by the tensor's id
         self._staged: dict[int, Array] = {}
-        self.adopted: Commit | None = None  # what checkpoints have handed over
-        self._grads_of_several: set[int] = set()
-        self._adopting = threading.Lock()
         self.replaced: list[Array] = []  # old arrays, for the caller to free where that does no harm
 
     def stage(self, tensor: Tensor, grad: Array) -> None:
@@ -89,7 +89,7 @@ class Commit:
 
     def hand_over(self, other: Commit) -> None:
         """From any thread. The gradients are set aside, and join the other's own once its lanes have ended."""
-        with other._adopting:
+        with vars(other).setdefault("_adopting", threading.Lock()):
             other.adopted = other.adopted or Commit(self._create_graph)
             while self._staged:
                 key, grad = self._staged.popitem()
@@ -143,7 +143,7 @@ class Commit:
                 return None  # another thread is writing to it now
             in_place = self._adds_in_place(old)
             if old is not None and id(old) in seen and id(old) not in self._grads_of_several:
-                self._grads_of_several.add(id(old))  # two new arrays for one tensor would lose a gradient
+                self._grads_of_several |= {id(old)}  # two new arrays for one tensor would lose a gradient
                 return self.actions(budget)
             seen.add(id(old))
             if in_place:

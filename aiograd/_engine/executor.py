@@ -50,6 +50,8 @@ class Executor:
         while True:
             self._run_slice()
             if self.queue.empty():
+                assert self._task is not None
+                self._task.remove_done_callback(self._ended)
                 self._retire()
                 return
             await asyncio.sleep(0)
@@ -93,6 +95,7 @@ class Scheduler:
 
     def __init__(self) -> None:
         self.executors: dict[Device, Executor] = {}
+        self.drivers = 0  # passes and other work in flight
         self.draining = 0  # executors with a task; they split the slice between them
         self.freeing = 0  # stopped passes that are letting go of their graphs; so do they
         self._commit_turn: weakref.ref[asyncio.Lock] | None = None

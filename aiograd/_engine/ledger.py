@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -18,7 +17,7 @@ from aiograd._graph.steps import Steps, UserCall
 class Ledger:
     def __init__(self, create_graph: bool = False) -> None:
         self.commit = Commit(create_graph)
-        self.callbacks: deque[Callable[[], Any]] = deque()
+        self.callbacks: list[Callable[[], Any]] = []
         self.participants: dict[Hashable, Participant] = {}
         self._hooked_leaves: list[tuple[AccumulateGrad, Array | None]] = []
 
@@ -39,7 +38,7 @@ class Ledger:
         for key, participant in self.participants.items():
             if other.participants.setdefault(key, participant) is not participant:
                 other.participants[key, id(participant)] = participant
-        self._hooked_leaves, self.callbacks, self.participants = [], deque(), {}
+        self._hooked_leaves, self.callbacks, self.participants = [], [], {}
 
     def has_user_code(self) -> bool:
         """Whether `after_commit` would run any. If not, the caller must not suspend between commit and return."""
@@ -62,5 +61,5 @@ class Ledger:
                         raise RuntimeError(f"post-accumulate hook {hook!r} returned a value; it must return None")
             for hook in node._ensure_extras().post_hooks:
                 yield UserCall(hook, (), (for_user(grad, node._out_device),))
-        while self.callbacks:
-            yield UserCall(self.callbacks.popleft())
+        for callback in self.callbacks:  # which may grow meanwhile
+            yield UserCall(callback)

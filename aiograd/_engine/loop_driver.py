@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
-from collections.abc import Awaitable, Callable
+import types
+from collections.abc import Awaitable, Callable, Generator
 from functools import partial
 from time import perf_counter
 from typing import Any
@@ -22,6 +23,14 @@ from aiograd._lock import LOCK
 THREAD_TURN_SECONDS = 4e-3
 # The same for one long kernel, whose waiting costs a further thread.
 LONG_TURN_SECONDS = 20e-3
+
+
+_SLICES_WITHOUT_QUEUE = 2
+
+
+@types.coroutine
+def _next_turn() -> Generator[None, None, None]:
+    yield
 
 
 class _Settled(asyncio.Future[None]):
@@ -45,14 +54,32 @@ class LoopDriver:
         self._settled: asyncio.Future[None] | None = None
         self._interruptible: asyncio.Future[Any] | None = None
         self._polling = False
+        self.scheduler.drivers += 1
         work.driver = self  # type: ignore[assignment]
 
-    async def run(self, steps: Steps[object]) -> None:
+    async def run(self, steps: Steps[object], *, may_skip_queue: bool = False) -> None:
         """Run steps, and all that they set going, until nothing is left. Raises if the work has stopped."""
-        self.work.lanes[0].begin(steps)
+        work = self.work
+        lane = work.lanes[0]
+        lane.current = Strand(lane, steps, None)
+        # Starting an executor costs as much as a small pass. While nothing else on this loop needs ordering or a
+        # share of the turn, the first slices run in the caller's own task, each after a turn of the loop.
+        slices = _SLICES_WITHOUT_QUEUE if may_skip_queue else 0
+        while slices and self.scheduler.drivers == 1:
+            lane.scheduled = True
+            await _next_turn()
+            lane.scheduled = False
+            if self.scheduler.drivers > 1:
+                break
+            start = perf_counter()
+            needed = lane.run(Place.LOOP, start + work.engine.slice_seconds)
+            work.engine._count_loop_time(lane.device, perf_counter() - start)
+            if needed is None and self.calls is None and len(work.lanes) == 1 and not (work.halted or lane.has_work()):
+                return
+            slices = slices - 1 if needed is Place.LOOP and len(work.lanes) == 1 else 0
         settled = self._settled = _Settled(loop=self.loop)
-        settled.work = self.work
-        if self.work.stopped:
+        settled.work = work
+        if work.stopped:
             self.wake()  # resolving it now would skip the yield that every awaited call makes
         else:
             self.poll()
@@ -209,4 +236,5 @@ class LoopDriver:
 
     def close(self) -> None:
         self.calls = self.on_progress = self._settled = None
+        self.scheduler.drivers -= 1
         self.work.finish()

@@ -50,7 +50,7 @@ async def drive(driver: LoopDriver) -> Any:
         if run.admission is not None:
             await driver.wait_for(run.admission)
             run.admission = None
-        await driver.run(run.start())
+        await driver.run(run.start(), may_skip_queue=not run.plans_first)
         if run.captured is not None:
             if run.result_cost() > HEAVY:
                 await driver.run(run.collect_result())

@@ -56,6 +56,11 @@ class Driver(Protocol):
 class Work:
     is_pass = False
     least_place = Place.LOOP  # below which none of it may run
+    # Defaults are on the class, here and in `Pass`, because hundreds of passes may be made in one turn of the loop.
+    error: BaseException | None = None
+    admission: asyncio.Future[None] | None = None  # set while it has to wait for a slot
+    paused = committed = finished = _pause_deferred = False
+    _user_context: contextvars.Context | None = None
 
     def __init__(self, engine: Engine, device: Device, priority: float) -> None:
         if not isinstance(priority, (int, float)) or math.isnan(priority):
@@ -68,15 +73,8 @@ class Work:
         self.children: set[Work] = set()
         self.driver: Driver | None = None
         self.lanes = [self._make_lane(device)]
-        self.error: BaseException | None = None
         self.stopped = False  # failed or cancelled: nothing new may start
-        self.paused = False
         self.halted = False  # stopped or paused
-        self.admission: asyncio.Future[None] | None = None  # set while it has to wait for a slot
-        self._pause_deferred = False
-        self.committed = False
-        self.finished = False
-        self._user_context: contextvars.Context | None = None
 
     def _make_lane(self, device: Device) -> Lane:
         return Lane(self, device)

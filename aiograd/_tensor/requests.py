@@ -68,7 +68,7 @@ def _root_gradient(op: str, position: int, root: Node, given: Any) -> Tensor | N
     if given is None:
         if not root._needs_gradient:
             return None
-        if any(size != 1 for size in shape):
+        if shape and any(size != 1 for size in shape):
             raise RuntimeError(
                 f"{op}: a gradient can be left out only for a scalar output, but output {position} has shape "
                 f"{shape}; reduce it with .sum() or .mean(), or pass a gradient of that shape"
@@ -89,6 +89,9 @@ def _root_gradient(op: str, position: int, root: Node, given: Any) -> Tensor | N
 
 
 def _roots(op: str, outputs: Any, gradients: Any) -> tuple[list[Node], list[Tensor | None]]:
+    if isinstance(outputs, TensorBase) and (gradients is None or (type(gradients) is list and len(gradients) == 1)):
+        root = _edge(op, "the outputs", 0, outputs)
+        return [root], [_root_gradient(op, 0, root, None if gradients is None else gradients[0])]
     roots = [_edge(op, "the outputs", position, each) for position, each in enumerate(listed(op, "outputs", outputs))]
     if gradients is None:
         gradients = [None] * len(roots)

@@ -18,6 +18,9 @@ BLOCK = 1 << 15
 LARGE = 1 << 20
 # Multiply-adds in one piece of a product: a few milliseconds.
 PRODUCT_TILE = 1 << 28
+# Multiply-adds up to which OpenBLAS stays on the calling thread.
+ONE_THREAD = 1 << 18
+_MOST_PIECES = 4
 
 
 def blocks(shape: Shape, elements: int) -> Iterator[tuple[Any, ...]]:
@@ -56,10 +59,13 @@ def blockwise(function: Callable[..., Array], *operands: Any, elements: int = BL
 
 def product(a: Array, b: Array) -> Array:
     """`a @ b`, for arrays of at least two dimensions. Tiled only where a cancel can arrive, as tiles cost time."""
+    work = a.size * b.shape[-1]
+    if work <= ONE_THREAD * _MOST_PIECES and b.ndim == a.ndim == 2:
+        return a @ b if work <= ONE_THREAD or type(a) is not np.ndarray else _on_this_thread(a, b, work)
     if this_thread.watch is None or type(a) is not np.ndarray:
         return a @ b
     rows, inner, columns = a.shape[-2], a.shape[-1], b.shape[-1]
-    if max(a.size * columns, b.size * rows) <= 2 * PRODUCT_TILE or inner != b.shape[-2]:
+    if max(work, b.size * rows) <= 2 * PRODUCT_TILE or inner != b.shape[-2]:
         return a @ b
     batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     a, b = np.broadcast_to(a, (*batch, rows, inner)), np.broadcast_to(b, (*batch, inner, columns))
@@ -67,6 +73,19 @@ def product(a: Array, b: Array) -> Array:
     for block in blocks(batch, max(1, PRODUCT_TILE // (rows * inner * columns))):
         _product_into(result[block], a[block], b[block])
     return result
+
+
+def _on_this_thread(a: Array, b: Array, work: int) -> Array:
+    """A small product, as a batch of pieces that BLAS will not share out.
+
+    Waking its threads gains a few microseconds at best, and holds the loop for 10 ms or more when cores are busy.
+    """
+    (rows, inner), columns = a.shape, b.shape[1]
+    pieces = 2 if work <= 2 * ONE_THREAD else _MOST_PIECES
+    if not rows % pieces:
+        return (a.reshape(pieces, rows // pieces, inner) @ b).reshape(rows, columns)
+    step = -(-rows // pieces)
+    return np.concatenate([a[start : start + step] @ b for start in range(0, rows, step)])
 
 
 def _product_into(result: Array, a: Array, b: Array) -> None:
