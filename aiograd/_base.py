@@ -9,7 +9,7 @@ from aiograd._device import Device
 from aiograd._dtypes import Array, DType
 from aiograd._graph.accumulator import AccumulateGrad
 from aiograd._graph.hooks import Hooks
-from aiograd._graph.node import Node
+from aiograd._graph.node import Node, next_order
 from aiograd._graph.version import INFERENCE, Version
 from aiograd._lock import LOCK
 from aiograd._memory import place
@@ -117,13 +117,16 @@ def edge_of(tensor: Any) -> Node | None:
 
 
 def _make_accumulator(leaf: Tensor, state: TensorState) -> AccumulateGrad:
-    made = new(AccumulateGrad)
-    made._link((), leaf._data.shape, grad_dtype_of(leaf), leaf._device)
-    made._variable = leaf
+    # `_link`, written out: every weight needs a new one in every step.
+    made, data = new(AccumulateGrad), leaf._data
+    made._edges, made._order, made._cost, made._variable = (), next_order(), 0, leaf
+    made._out_shape, made._out_device = data.shape, leaf._device
+    made._out_dtype = state.grad_dtype if state.has_grad_dtype else data.dtype
+    made._extras = made._kept = made._guards = None
     if state.hooks is not None:
         made._ensure_extras().tensor_hooks = state.hooks
     with LOCK:
-        rival = state.live_accumulator()
+        rival = None if state.accumulator is None else state.accumulator()
         if rival is None:
             state.accumulator = weakref.ref(made)  # weak, or leaf and node would form a cycle
     return rival or made

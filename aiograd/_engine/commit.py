@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import sys
 import threading
 from collections import deque
 from collections.abc import Iterable
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 # A function written in C, and its arguments.
 Action: TypeAlias = tuple[Any, ...]
 _COST_PER_TENSOR = 2_000
+_MOST_UNDER_THE_GIL = 256 if getattr(sys, "_is_gil_enabled", lambda: True)() else -1
 
 
 def publish(actions: Iterable[Action]) -> None:
@@ -141,11 +143,15 @@ class Commit:
                 continue
             if old is not None and old._writes.begun != old._writes.ended:
                 return None  # another thread is writing to it now
-            in_place = self._adds_in_place(old)
             if old is not None and id(old) in seen and id(old) not in self._grads_of_several:
                 self._grads_of_several |= {id(old)}  # two new arrays for one tensor would lose a gradient
                 return self.actions(budget)
             seen.add(id(old))
+            if old is not None and self._is_tiny_and_plain(self._staged[key], old._data, update.tensor):
+                written[old._writes] = written.get(old._writes, 0) + 1
+                actions.append((operator.iadd, old._data, self._staged[key]))
+                continue
+            in_place = self._adds_in_place(old)
             if in_place:
                 self._check_fit(update.tensor, self._staged[key], old)
             elif not update.is_current(old):
@@ -166,10 +172,23 @@ class Commit:
             else:
                 actions.append((self.replaced.append, old._data))
                 actions.append((setattr, old, "_data", update.new))
-        if not written:
-            return actions
-        counts = [count_write(writes, times) for writes, times in written.items()]
-        return [*(begin for begin, _ in counts), *actions, *(end for _, end in counts)]
+        begins = []
+        for writes, times in written.items():
+            begin, end = count_write(writes, times)
+            begins.append(begin)
+            actions.append(end)
+        return begins + actions
+
+    @staticmethod
+    def _is_tiny_and_plain(grad: Array, total: Array, tensor: Tensor) -> bool:
+        """Whether adding in place is both quickest and unseen: NumPy keeps the GIL for so few elements."""
+        return (
+            type(grad) is np.ndarray
+            and grad.size <= _MOST_UNDER_THE_GIL
+            and grad.shape == total.shape == tensor._data.shape
+            and grad.dtype is total.dtype
+            and total.flags.carray
+        )
 
     def _adds_in_place(self, old: Tensor | None) -> bool:
         """Whether somebody else can see the memory of this `.grad`, so that replacing its array would show."""

@@ -30,13 +30,20 @@ def keep_dims(reduced: Any, shape: Shape, dims: Shape) -> Any:
     return np.reshape(reduced, tuple(1 if axis in dims else size for axis, size in enumerate(shape)))
 
 
+_add_along: Any = np.add.reduce  # what the method calls, but through a wrapper in Python
+
+
 def _total(x: Array, dims: Shape, keepdim: bool) -> Array:
     if x.dtype == float16:
         return x.sum(dims, float32, keepdims=keepdim).astype(float16)
+    if type(x) is np.ndarray:
+        return _add_along(x, dims, x.dtype, None, keepdim)
     return x.sum(dims, x.dtype, keepdims=keepdim)
 
 
 def _spread(g: Any, x_shape: Shape, dims: Shape) -> Any:
+    if type(g) is np.ndarray and not g.ndim:  # the start of most passes
+        return np.ndarray(x_shape, g.dtype, g, 0, (0,) * len(x_shape))
     return broadcast(keep_dims(g, x_shape, dims), x_shape)
 
 

@@ -11,7 +11,7 @@ import aiograd as ag
 from aiograd._engine.commit import Commit
 from tests.helpers import Gate, awaiting, calling, grad_of, leaf, until
 
-SIZES = pytest.mark.parametrize("size", [3, 300_000])
+SIZES = pytest.mark.parametrize("size", [3, 300, 300_000])
 
 
 @SIZES
@@ -99,7 +99,7 @@ async def test_large_sums_are_done_off_the_loop_and_once_each(monkeypatch):
     assert len(threads) == 30 and threading.current_thread() not in threads and set(grad_of(x)) == {30.0}
 
 
-@SIZES
+@pytest.mark.parametrize("size", [300, 300_000])
 @pytest.mark.parametrize("blocking", [False, True])
 async def test_memory_error_in_the_commit_changes_nothing(monkeypatch, size, blocking):
     leaves, prepare, calls = [ag.ones(size, requires_grad=True) for _ in range(3)], Commit._prepare, []

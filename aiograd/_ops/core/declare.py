@@ -34,6 +34,7 @@ from aiograd._mode import Mode, current_mode
 from aiograd._ops.core.arguments import common_device
 from aiograd._ops.core.layout import Layout, Rule, parameters_of
 from aiograd._ops.core.op_node import Guards, OpNode, each_guard, pack
+from aiograd._ops.core.recorder import compile_recorder
 from aiograd._ops.core.saved_attributes import saved_attributes
 from aiograd._quiet import quiet
 
@@ -91,7 +92,13 @@ class Op:
         self._layouts: dict[int, Layout] = {}
 
     def __call__(self, *args: Any) -> Tensor:
-        return self.apply(args)  # type: ignore[no-any-return]
+        if not isinstance(args[0], TensorBase):  # as from a rule, which may be on the loop and should compile nothing
+            return self.apply(args)  # type: ignore[no-any-return]
+        return self._recorder(*args)  # type: ignore[no-any-return]
+
+    @cached_property
+    def _recorder(self) -> Callable[..., Any]:
+        return (lambda *args: self.apply(args)) if self.variadic else compile_recorder(self)
 
     def layout(self, count: int) -> Layout:
         layout = self._layouts.get(count)
@@ -112,7 +119,7 @@ class Op:
     def apply(self, args: Sequence[Any], device: Device | None = None) -> Any:
         """Run the kernel and record it. `device` is where the result goes, if not where the operands are.
 
-        Every op but the smallest elementwise ones comes through here, so it uses plain loops and few calls.
+        This is the general case. `recorder` and the short paths in `pointwise` do the same for the usual call.
         """
         mode = current_mode()
         if mode.substitute is not None:

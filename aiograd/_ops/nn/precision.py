@@ -22,5 +22,5 @@ class WideOp(Op):
 
     def __call__(self, *args: Any) -> Tensor:
         if args[0].dtype != float16:
-            return self.apply(args)  # type: ignore[no-any-return]
+            return Op.__call__(self, *args)
         return cast(self.apply([widened(arg) for arg in args]), float16)
