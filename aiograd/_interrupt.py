@@ -30,15 +30,16 @@ class Watch:
         self.raised = False
         self.next_breath = time.perf_counter() + BREATH_SECONDS
 
-    def check(self) -> None:
+    def check(self, holds_gil: bool = True) -> None:
         if self.work.stopped and not self.raised:
             self.raised = True  # once only, so that `finally` blocks can run ops
             raise Cancelled
-        self.breathe()
+        self.breathe(holds_gil)
 
-    def breathe(self) -> None:
+    def breathe(self, holds_gil: bool = True) -> None:
         if time.perf_counter() > self.next_breath:
-            time.sleep(0)
+            if holds_gil:
+                time.sleep(0)
             self.between_breaths()
             self.next_breath = time.perf_counter() + BREATH_SECONDS
 
@@ -60,6 +61,13 @@ def check_cancelled() -> None:
     watch = this_thread.watch
     if watch is not None:
         watch.check()
+
+
+def check_between_tiles() -> None:
+    """`check_cancelled` without its pause, which a large NumPy call makes needless by dropping the GIL itself."""
+    watch = this_thread.watch
+    if watch is not None:
+        watch.check(holds_gil=False)
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -14,6 +15,8 @@ from aiograd._dtypes import Array
 
 _ANYWHERE = nullcontext()
 _HOST_TYPES = (np.ndarray, np.generic)
+
+HUGE_PAGE = 2 << 20
 
 
 def _cupy() -> Any:
@@ -68,6 +71,29 @@ def calls_on(device: Device, call: tuple[Any, ...]) -> list[tuple[Any, ...]]:
 def finish(device: Device) -> None:
     """Wait for all that has been launched on a GPU. Never call it on a loop's thread."""
     gpu(device).synchronize()
+
+
+def host_array(shape: tuple[int, ...], dtype: Any, *, zeroed: bool = False) -> Array:
+    """A new row-major array. A large one starts on a huge-page boundary, inside a block a little larger.
+
+    Touching fresh memory 4 KB at a time costs more than most kernels. NumPy asks for huge pages for its large
+    blocks, but the system grants them only for whole, aligned stretches.
+    """
+    size = math.prod(shape) * dtype.itemsize
+    if size < HUGE_PAGE:
+        return np.zeros(shape, dtype) if zeroed else np.empty(shape, dtype)
+    block = np.empty((round(size / HUGE_PAGE + 0.25) + 1) * HUGE_PAGE + HUGE_PAGE // 4, np.uint8)
+    start = -address(block) % HUGE_PAGE
+    if zeroed:
+        block[start : start + size] = 0
+    return np.ndarray(shape, dtype, block, start)
+
+
+def new_like(like: Array, shape: tuple[int, ...], *, zeroed: bool = False) -> Array:
+    """A new row-major array with the dtype of `like`, in the same kind of memory."""
+    if is_host(like):
+        return host_array(shape, like.dtype, zeroed=zeroed)
+    return (np.zeros_like if zeroed else np.empty_like)(like, shape=shape, order="C")
 
 
 def is_host(array: Array) -> bool:

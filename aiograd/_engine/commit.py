@@ -16,7 +16,7 @@ import numpy as np
 
 from aiograd._base import TensorBase, grad_dtype_of, state_of, wrap
 from aiograd._dtypes import Array
-from aiograd._engine.gradients import add_to, as_array, is_sole_holder, size_of
+from aiograd._engine.gradients import add_to, as_array, is_sole_holder, owns_its_memory, size_of
 from aiograd._graph.steps import HEAVY, Place, Steps
 from aiograd._graph.version import Version
 from aiograd._lock import LOCK
@@ -194,7 +194,7 @@ class Commit:
         """Whether somebody else can see the memory of this `.grad`, so that replacing its array would show."""
         if old is None or self._create_graph or not old._writes.aliased:
             return False
-        if getrefcount(old._data) == 2 and old._data.base is None and id(old) not in self._grads_of_several:
+        if getrefcount(old._data) == 2 and owns_its_memory(old._data) and id(old) not in self._grads_of_several:
             return False
         data = old._data
         if not getattr(data.flags, "writeable", True) or any(n > 1 and not s for n, s in zip(data.shape, data.strides)):

@@ -15,7 +15,7 @@ from aiograd._base import TensorBase, wrap
 from aiograd._device import Device
 from aiograd._dtypes import Array, Shape
 from aiograd._graph.node import Node, name_of
-from aiograd._memory import current
+from aiograd._memory import HUGE_PAGE, current
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
@@ -69,15 +69,16 @@ def is_sole_holder(holder: dict[Any, Array], key: object) -> bool:
     if getrefcount(holder[key]) != 2:
         return False
     array = holder[key]
-    if type(array) is not np.ndarray or not array.flags.writeable:
-        return False
-    if array.base is None:
-        return True
-    return (
+    return type(array) is np.ndarray and array.flags.writeable and owns_its_memory(array)
+
+
+def owns_its_memory(array: Array) -> bool:
+    """Itself, or as the only view of a block that is hardly larger."""
+    return array.base is None or (
         getrefcount(array.base) == 2
         and type(array.base) is np.ndarray
         and array.base.base is None
-        and array.base.size == array.size
+        and array.base.nbytes <= array.nbytes + (2 * HUGE_PAGE if array.nbytes >= HUGE_PAGE else 0)
         and array.flags.forc
     )
 

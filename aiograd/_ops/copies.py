@@ -147,6 +147,6 @@ def overwrite(op: str, target: Tensor, value: Any) -> Tensor:
     if records or mode.dual_level is not None or mode.substitute is not None:
         store(target, copy_op(target, cast(move(source, target._device), data.dtype)), records)
     else:
-        with writing(target):
-            quiet().run(write_array, data, source._data)
+        with writing(target):  # the array is read inside, since a commit may just have replaced a `.grad`'s
+            quiet().run(write_array, target._data, source._data)
     return target

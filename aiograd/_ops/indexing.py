@@ -15,7 +15,7 @@ import numpy as np
 
 from aiograd._base import TensorBase, requires_grad, wrap
 from aiograd._dtypes import Array, Shape, int64
-from aiograd._memory import combine_at, current, extremes
+from aiograd._memory import combine_at, current, extremes, new_like
 from aiograd._mode import current_mode
 from aiograd._ops.copies import as_source, check_broadcasts, move, overwrite
 from aiograd._ops.core.arguments import as_dim, as_int, check_same_dtype, data_of
@@ -34,7 +34,7 @@ _ALL = slice(None)
 
 
 def _embed(values: Array, shape: Shape, key: tuple[Any, ...]) -> Array:
-    result = np.zeros_like(values, shape=shape, order="C")
+    result = new_like(values, shape, zeroed=True)
     result[key] = values
     return result
 
@@ -75,7 +75,7 @@ def add_at(target: Array, key: tuple[Any, ...], values: Array) -> None:
 
 
 def _scatter_into_zeros(values: Array, shape: Shape, pattern: tuple[bool, ...], *indices: Array) -> Array:
-    result = np.zeros_like(values, shape=shape, order="C")
+    result = new_like(values, shape, zeroed=True)
     whole_rows = pattern == (True,) and indices[0].dtype.kind == "i" and len(shape) > 1
     # On a GPU no repeat of an index is sure to win whole.
     if whole_rows and type(values) is np.ndarray and 64 <= indices[0].size <= 2 * shape[0]:
@@ -276,6 +276,7 @@ def put_in_place(
         return
     check_writable(op, target, False)
     with writing(target), current(target._device):
+        data = target._data  # again, since a commit may just have replaced a `.grad`'s
         if accumulate:
             quiet().run(add_at, data, _key(pattern, arrays), source._data)
         else:

@@ -134,7 +134,7 @@ async def test_large_kernels_run_in_tiles_that_give_the_same_result_and_take_a_c
             task.cancel()
         ag.check_cancelled()
 
-    monkeypatch.setattr(tiles, "check_cancelled", cancel_at_second_tile)
+    monkeypatch.setattr(tiles, "check_between_tiles", cancel_at_second_tile)
     task = y.start_backward(ag.ones_like(y))
     await until(task.done)
     assert task.cancelled() and len(checks) == 2 and x.grad is None
@@ -150,7 +150,7 @@ async def test_a_kernel_in_tiles_gives_way_to_other_passes(monkeypatch):
 
     large = ag.tanh(ag.ones(500_000, requires_grad=True))
     small = (ag.ones(200_000, requires_grad=True) + 1).sum()
-    monkeypatch.setattr(tiles, "check_cancelled", endless_tile)
+    monkeypatch.setattr(tiles, "check_between_tiles", endless_tile)
     with ag.Engine(threads_per_device=1).use():
         task = large.start_backward(ag.ones_like(large))
         await until(in_tiles.is_set)

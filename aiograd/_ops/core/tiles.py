@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from aiograd._dtypes import Array, Shape
-from aiograd._interrupt import check_cancelled, this_thread
+from aiograd._interrupt import check_between_tiles, this_thread
+from aiograd._memory import HUGE_PAGE, host_array
 
 # Elements. A rule's temporaries of this size stay in the cache and are reused by the allocator.
 BLOCK = 1 << 15
@@ -20,7 +21,7 @@ LARGE = 1 << 20
 PRODUCT_TILE = 1 << 28
 # Multiply-adds up to which OpenBLAS stays on the calling thread.
 ONE_THREAD = 1 << 18
-_MOST_PIECES = 4
+_MOST_PIECES = 8  # which covers the products that are cheap enough to run on the loop
 
 
 def blocks(shape: Shape, elements: int) -> Iterator[tuple[Any, ...]]:
@@ -31,7 +32,7 @@ def blocks(shape: Shape, elements: int) -> Iterator[tuple[Any, ...]]:
         return
     step = max(1, elements // max(1, math.prod(shape[axis + 1 :])))
     for *outer, start in itertools.product(*map(range, shape[:axis]), range(0, shape[axis], step)):
-        check_cancelled()
+        check_between_tiles()
         yield (*outer, slice(start, start + step))
 
 
@@ -52,7 +53,7 @@ def blockwise(function: Callable[..., Array], *operands: Any, elements: int = BL
     for block in blocks(shape, elements):
         piece = function(*[operand[block] if is_cut else operand for operand, is_cut in zip(operands, cut)])
         if result is None:
-            result = np.empty(shape, piece.dtype)
+            result = host_array(shape, piece.dtype)
         result[block] = piece
     return result
 
@@ -62,14 +63,16 @@ def product(a: Array, b: Array) -> Array:
     work = a.size * b.shape[-1]
     if work <= ONE_THREAD * _MOST_PIECES and b.ndim == a.ndim == 2:
         return a @ b if work <= ONE_THREAD or type(a) is not np.ndarray else _on_this_thread(a, b, work)
-    if this_thread.watch is None or type(a) is not np.ndarray:
+    if type(a) is not np.ndarray:
         return a @ b
     rows, inner, columns = a.shape[-2], a.shape[-1], b.shape[-1]
-    if max(work, b.size * rows) <= 2 * PRODUCT_TILE or inner != b.shape[-2]:
+    if this_thread.watch is None or max(work, b.size * rows) <= 2 * PRODUCT_TILE or inner != b.shape[-2]:
+        if b.ndim == a.ndim == 2 and rows * columns * a.itemsize >= HUGE_PAGE:
+            return np.matmul(a, b, out=host_array((rows, columns), np.result_type(a, b)))
         return a @ b
     batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     a, b = np.broadcast_to(a, (*batch, rows, inner)), np.broadcast_to(b, (*batch, inner, columns))
-    result = np.empty((*batch, rows, columns), np.result_type(a, b))
+    result = host_array((*batch, rows, columns), np.result_type(a, b))
     for block in blocks(batch, max(1, PRODUCT_TILE // (rows * inner * columns))):
         _product_into(result[block], a[block], b[block])
     return result
@@ -81,7 +84,11 @@ def _on_this_thread(a: Array, b: Array, work: int) -> Array:
     Waking its threads gains a few microseconds at best, and holds the loop for 10 ms or more when cores are busy.
     """
     (rows, inner), columns = a.shape, b.shape[1]
-    pieces = 2 if work <= 2 * ONE_THREAD else _MOST_PIECES
+    pieces = 1 << ((work - 1) // ONE_THREAD).bit_length()
+    if pieces > 2 and columns > rows and not columns % pieces:
+        result = np.empty((rows, columns), np.result_type(a, b))
+        np.matmul(a, b.reshape(inner, pieces, -1).swapaxes(0, 1), out=result.reshape(rows, pieces, -1).swapaxes(0, 1))
+        return result
     if not rows % pieces:
         return (a.reshape(pieces, rows // pieces, inner) @ b).reshape(rows, columns)
     step = -(-rows // pieces)
@@ -92,7 +99,7 @@ def _product_into(result: Array, a: Array, b: Array) -> None:
     """Halve the longest side until a piece is small enough, which keeps tiles near cubes, where BLAS is fastest."""
     rows, inner, columns = a.shape[-2], a.shape[-1], b.shape[-1]
     if rows * inner * columns <= PRODUCT_TILE:
-        check_cancelled()
+        check_between_tiles()
         np.matmul(a, b, out=result)
     elif inner > 4 * max(rows, columns):
         half, rest = inner // 2, np.empty_like(result)

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from aiograd._dtypes import Array
+from aiograd._memory import new_like
 from aiograd._ops.core.tiles import BLOCK, blocks
 
 _WHOLE = (slice(None),)
@@ -33,4 +34,4 @@ def around(x: Array, axis: int) -> Array:
 
 def empty(like: Array, *shape: int) -> Array:
     """A row-major array with the dtype of `like`, in the same kind of memory."""
-    return np.empty_like(like, shape=shape, order="C")
+    return new_like(like, shape)
