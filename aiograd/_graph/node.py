@@ -13,7 +13,6 @@ import os
 import traceback
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from aiograd._device import Device
@@ -30,7 +29,7 @@ Gradients: TypeAlias = Sequence[Array | None]
 
 # Counts down, so that a min-heap gives the newest node first. Edges always lead to a higher number.
 next_order = itertools.count(0, -1).__next__
-_PACKAGE = str(Path(__file__).parents[1])
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
 
 
 class OutputSpec(NamedTuple):
