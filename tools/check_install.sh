@@ -15,7 +15,8 @@ check() {
     shift
     "${PYTHON:-python3}" -m venv "$name"
     "$name/bin/pip" install -q "$@"
-    "$name/bin/python" -W error example.py | grep -q 'tensor(\[\[1\.\],'
+    "$name/bin/python" -W error example.py > printed.txt
+    grep -qF 'tensor([[1.],' printed.txt
     "$name/bin/python" "$checkout/tools/missing_extras.py"
     echo "installed from $name: the README's example runs with $("$name/bin/pip" list --format freeze | grep -iE '^(numpy|anyio)=' | xargs)"
 }
