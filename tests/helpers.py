@@ -1,6 +1,7 @@
 """Small graphs and gates that the engine tests share."""
 
 import asyncio
+import contextvars
 import subprocess
 import sys
 import textwrap
@@ -8,10 +9,21 @@ import threading
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import aiograd as ag
 
 PATIENCE = 20  # seconds; reached only when a promise is broken
+
+HAS_GIL = getattr(sys, "_is_gil_enabled", lambda: True)()
+needs_prompt_frees = pytest.mark.skipif(
+    not HAS_GIL, reason="without the GIL, an object that another thread drops is freed later"
+)
+
+
+def unrelated_thread(target, *args):
+    """With a context of its own, which free-threaded Python does not give a thread by default."""
+    return threading.Thread(target=contextvars.Context().run, args=[target, *args])
 
 
 def leaf(*values, **options):

@@ -13,6 +13,7 @@ from collections import Counter
 import numpy as np
 
 import aiograd as ag
+from tests.helpers import HAS_GIL, turns
 
 AT_ONCE = 300
 SIZES = (4, 4, 4, 64, 64, 160_000)
@@ -41,11 +42,6 @@ class AsyncStep(Step):
     async def backward(ctx, grad):
         await turns(ctx.delay)
         return Step.backward(ctx, grad)
-
-
-async def turns(count):
-    for _ in range(count):
-        await asyncio.sleep(0)
 
 
 async def one_pass(rng, leaves, expected):
@@ -97,7 +93,8 @@ async def soak(passes, seed=0):
             thread.join(20)
         await turns(3)
         gc.collect()
-        blocks.append(sys.getallocatedblocks())
+        # Without the GIL, the allocator's count includes the pages that ended threads left behind.
+        blocks.append(sys.getallocatedblocks() if HAS_GIL else len(gc.get_objects()))
 
     for at, x in enumerate(leaves):
         np.testing.assert_array_equal(0 if x.grad is None else x.grad.numpy(), expected[at])

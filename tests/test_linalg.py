@@ -1,6 +1,7 @@
 """What the op table cannot say about `linalg`: refusals, singular matrices, and ops on symmetric ones."""
 
 import math
+import sys
 
 import numpy as np
 import pytest
@@ -136,6 +137,7 @@ def test_qr_refuses_a_derivative_that_it_lacks(mode):
         total.backward()
 
 
+@pytest.mark.skipif(getattr(sys.flags, "context_aware_warnings", 0), reason="kernels run outside the capturing context")
 def test_svd_says_when_it_ignores_a_gradient():
     total = linalg.svd(leaf(normal(3, 2))).U.sum()
     with pytest.warns(UserWarning, match="full_matrices=False"):

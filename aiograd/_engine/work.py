@@ -317,6 +317,8 @@ class Lane:
         if call.prepare is not None:
             context.run(call.prepare)
         if call.is_async:
+            if self.device.is_cuda:
+                finish(self.device)  # or reading the gradient would make the loop wait for the GPU
             driver.start_async(strand, call, context)
             return False
         self.needed_thread = True

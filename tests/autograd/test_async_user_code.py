@@ -9,7 +9,7 @@ import aiograd as ag
 from aiograd._ops.core.inplace import inplace
 from aiograd.autograd import graph
 from tests.autograd.scenario import function
-from tests.helpers import PATIENCE, Gate, leaf
+from tests.helpers import PATIENCE, Gate, leaf, unrelated_thread
 
 
 def on_the_loop(log, label, result=lambda *args: None):
@@ -220,7 +220,7 @@ async def test_a_write_from_another_thread_while_the_node_computes(saved_by):
     x, factor = leaf(1, 2), ag.ones(2, dtype=ag.float64)
 
     def write_meanwhile(value):
-        writer = threading.Thread(target=factor.mul_, args=[2])
+        writer = unrelated_thread(factor.mul_, 2)
         writer.start()
         writer.join()
         return value
@@ -302,7 +302,7 @@ def test_an_in_place_op_on_a_grad_loses_no_commit_of_another_thread(commits):
         result = grad * 2
         if remaining:
             remaining.pop()
-            other = threading.Thread(target=x.backward)
+            other = unrelated_thread(x.backward)
             other.start()
             other.join()
         return result

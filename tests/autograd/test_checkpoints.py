@@ -9,14 +9,14 @@ import pytest
 import aiograd as ag
 from aiograd.utils.checkpoint import checkpoint
 from tests.autograd.test_async_user_code import Store
-from tests.helpers import PATIENCE, awaiting, leaf, until
+from tests.helpers import PATIENCE, awaiting, leaf, unrelated_thread, until
 
 both_kinds = pytest.mark.parametrize("reentrant", [False, True])
 
 
 def draw_elsewhere():
     drawn = []
-    thread = threading.Thread(target=lambda: drawn.append(ag.rand(1).item()))
+    thread = unrelated_thread(lambda: drawn.append(ag.rand(1).item()))
     thread.start()
     thread.join()
     return drawn[0]

@@ -11,7 +11,7 @@ import aiograd as ag
 from aiograd.autograd import forward_ad, graph
 from aiograd.utils.checkpoint import checkpoint
 from tests.autograd.scenario import function
-from tests.helpers import calling, chain, leaf
+from tests.helpers import calling, chain, leaf, needs_prompt_frees
 
 
 @pytest.fixture
@@ -140,6 +140,7 @@ def test_a_graph_dies_without_the_collector(build, run_pass, no_collector):
 
 
 @pytest.mark.parametrize("retain_graph", [False, True])
+@needs_prompt_frees
 async def test_saved_tensors_are_freed_as_the_pass_goes(retain_graph, no_collector):
     alive = []
     y = calling(lambda: alive.extend(each() is not None for each in memories), leaf(1, 2))

@@ -11,7 +11,19 @@ import numpy as np
 import pytest
 
 import aiograd as ag
-from tests.helpers import PATIENCE, Blocker, Gate, awaiting, calling, chain, grad_of, leaf, turns, until
+from tests.helpers import (
+    PATIENCE,
+    Blocker,
+    Gate,
+    awaiting,
+    calling,
+    chain,
+    grad_of,
+    leaf,
+    needs_prompt_frees,
+    turns,
+    until,
+)
 
 
 async def test_later_errors_become_notes_on_the_first():
@@ -118,6 +130,7 @@ async def test_a_retry_without_retain_graph_blames_the_cancelled_pass():
         await loss.backward_async()
 
 
+@needs_prompt_frees
 async def test_a_cancel_frees_the_buffers_even_while_the_task_is_kept():
     x, gate, buffers = ag.ones(100, requires_grad=True), Gate(), []
     y = x * 1.0
