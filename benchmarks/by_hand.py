@@ -15,7 +15,7 @@ ARRAYS = types.SimpleNamespace(tensor=lambda values, **options: values)
 
 
 def chain():
-    data = Data(ARRAYS, "cpu")
+    data = Data(ARRAYS)
     x, w = data.parameter(16), data.parameter(16)
 
     def gradients():
@@ -34,7 +34,7 @@ def chain():
 
 
 def dense():
-    data = Data(ARRAYS, "cpu")
+    data = Data(ARRAYS)
     x, weights = data.input(256, 512), [data.parameter(512, 512) for _ in range(24)]
 
     def gradients():
@@ -74,7 +74,7 @@ def affine(x, weight, bias):
 
 
 def classifier(batch, widths):
-    data = Data(ARRAYS, "cpu")
+    data = Data(ARRAYS)
     x, y = data.input(batch, widths[0]), data.labels(widths[-1], batch)
     layers = [layer(data, *pair) for pair in itertools.pairwise(widths)]
 
@@ -105,7 +105,7 @@ def mlp_wide():
 
 def lstm():
     """Step by step, as the model is written; only a compiler could batch the products over time."""
-    data = Data(ARRAYS, "cpu")
+    data = Data(ARRAYS)
     steps, state = data.input(64, 32, 128), data.input(32, 128)
     from_input, from_state = layer(data, 128, 512), layer(data, 128, 512)
 
@@ -141,7 +141,7 @@ def lstm():
 
 
 def transformer():
-    data, batch, tokens, width, heads = Data(ARRAYS, "cpu"), 8, 128, 256, 4
+    data, batch, tokens, width, heads = Data(ARRAYS), 8, 128, 256, 4
     x, target = (data.input(batch, tokens, width).reshape(-1, width) for _ in range(2))
     sizes = [(width, 3 * width), (width, width), (width, 4 * width), (4 * width, width)]
     blocks = [
@@ -233,7 +233,7 @@ def transformer():
 
 def cnn():
     """Channels first and the batch last, so that every copy moves long runs."""
-    data = Data(ARRAYS, "cpu")
+    data = Data(ARRAYS)
     x, y = data.input(32, 3, 32, 32), data.labels(10, 32)
     kernels, head = [data.parameter(32, 3, 3, 3), data.parameter(64, 32, 3, 3)], layer(data, 4096, 10)
     offsets, corners = list(itertools.product(range(3), repeat=2)), list(itertools.product(range(2), repeat=2))
@@ -272,7 +272,7 @@ def cnn():
 
 
 def recommender():
-    data = Data(ARRAYS, "cpu")
+    data = Data(ARRAYS)
     users, items = data.parameter(20_000, 64), data.parameter(20_000, 64)
     who, what, rating = data.labels(20_000, 4_096), data.labels(20_000, 4_096), data.input(4_096)
 

@@ -13,7 +13,7 @@ def gradients_of(loss, data):
 
 
 def chain():
-    data = Data(ARRAYS, "cpu")
+    data = Data(ARRAYS)
     data.parameter(16), data.parameter(16)
 
     def loss(x, w):
@@ -26,7 +26,7 @@ def chain():
 
 
 def dense():
-    data = Data(ARRAYS, "cpu")
+    data = Data(ARRAYS)
     x, _ = data.input(256, 512), [data.parameter(512, 512) for _ in range(24)]
 
     def loss(*weights):
@@ -39,7 +39,7 @@ def dense():
 
 
 def classifier(batch, widths):
-    data = Data(ARRAYS, "cpu")
+    data = Data(ARRAYS)
     x, y = data.input(batch, widths[0]), data.labels(widths[-1], batch)
     for pair in itertools.pairwise(widths):
         layer(data, *pair)
@@ -62,7 +62,7 @@ def mlp_wide():
 
 
 def lstm():
-    data = Data(ARRAYS, "cpu")
+    data = Data(ARRAYS)
     steps, state = data.input(64, 32, 128), data.input(32, 128)
     layer(data, 128, 512), layer(data, 128, 512)
 
@@ -82,7 +82,7 @@ def lstm():
 
 
 def recommender():
-    data = Data(ARRAYS, "cpu")
+    data = Data(ARRAYS)
     data.parameter(20_000, 64), data.parameter(20_000, 64)
     who, what, rating = data.labels(20_000, 4_096), data.labels(20_000, 4_096), data.input(4_096)
     return gradients_of(lambda users, items: np.mean((np.sum(users[who] * items[what], axis=1) - rating) ** 2), data)

@@ -27,7 +27,7 @@ def conform(grad: Array, edge: Node, producer: Node, index: int) -> Array:
     """Undo broadcasting and promotion, so that `grad` has the shape and dtype that `edge` takes."""
     shape, dtype = edge._out_shape, edge._out_dtype
     if shape is not None and grad.shape[1:] == shape and grad.shape:  # as for a bias
-        grad = grad.sum(0)
+        grad = np.add.reduce(grad) if type(grad) is np.ndarray else grad.sum(0)
     elif shape is not None and grad.shape != shape:
         if not _broadcasts(shape, grad.shape):
             raise RuntimeError(

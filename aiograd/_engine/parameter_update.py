@@ -176,7 +176,9 @@ class Step:
         quiet().run(run_here, self._compute(), self._op)
 
     def _compute(self) -> Steps[None]:
-        place = Place.KERNEL_THREAD if _gpus_of(self._grads) else place_for(self._cost())
+        # There is a break after each parameter, so the largest decides; unless all together would take many slices.
+        largest = self._passes * max((grad.array.size + _COST_PER_CALL for grad in self._grads.values()), default=0)
+        place = Place.KERNEL_THREAD if _gpus_of(self._grads) else place_for(max(largest, self._cost() / 8))
         yield place
         self._proposals = []
         # Copies, so that a schedule which moves meanwhile cannot give one group two rates in one step.

@@ -21,7 +21,7 @@ from aiograd._graph.saved import Freed
 from aiograd._graph.steps import HEAVY, Place, Steps
 
 _COST_PER_NODE = 3_000
-_COST_PER_BREAK = 60_000
+_COST_PER_BREAK = 80_000
 
 
 class Sprint:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
@@ -72,6 +73,8 @@ def _plain(data: Any, dtypes: set[DType]) -> Any:
     """Nested sequences without Tensors in them. `dtypes` collects those that the elements ask for."""
     if isinstance(data, list | tuple):
         kinds = set(map(type, data))
+        if kinds == {list}:  # a table, as from JSON, is checked in one sweep
+            kinds = set(map(type, itertools.chain.from_iterable(data)))
         if kinds <= {bool, int, float}:
             dtypes.update(dtype_of_number(kind()) for kind in kinds)
             return data

@@ -11,7 +11,7 @@ from aiograd._dtypes import Array
 from aiograd._ops.copies import clone
 from aiograd._ops.core.arguments import as_int, data_of
 from aiograd._ops.core.pointwise import PointwiseFunction, pointwise
-from aiograd._ops.masking import dropped, masked
+from aiograd._ops.masking import masked
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
@@ -116,7 +116,7 @@ def _rectified(x: Array) -> Array:
     return x.clip(0, np.inf) if x.size > 8192 and x.dtype == np.float32 else np.maximum(x, 0)
 
 
-_relu = pointwise("relu", _rectified, x=lambda g, out: dropped(g, out <= 0))
+_relu = pointwise("relu", _rectified, x=lambda g, out: masked(g, out != 0))
 
 
 def relu(input: Tensor) -> Tensor:
