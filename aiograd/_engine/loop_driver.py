@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
-import types
-from collections.abc import Awaitable, Callable, Generator
+from collections.abc import Awaitable, Callable
 from functools import partial
 from time import perf_counter
 from typing import Any
@@ -26,11 +25,6 @@ LONG_TURN_SECONDS = 20e-3
 
 
 _SLICES_WITHOUT_QUEUE = 2
-
-
-@types.coroutine
-def _next_turn() -> Generator[None, None, None]:
-    yield
 
 
 class _Settled(asyncio.Future[None]):
@@ -67,7 +61,7 @@ class LoopDriver:
         slices = _SLICES_WITHOUT_QUEUE if may_skip_queue else 0
         while slices and self.scheduler.drivers == 1:
             lane.scheduled = True
-            await _next_turn()
+            await asyncio.sleep(0)
             lane.scheduled = False
             if self.scheduler.drivers > 1:
                 break
