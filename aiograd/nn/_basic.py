@@ -11,7 +11,7 @@ from aiograd.nn import functional as F
 from aiograd.nn import init
 from aiograd.nn._module import Module
 from aiograd.nn._stateless import Stateless
-from aiograd.nn._weights import Placement, add_weight, check_probability, fill_uniform
+from aiograd.nn._weights import Placement, add_weight, check_placement, check_probability, fill_uniform
 from aiograd.nn.parameter import Parameter
 
 
@@ -73,11 +73,15 @@ class Embedding(Module):
         self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
         self.padding_idx = None if padding_idx is None else padding_idx % num_embeddings
         self.max_norm, self.norm_type, self.scale_grad_by_freq = max_norm, norm_type, scale_grad_by_freq
+        shape = (num_embeddings, embedding_dim)
         if _weight is None:
-            add_weight(self, "weight", (num_embeddings, embedding_dim), placement)
+            add_weight(self, "weight", shape, placement)
             self.reset_parameters()
-        else:
-            self.weight = Parameter(_weight)
+            return
+        check_placement(self, placement)
+        if (given := data_of(_weight, "Embedding", "_weight").shape) != shape:
+            raise AssertionError(f"Embedding: _weight must have shape {shape}, got {given}; or use from_pretrained")
+        self.weight = Parameter(_weight, requires_grad=_weight.is_floating_point())
 
     @classmethod
     def from_pretrained(cls, embeddings: Tensor, freeze: bool = True, *args: Any, **options: Any) -> Self:

@@ -29,8 +29,7 @@ class _List(Module, Generic[T]):
         return item
 
     def _holding(self, items: dict[str, T]) -> Self:
-        made = type(self)()
-        return made.extend(items.values())
+        return type(self)(list(items.values()))  # type: ignore[call-arg]
 
     def _key(self, index: int) -> str:
         if not -len(self) <= operator.index(index) < len(self):
@@ -64,7 +63,9 @@ class _List(Module, Generic[T]):
         self._renumber(items)
 
     def __add__(self, other: Iterable[T]) -> Self:
-        return self._holding({}).extend([*self, *other])
+        # Not the user's subclass, whose constructor may want other arguments.
+        container = next(kind for kind in type(self).__mro__ if _List in kind.__bases__)
+        return container().extend([*self, *other])  # type: ignore[no-any-return]
 
     def __iadd__(self, other: Iterable[T]) -> Self:
         return self.extend(other)
@@ -150,11 +151,14 @@ class ParameterList(_List[Parameter]):
         super().__init__()
         self.extend(() if values is None else values)  # type: ignore[arg-type]
 
-    def _checked(self, item: Any) -> Parameter:
-        return item if isinstance(item, Parameter) else Parameter(item)
+    def _checked(self, item: Any) -> Parameter | None:
+        return item if item is None or isinstance(item, Parameter) else Parameter(item)
 
     def extra_repr(self) -> str:
-        return "\n".join(f"({key}): {item.dtype} of shape {tuple(item.shape)}" for key, item in self._items.items())
+        return "\n".join(
+            f"({key}): " + ("None" if item is None else f"{item.dtype} of shape {tuple(item.shape)}")
+            for key, item in self._parameters.items()
+        )
 
 
 class ModuleDict(Module):

@@ -41,19 +41,25 @@ class _Slot(NamedTuple):
     optional: bool
 
 
+def dotted(path: str, name: str) -> str:
+    """The key of `name` in the module at `path`."""
+    return f"{path}.{name}" if path else name
+
+
 def load_state(module: Module, state: Mapping[str, Any], strict: bool, assign: bool) -> IncompatibleKeys:
     op = f"{type(module).__name__}.load_state_dict"
     if not isinstance(state, Mapping):
         raise TypeError(f"{op}: expected a dict of tensors, got {type(state).__name__}; read a file with aiograd.load")
     slots = {
-        f"{path}.{name}" if path else name: _Slot(table, name, table[name], name in owner._optional_keys)
+        dotted(path, name): _Slot(table, name, table[name], name in owner._optional_keys)
         for path, owner in module.named_modules(remove_duplicate=False)
         for table, name in owner._saved_entries()
     }
     missing = [key for key, slot in slots.items() if key not in state and not slot.optional]
     unexpected = [key for key in state if key not in slots]
     problems = [misfit for key in slots if key in state and (misfit := _misfit(key, slots[key], state[key], assign))]
-    problems[_MOST_KEYS_SHOWN:] = ["and more such keys"] if problems[_MOST_KEYS_SHOWN:] else []
+    if len(problems) > _MOST_KEYS_SHOWN:
+        problems[_MOST_KEYS_SHOWN:] = [f"and {len(problems) - _MOST_KEYS_SHOWN} more such keys"]
     if strict and (missing or unexpected):
         problems += [
             f"{kind} keys: {_listed(keys)}" for kind, keys in (("Missing", missing), ("Unexpected", unexpected)) if keys

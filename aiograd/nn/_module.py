@@ -15,7 +15,7 @@ from aiograd._lock import LOCK
 from aiograd._ops.factories import empty
 from aiograd._tensor import Tensor
 from aiograd.nn._hooks import ForwardHook, add_hook, call_with_hooks, renumbered
-from aiograd.nn._loading import IncompatibleKeys, load_state
+from aiograd.nn._loading import IncompatibleKeys, dotted, load_state
 from aiograd.nn.parameter import Parameter
 
 _TABLES = ("_parameters", "_buffers", "_modules")
@@ -123,7 +123,7 @@ class Module:
 
     def __delattr__(self, name: str) -> None:
         for table in _TABLES:
-            if name in vars(self)[table]:
+            if name in vars(self).get(table, ()):
                 del vars(self)[table][name]
                 self._non_persistent_buffers_set.discard(name)
                 return
@@ -149,7 +149,7 @@ class Module:
         yield prefix, self
         for name, child in self._modules.items():
             if child is not None:
-                yield from child.named_modules(memo, _joined(prefix, name), remove_duplicate)
+                yield from child.named_modules(memo, dotted(prefix, name), remove_duplicate)
 
     def modules(self) -> Iterator[Module]:
         """This module and all below it, each once."""
@@ -189,7 +189,7 @@ class Module:
             for name, member in list(vars(module)[table].items()):
                 if member is not None and not (remove_duplicate and id(member) in seen):
                     seen.add(id(member))
-                    yield _joined(path, name), member
+                    yield dotted(path, name), member
 
     def get_submodule(self, target: str) -> Module:
         """The module at a dotted path."""
@@ -201,7 +201,14 @@ class Module:
 
     def get_buffer(self, target: str) -> Tensor:
         """The buffer at a dotted path."""
-        return self._find(target, Tensor)  # type: ignore[no-any-return]
+        found: Tensor = self._find(target, Tensor)
+        path, _, name = target.rpartition(".")
+        if name not in self.get_submodule(path)._buffers:
+            raise AttributeError(
+                f"{type(self).__name__}: {target!r} is a {type(found).__name__} that is not registered as a buffer; "
+                "use get_parameter, or read it as an attribute"
+            )
+        return found
 
     def _find(self, path: str, kind: type) -> Any:
         found = self
@@ -338,7 +345,3 @@ class Module:
     def float(self) -> Self:
         """`to(float32)`."""
         return self.to(float32)
-
-
-def _joined(prefix: str, name: str) -> str:
-    return f"{prefix}.{name}" if prefix else name

@@ -23,9 +23,10 @@ class Stateless(Module):
         super().__init__()
         vars(self).update(settings, _shown=tuple(settings))
 
-    def _call(self, *inputs: Tensor, **more: Any) -> Tensor:
-        attributes = vars(self)
-        return type(self)._function(*inputs, **{name: attributes[name] for name in self._shown}, **more)
+    def _call(self, *inputs: Tensor, **keywords: Any) -> Tensor:
+        for name in self._shown:
+            keywords[name] = getattr(self, name)
+        return type(self)._function(*inputs, **keywords)
 
 
 class OneInput(Stateless):

@@ -1,4 +1,4 @@
-"""What layers share in making their weights."""
+"""What the constructors of layers share: making weights and checking settings."""
 
 from __future__ import annotations
 
@@ -24,8 +24,7 @@ class Placement(TypedDict, total=False):
 
 def add_weight(layer: Module, name: str, shape: Iterable[int], placement: Placement, wanted: bool = True) -> None:
     """Register a parameter whose values are still to be set, or None in its place."""
-    if unknown := placement.keys() - Placement.__optional_keys__:
-        raise TypeError(f"{type(layer).__name__}: unexpected keyword {min(unknown)!r}")
+    check_placement(layer, placement)
     layer.register_parameter(name, Parameter(empty(tuple(shape), **placement)) if wanted else None)
 
 
@@ -41,6 +40,12 @@ def fill_constant(value: float, *tensors: Tensor | None) -> None:
     for tensor in tensors:
         if tensor is not None:
             init.constant_(tensor, value)
+
+
+def check_placement(layer: Module, placement: Placement) -> None:
+    """A misspelt keyword of the layer ends up in `placement`."""
+    if unknown := placement.keys() - Placement.__optional_keys__:
+        raise TypeError(f"{type(layer).__name__}: unexpected keyword {min(unknown)!r}; see its signature for the names")
 
 
 def check_choice(layer: Module, name: str, value: Any, choices: Iterable[Any]) -> None:

@@ -131,9 +131,10 @@ def _xavier_std(op: str, tensor: Tensor, gain: float) -> float:
 
 def _kaiming_std(op: str, tensor: Tensor, a: float, mode: str, nonlinearity: str) -> float:
     fans = _fans(tensor, op)
-    if mode not in fans:
+    fan = fans.get(str(mode).lower())
+    if fan is None:
         raise ValueError(f"{op}: mode must be 'fan_in' or 'fan_out', got {mode!r}")
-    return calculate_gain(nonlinearity, a) / math.sqrt(fans[mode])
+    return calculate_gain(nonlinearity, a) / math.sqrt(fan)
 
 
 def _uniform_with_std(tensor: Tensor, std: float, generator: Generator | None) -> Tensor:
@@ -174,7 +175,7 @@ def kaiming_normal_(
 
 def orthogonal_(tensor: Tensor, gain: float = 1, generator: Generator | None = None) -> Tensor:
     """A random matrix with orthonormal rows or columns, times `gain` (Saxe et al.). Later dimensions count as one."""
-    rows, columns = tensor.shape[:1].numel(), _fans(tensor, "orthogonal_")["fan_in"]
+    columns, rows = _fans(tensor, "orthogonal_")["fan_in"], len(tensor)
     if not tensor.numel():
         return tensor
     q, r = np.linalg.qr(normal_array((max(rows, columns), min(rows, columns)), float64, generator))

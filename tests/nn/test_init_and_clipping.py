@@ -28,7 +28,7 @@ def weight():
         (lambda: init.xavier_uniform_(weight(), 2), 8 / 500, True),
         (lambda: init.xavier_normal_(weight()), 2 / 500, False),
         (lambda: init.kaiming_uniform_(weight(), a=1), 1 / 100, True),
-        (lambda: init.kaiming_normal_(weight(), mode="fan_out", nonlinearity="relu"), 2 / 400, False),
+        (lambda: init.kaiming_normal_(weight(), mode="FAN_OUT", nonlinearity="relu"), 2 / 400, False),
         (lambda: nn.Linear(100, 200).weight, 1 / 300, True),
         (lambda: nn.Conv2d(50, 100, 2, groups=2).weight, 1 / 300, True),
         (lambda: nn.GRU(30, 100).weight_ih_l0, 1 / 300, True),
@@ -65,6 +65,8 @@ def test_constants_and_refusals():
     for call in (lambda: init.xavier_normal_(ag.ones(3)), lambda: init.kaiming_normal_(weight(), mode="fan")):
         with pytest.raises(ValueError):
             call()
+    with pytest.raises(TypeError, match="orthogonal_: tensor must be a Tensor"):
+        init.orthogonal_([[1.0]])
 
 
 def with_grads(*grads):

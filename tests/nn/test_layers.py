@@ -80,6 +80,16 @@ def test_losses_pass_on_their_settings_and_keep_weights_as_buffers():
     close(loss(ag.tensor([1.0, 5.0]), ag.zeros(2)), [0.5, 8])
 
 
+def test_a_frozen_table_may_hold_integers():
+    assert nn.Embedding.from_pretrained(ag.tensor([[1, 2], [3, 4]]))(ag.tensor([1])).tolist() == [[3, 4]]
+
+
+def test_a_setting_may_be_replaced_by_a_parameter():
+    clamp = nn.Hardtanh()
+    clamp.max_val = nn.Parameter(ag.tensor(0.5), requires_grad=False)
+    assert clamp(ag.ones(1)).item() == 0.5
+
+
 def test_the_padding_row_of_an_embedding_is_zero_and_stays_so():
     table = nn.Embedding(3, 2, padding_idx=-1)
     table(ag.tensor([0, 2, 0])).sum().backward()
@@ -207,6 +217,9 @@ def test_a_sequence_can_be_fed_in_two_parts():
         (lambda: nn.Linear(2, 2, biass=False), TypeError, "Linear: unexpected keyword 'biass'"),
         (lambda: nn.Dropout(1.5), ValueError, "1.5"),
         (lambda: nn.Embedding(3, 2, padding_idx=3), AssertionError, "3 rows"),
+        (lambda: nn.Embedding(3, 2, _weight=ag.ones(2, 3)), AssertionError, r"\(3, 2\), got \(2, 3\)"),
+        (lambda: nn.Embedding.from_pretrained(ag.ones(3, 2), padding=0), TypeError, "keyword 'padding'"),
+        (lambda: nn.Embedding.from_pretrained(ag.ones(3, 2).long(), freeze=False), RuntimeError, "floating point"),
         (lambda: nn.Conv1d(3, 4, 1, groups=2), ValueError, "groups=2"),
         (lambda: nn.Conv2d(1, 1, 3, 2, "same"), ValueError, "stride 1"),
         (lambda: nn.Conv2d(1, 1, (3, 3, 3)), ValueError, "kernel_size"),

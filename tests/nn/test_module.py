@@ -70,6 +70,15 @@ def test_walking_the_tree_meets_shared_things_once():
     assert {parameter.requires_grad for parameter in net.requires_grad_(False).parameters()} == {False}
 
 
+def test_get_buffer_finds_only_buffers():
+    outer = nn.Sequential(Net())
+    outer[0].plain = ag.ones(1)
+    assert outer.get_buffer("0.cache") is outer[0].cache
+    for path in ("0.own", "0.plain"):
+        with pytest.raises(AttributeError, match="not registered as a buffer"):
+            outer.get_buffer(path)
+
+
 def test_assignment_moves_a_name_between_kinds_but_never_drops_a_parameter_unasked():
     net = Net()
     net.plain = 1
@@ -252,6 +261,31 @@ def test_lists_keep_their_keys_in_order(make, item):
     with pytest.raises(TypeError):
         items.extend([item(6.0), len])
     assert len(items) == 5
+
+
+@pytest.mark.parametrize("container", [nn.Sequential, nn.ModuleList])
+def test_adding_subclasses_gives_the_plain_container(container):
+    class Repeated(container):
+        def __init__(self, times):
+            super().__init__()
+            self.extend(Scale() for _ in range(times))
+
+    joined = Repeated(2) + Repeated(1)
+    assert (type(joined), len(joined)) == (container, 3)
+
+
+def test_a_slice_of_a_subclass_is_made_from_its_items():
+    class Blocks(nn.ModuleList):
+        def __init__(self, blocks):
+            super().__init__(blocks)
+
+    rest = Blocks([Scale(1.0), Scale(2.0)])[1:]
+    assert (type(rest), values(rest)) == (Blocks, {"0.factor": [2]})
+
+
+def test_none_in_a_parameter_list_is_no_parameter():
+    items = nn.ParameterList([None, ag.ones(1)])
+    assert (items[0], values(items), "(0): None" in repr(items)) == (None, {"1": [1]}, True)
 
 
 def test_named_containers():
