@@ -11,6 +11,8 @@ from aiograd._dtypes import Array, float32
 from aiograd._engine.parameter_update import Group, State
 from aiograd.optim._optimizer import Optimizer, Params
 
+_STEPS_BETWEEN_FLUSHES = 32
+
 
 def _check_not_negative(optimizer: Optimizer, group: Group, *names: str) -> None:
     for name in names:
@@ -32,6 +34,15 @@ def _moving_average(state: State, name: str, value: Array, keep: float) -> Array
     return average
 
 
+def _flush_subnormals(average: Array) -> None:
+    """An average of zero gradients sinks below the normal floats, and rounding keeps it there for good.
+
+    Such numbers are too small to move a weight, and CPUs take several times as long over them.
+    """
+    if type(average) is np.ndarray and average.itemsize > 2:  # float16's subnormals are large enough to matter
+        average[np.abs(average) < np.finfo(average.dtype).smallest_normal] = 0
+
+
 def _next_step(state: State) -> Array:
     """The step count, which PyTorch's state dicts hold as a 0-d float32."""
     return state["step"] + 1 if "step" in state else np.ones((), float32)
@@ -40,7 +51,7 @@ def _next_step(state: State) -> Array:
 class SGD(Optimizer):
     """Stochastic gradient descent, with optional momentum. `foreach` and `fused` are accepted and change nothing."""
 
-    _passes = 4
+    _numpy_calls = 4
     _state_names = frozenset({"momentum_buffer"})
 
     def __init__(
@@ -68,22 +79,23 @@ class SGD(Optimizer):
             )
 
     def _update(self, parameter: Array, grad: Array, state: State, group: Group) -> tuple[Array, State]:
-        direction, momentum = _descent(parameter, grad, group, group["weight_decay"]), group["momentum"]
+        rate, momentum, dampening = float(group["lr"]), float(group["momentum"]), float(group["dampening"])
+        direction = _descent(parameter, grad, group, float(group["weight_decay"]))
         if not momentum:
-            return parameter - group["lr"] * direction, {}
+            return parameter - rate * direction, {}
         if "momentum_buffer" in state:
             velocity = momentum * state["momentum_buffer"]
-            velocity += (1 - group["dampening"]) * direction if group["dampening"] else direction
+            velocity += (1 - dampening) * direction if dampening else direction
         else:
             velocity = direction.copy()
         direction = direction + momentum * velocity if group["nesterov"] else velocity
-        return parameter - group["lr"] * direction, {"momentum_buffer": velocity}
+        return parameter - rate * direction, {"momentum_buffer": velocity}
 
 
 class Adam(Optimizer):
     """Adam (Kingma and Ba), or AMSGrad (Reddi et al.). `foreach` and `fused` are accepted and change nothing."""
 
-    _passes = 14
+    _numpy_calls = 14
     _state_names = frozenset({"step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq"})
 
     def __init__(
@@ -109,7 +121,7 @@ class Adam(Optimizer):
             raise ValueError(f"{self._name}: betas must be two numbers from 0 up to below 1, got {group['betas']}")
 
     def _update(self, parameter: Array, grad: Array, state: State, group: Group) -> tuple[Array, State]:
-        rate, decay, (beta1, beta2) = group["lr"], group["weight_decay"], map(float, group["betas"])
+        rate, decay, (beta1, beta2) = float(group["lr"]), float(group["weight_decay"]), map(float, group["betas"])
         if decay and group["decoupled_weight_decay"]:
             parameter, decay = parameter * (1 - rate * decay), 0
         grad = _descent(parameter, grad, group, decay)
@@ -122,9 +134,11 @@ class Adam(Optimizer):
         if group["amsgrad"]:
             square = new["max_exp_avg_sq"] = np.maximum(square, state.get("max_exp_avg_sq", 0))
         step = float(new["step"])
+        if not step % _STEPS_BETWEEN_FLUSHES:
+            _flush_subnormals(new["exp_avg"])
         scale = np.sqrt(square)
         scale /= math.sqrt(1 - beta2**step)
-        scale += group["eps"]
+        scale += float(group["eps"])
         change = new["exp_avg"] / scale
         change *= rate / (1 - beta1**step)
         return parameter - change, new
@@ -145,11 +159,15 @@ class AdamW(Adam):
     ) -> None:
         super().__init__(params, lr, betas, eps, weight_decay, amsgrad, decoupled_weight_decay=True, **options)
 
+    def _loaded_group(self, op: str, own: Group, saved: Group) -> Group:
+        # It stays an AdamW when it takes over the state of an Adam.
+        return super()._loaded_group(op, own, {**saved, "decoupled_weight_decay": True})
+
 
 class RMSprop(Optimizer):
     """Divides the gradient by its running root mean square. `foreach` is accepted and changes nothing."""
 
-    _passes = 12
+    _numpy_calls = 12
     _state_names = frozenset({"step", "square_avg", "momentum_buffer", "grad_avg"})
 
     def __init__(
@@ -172,14 +190,15 @@ class RMSprop(Optimizer):
         _check_not_negative(self, group, "lr", "eps", "momentum", "weight_decay", "alpha")
 
     def _update(self, parameter: Array, grad: Array, state: State, group: Group) -> tuple[Array, State]:
-        grad = _descent(parameter, grad, group, group["weight_decay"])
-        square = _moving_average(state, "square_avg", grad * grad, group["alpha"])
+        rate, alpha, momentum = float(group["lr"]), float(group["alpha"]), float(group["momentum"])
+        grad = _descent(parameter, grad, group, float(group["weight_decay"]))
+        square = _moving_average(state, "square_avg", grad * grad, alpha)
         new = {"step": _next_step(state), "square_avg": square}
         if group["centered"]:
-            mean = new["grad_avg"] = _moving_average(state, "grad_avg", grad, group["alpha"])
+            mean = new["grad_avg"] = _moving_average(state, "grad_avg", grad, alpha)
             square = square - mean * mean
-        direction = grad / (np.sqrt(square) + group["eps"])
-        if group["momentum"]:
-            direction += group["momentum"] * state.get("momentum_buffer", 0)
+        direction = grad / (np.sqrt(square) + float(group["eps"]))
+        if momentum:
+            direction += momentum * state.get("momentum_buffer", 0)
             new["momentum_buffer"] = direction
-        return parameter - group["lr"] * direction, new
+        return parameter - rate * direction, new

@@ -35,7 +35,7 @@ class Optimizer:
         defaults: the settings of a group that does not give its own.
     """
 
-    _passes: ClassVar[int] = 1  # about how many NumPy calls `_update` makes
+    _numpy_calls: ClassVar[int] = 1  # about how many `_update` makes, which decides whether a step leaves the loop
     _state_names: ClassVar[frozenset[str]] = frozenset()  # the entries of a parameter's state that `_update` reads
 
     def __init__(self, params: Params, defaults: dict[str, Any]) -> None:
@@ -64,7 +64,10 @@ class Optimizer:
         """Raise ValueError for settings that the algorithm cannot work with."""
 
     def _update(self, parameter: Array, grad: Array, state: State, group: Group) -> tuple[Array, State]:
-        """The new parameter and the state entries that change. Elementwise, and it writes to no argument."""
+        """The new parameter and the state entries that change. Elementwise, and it writes to no argument.
+
+        Read each setting through `float`: it may be a Tensor, or a NumPy float64 that would widen the parameter.
+        """
         raise NotImplementedError(f"{self._name} has no update rule; override step(), or use SGD, Adam or RMSprop")
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -105,15 +108,17 @@ class Optimizer:
         clear_grads(self._groups_by_parameter(), set_to_none)
 
     def _new_step(self, op: str, groups: dict[Tensor, Group]) -> Step:
-        def rule(parameter: Array, grad: Array, state: State, group: Group) -> tuple[Array, State]:
-            # A NumPy float64 as the rate would widen a float32 parameter.
-            group = {key: _plain(value) for key, value in group.items()}
-            state = {name: state[name] for name in self._state_names & state.keys()}
-            for name in state.keys() - {"step"}:
-                state[name] = state[name].astype(parameter.dtype, copy=False)
-            return in_pieces(self._update, parameter, grad.astype(parameter.dtype, copy=False), state, group)
+        return Step(f"{self._name}.{op}", groups, self.state, self._rule, self._numpy_calls)
 
-        return Step(f"{self._name}.{op}", groups, self.state, rule, self._passes)
+    def _rule(self, parameter: Array, grad: Array, state: State, group: Group) -> tuple[Array, State]:
+        """`_update` in the parameter's dtype, which `Module.to` may have changed since the state was made."""
+        dtype = parameter.dtype
+        state = {
+            name: array if name == "step" else array.astype(dtype, copy=False)
+            for name, array in state.items()
+            if name in self._state_names
+        }
+        return in_pieces(self._update, parameter, grad.astype(dtype, copy=False), state, group)
 
     def step(self, closure: Callable[[], T] | None = None) -> T | None:
         """Apply each `.grad`, in place and to all parameters or none. Calls `closure` first, and returns its result."""
@@ -223,7 +228,7 @@ class Optimizer:
         state = {}
         for name, value in entries.items():
             if name not in self._state_names or value is None:
-                state[name] = copy.deepcopy(value.detach() if isinstance(value, Tensor) else value)
+                state[name] = _copied(value, None if name == "step" else parameter)
                 continue
             dtype = float32 if name == "step" else parameter.dtype
             loaded = tensor(value, dtype=dtype, device=state_device(parameter, name))
@@ -244,7 +249,13 @@ class Optimizer:
         return "\n".join([*lines, ")"])
 
 
-def _plain(setting: Any) -> Any:
-    if type(setting) is tuple:
-        return tuple(map(_plain, setting))
-    return setting.item() if getattr(setting, "ndim", None) == 0 else setting
+def _copied(value: Any, like: Tensor | None) -> Any:
+    """A copy of some state of a user's own optimizer, with its tensors on `like`'s device and floats in its dtype."""
+    if type(value) in (list, tuple):
+        return type(value)(_copied(item, like) for item in value)
+    if type(value) is dict:
+        return {key: _copied(item, like) for key, item in value.items()}
+    if not isinstance(value, Tensor):
+        return copy.deepcopy(value)
+    like = value if like is None else like
+    return value.detach().to(like.device, like.dtype if value.is_floating_point() else value.dtype, copy=True)

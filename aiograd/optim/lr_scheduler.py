@@ -45,13 +45,22 @@ class LRScheduler:
         with LOCK:
             self.last_epoch += 1
             try:
-                self._last_lr: list[float] = self.get_lr()
+                self._last_lr: list[float] = self._rate_for_each_group()
             except BaseException:
                 self.last_epoch -= 1
                 raise
             self._step_count += 1
             for group, rate in zip(self.optimizer.param_groups, self._last_lr):
                 group["lr"] = rate
+
+    def _rate_for_each_group(self) -> list[float]:
+        rates, groups = list(self.get_lr()), len(self.optimizer.param_groups)
+        if len(rates) != groups:
+            raise ValueError(
+                f"{type(self).__name__}.step: the schedule gives {len(rates)} rates for {groups} groups; "
+                "it needs one for each, so make it after the last add_param_group"
+            )
+        return rates
 
     def _rates(self) -> list[float]:
         return [group["lr"] for group in self.optimizer.param_groups]

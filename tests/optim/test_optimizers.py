@@ -50,6 +50,40 @@ def test_two_steps(kind, settings, expected, shape):
     assert (w._version, w.is_leaf) == (2, True)
 
 
+@pytest.mark.parametrize("number", [np.float64, lambda value: ag.tensor(value, dtype=ag.float64)])
+@pytest.mark.parametrize(
+    ("kind", "names"),
+    [
+        (optim.SGD, ["momentum", "dampening"]),
+        (optim.Adam, ["eps"]),
+        (optim.AdamW, ["eps"]),
+        (optim.RMSprop, ["alpha", "eps", "momentum"]),
+    ],
+)
+async def test_settings_of_any_number_type_leave_the_dtype_alone(kind, names, number):
+    results = []
+    for value in (0.5, number(0.5)):
+        w = ag.ones(2, requires_grad=True)
+        optimizer = kind([w], **dict.fromkeys(["lr", "weight_decay", *names], value))
+        for _ in range(2):
+            await optimizer.step_async([ag.ones(2)])
+        results.append((w.dtype, w.tolist()))
+    assert results[0] == results[1]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "subnormal", "kept"), [(ag.float16, 1e-5, True), (ag.float32, 1e-40, False), (ag.float64, 1e-310, False)]
+)
+def test_adam_drops_subnormal_averages_that_cannot_move_a_weight(dtype, subnormal, kept):
+    w = ag.ones(2, dtype=dtype, requires_grad=True)
+    optimizer = optim.Adam([w], eps=0.01)
+    w.grad = ag.tensor([subnormal, 1], dtype=dtype)
+    for _ in range(32):
+        optimizer.step()
+    tiny, normal = optimizer.state[w]["exp_avg"].tolist()
+    assert (tiny > 0, normal) == (kept, pytest.approx(1 - 0.9**32, rel=0.01))
+
+
 def test_a_step_neither_changes_nor_keeps_the_gradient():
     w = leaf(0.0)
     optimizer = optim.SGD([w], lr=1, momentum=0.5)
@@ -164,6 +198,25 @@ def test_a_state_that_does_not_fit_changes_nothing(other, words):
     assert (optimizer.param_groups[0]["lr"], optimizer.state[w]["step"].item()) == (0.5, 2)
 
 
+def test_adamw_stays_decoupled_with_the_state_of_an_adam():
+    w = leaf(1.0)
+    optimizer = optim.AdamW([w])
+    optimizer.load_state_dict(optim.Adam([w], lr=0.1, weight_decay=0.5).state_dict())
+    step_on(optimizer, 1)
+    assert w.item() == pytest.approx(0.85)
+
+
+def test_the_state_of_a_users_own_optimizer_is_copied_to_its_parameter():
+    w, saved = ag.ones(1, dtype=ag.float64, device="cpu:1", requires_grad=True), ag.ones(1)
+    optimizer = optim.Optimizer([w], {})
+    entries = {"step": saved, "average": saved, "history": [{"grad": saved}], "count": ag.tensor(1)}
+    optimizer.load_state_dict({**optimizer.state_dict(), "state": {0: entries}})
+    saved.zero_()
+    step, average, history, count = optimizer.state[w].values()
+    found = [(each.item(), each.dtype, str(each.device)) for each in (step, average, history[0]["grad"], count)]
+    assert found == [(1, ag.float32, "cpu"), *[(1, ag.float64, "cpu:1")] * 2, (1, ag.int64, "cpu:1")]
+
+
 def test_a_momentum_buffer_of_none_counts_as_no_momentum_yet():
     w = leaf(0.0)
     optimizer = optim.SGD([w], lr=1, momentum=0.5)
@@ -191,3 +244,12 @@ def test_schedules_also_when_resumed_at_every_epoch(make, expected):
         schedule = make(optimizer)
         optimizer.load_state_dict(saved[0])
         schedule.load_state_dict(saved[1])
+
+
+def test_a_schedule_does_not_silently_skip_a_group_added_later():
+    optimizer = optim.SGD([leaf(1.0)], lr=1)
+    schedule = LambdaLR(optimizer, lambda epoch: 0.5**epoch)
+    optimizer.add_param_group({"params": [leaf(1.0)]})
+    with pytest.raises(ValueError, match="1 rates for 2 groups"):
+        schedule.step()
+    assert (schedule.last_epoch, optimizer.param_groups[0]["lr"]) == (0, 1)

@@ -38,11 +38,9 @@ class Observed(optim.SGD):
         super().__init__(parameters, **{"lr": 1.0, **settings})
         self.during = during
 
-    def _new_step(self, *args):
-        step = super()._new_step(*args)
-        rule = step._rule
-        step._rule = lambda *arrays: (self.during(), rule(*arrays))[1]
-        return step
+    def _rule(self, *args):
+        self.during()
+        return super()._rule(*args)
 
 
 def once(action):
