@@ -1,12 +1,11 @@
 """Autograd for async Python: NumPy tensors whose backward pass can be awaited and cancelled."""
 
-import importlib
 from math import e, inf, nan, pi
 from typing import TYPE_CHECKING
 
 from numpy import dtype, newaxis
 
-from aiograd import autograd
+from aiograd import _lazy, autograd
 from aiograd._device import device
 from aiograd._dtypes import bool_ as bool
 from aiograd._dtypes import (
@@ -296,6 +295,7 @@ if TYPE_CHECKING:
     from aiograd import linalg as linalg
     from aiograd import nn as nn
     from aiograd import optim as optim
+    from aiograd import serialization as serialization
     from aiograd import stochastic as stochastic
     from aiograd import utils as utils
     from aiograd.serialization import load as load
@@ -303,27 +303,14 @@ if TYPE_CHECKING:
     from aiograd.serialization import save as save
     from aiograd.serialization import save_async as save_async
 else:
-    # Loaded on first use, which keeps `import aiograd` quick.
-    _SUBMODULES = {
-        "asgi",
-        "cuda",
-        "diagnostics",
-        "distributed",
-        "library",
-        "linalg",
-        "nn",
-        "optim",
-        "stochastic",
-        "utils",
-    }
-    _FROM_SERIALIZATION = {"load", "load_async", "save", "save_async"}
-
-    def __getattr__(name):
-        if name in _SUBMODULES:
-            return importlib.import_module(f"aiograd.{name}")
-        if name in _FROM_SERIALIZATION:
-            return getattr(importlib.import_module("aiograd.serialization"), name)
-        raise AttributeError(f"module 'aiograd' has no attribute {name!r}")
+    __getattr__, __dir__ = _lazy.loading_on_use(
+        globals(),
+        submodules=[
+            "asgi", "cuda", "diagnostics", "distributed", "library", "linalg", "nn", "optim", "serialization",
+            "stochastic", "utils",
+        ],
+        members=dict.fromkeys(["load", "load_async", "save", "save_async"], "serialization"),
+    )  # fmt: skip
 
 
 __version__ = "0.1.0"

@@ -21,9 +21,11 @@ from aiograd._mode import current_mode
 from aiograd._mode_switch import holding
 from aiograd._ops.core.arguments import common_device
 from aiograd._ops.core.inplace import check_writable, count_write, writing
-from aiograd._ops.core.view_link import FUNCTION, NO_DERIVATIVE, link_view
+from aiograd._ops.core.view_link import link_view
 from aiograd._tensor import Tensor
-from aiograd.autograd._opaque_call import Derivative, leaves_of, record_opaque, replace_leaves
+from aiograd.autograd._arguments import bind
+from aiograd.autograd._nested import leaves_of, replace_leaves
+from aiograd.autograd._opaque_call import Derivative, record_opaque
 
 __all__ = ["CustomOp", "custom_op", "debug_mode", "register_autograd"]
 
@@ -55,8 +57,8 @@ class CustomOp:
         except ValueError:  # a function written in C
             self._signature = inspect.signature(lambda *args, **kwargs: None)
         parameters = list(self._signature.parameters)
-        for unknown in (each for each in self._mutates if each not in parameters):
-            raise ValueError(f"custom_op {name!r}: mutates_args names {unknown!r}, but the parameters are {parameters}")
+        if unknown := [each for each in self._mutates if each not in parameters]:
+            raise ValueError(f"custom_op {name!r}: mutates_args names {unknown}, but the parameters are {parameters}")
         if view_of is not None and (parameters[:1] != [view_of] or view_of in self._mutates):
             raise ValueError(
                 f"custom_op {name!r}: the only aliasing supported is a first output that is a view of a first "
@@ -86,7 +88,7 @@ class CustomOp:
         self._derivative = Derivative(self.name, backward, setup_context)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        bound = self._signature.bind(*args, **kwargs)
+        bound = bind(self.name, self._signature, args, kwargs)
         given = list(bound.arguments)  # a function written in C may refuse the defaults that it advertises
         bound.apply_defaults()
         mode = current_mode()
@@ -100,41 +102,41 @@ class CustomOp:
         for tensor in mutated:
             check_writable(self.name, tensor, records)
         run = functools.partial(self._run, {name: bound.arguments[name] for name in given}, inputs, mutated)
-        restriction = NO_DERIVATIVE if self._derivative is None else FUNCTION
-        return record_opaque(self.name, run, bound, mutated, self._derivative, restriction)
+        return record_opaque(self.name, run, bound, mutated, self._derivative)
 
     def _run(self, given: dict[str, Any], inputs: list[Tensor], mutated: list[Tensor]) -> Any:
         device = common_device(self.name, inputs)
         with current(device):
-            return self._run_on(device, given, inputs, mutated)
+            return self._as_tensors(self._call_on_arrays(given, inputs, mutated), device, inputs, mutated)
 
-    def _run_on(self, device: Device, given: dict[str, Any], inputs: list[Tensor], mutated: list[Tensor]) -> Any:
+    def _call_on_arrays(self, given: dict[str, Any], inputs: list[Tensor], mutated: list[Tensor]) -> Any:
         arrays = inspect.BoundArguments(self._signature, replace_leaves(given, lambda each: each._data))
-        untouched = [each for each in inputs if _debug.get() and not any(each._writes is m._writes for m in mutated)]
-        copies = [each._data.copy() for each in untouched]
+        watched = [each for each in inputs if _debug.get() and not any(each._writes is m._writes for m in mutated)]
+        copies = [each._data.copy() for each in watched]
         with ExitStack() as writes:
             for tensor in mutated:
                 writes.enter_context(writing(tensor))
             result = self._function(*arrays.args, **arrays.kwargs)
-        for tensor, before in zip(untouched, copies):
+        for tensor, before in zip(watched, copies):
             if tensor._data.tobytes() != before.tobytes():
                 count_write(tensor)  # so that nodes which saved it refuse to run
                 raise RuntimeError(f"{self.name} mutated an argument that it did not declare; add it to mutates_args")
+        return result
 
+    def _as_tensors(self, result: Any, device: Device, inputs: list[Tensor], mutated: list[Tensor]) -> Any:
         kinds = (np.ndarray, np.generic, type(inputs[0]._data)) if inputs else (np.ndarray, np.generic)
         first = result[0] if isinstance(result, tuple) and result else result
-        views_to_come = len(leaves_of(first, kinds)) if self._returns_view and inputs else 0
-        known = list(inputs)
+        view_count = len(leaves_of(first, kinds)) if self._returns_view and inputs else 0
+        outputs: list[Tensor] = []
 
         def as_output(array: Array) -> Tensor:
-            is_view = len(known) - len(inputs) < views_to_come
             output = next((tensor for tensor in mutated if array is tensor._data), None)
             if output is None:
                 array = np.asarray(array) if isinstance(array, np.generic) else array
                 output = wrap(array.astype(as_dtype(array.dtype, self.name), copy=False), device)
-                if not (is_view and self._link_view(output, inputs[0])):
-                    self._separate(output, known)
-            known.append(output)
+                if not (len(outputs) < view_count and self._link_view(output, inputs[0])):
+                    self._separate(output, inputs + outputs)
+            outputs.append(output)
             return output
 
         return replace_leaves(result, as_output, kinds)

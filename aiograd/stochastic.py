@@ -116,16 +116,21 @@ class _Stochastic(Node):
             raise self._kept.error(name)
         sample, *parameters = self._kept
         values = [alias(each, edge) if as_tensors else each._data for each, edge in zip(parameters, self._edges)]
-        sample, grads = wrap(sample, self._out_device) if as_tensors else sample, []
-        for score, edge in zip(self._scores(sample, *values), needs):
-            weight = np.reshape(-reward, reward.shape + (1,) * (score.ndim - sample.ndim)).astype(score.dtype)
-            grads.append(
-                None if edge is None else score * (wrap(as_array(weight), self._out_device) if as_tensors else weight)
-            )
+        sample = wrap(sample, self._out_device) if as_tensors else sample
+        grads = [
+            None if edge is None else score * self._weight(reward, score, as_tensors)
+            for score, edge in zip(self._scores(sample, *values), needs)
+        ]
         for each, expected in zip(parameters, self._guards):
             if each._writes.begun != expected:
                 raise modified_error(name, f"a parameter of shape {each._data.shape}", each._writes, expected)
         return grads
+
+    def _weight(self, reward: Array, score: Any, as_tensor: bool) -> Any:
+        """Minus the reward, shaped to broadcast over the dimensions that a score has beyond the sample's."""
+        extra = score.ndim - len(self._out_shape or ())
+        weight = np.reshape(-reward, reward.shape + (1,) * extra).astype(score.dtype)
+        return wrap(as_array(weight), self._out_device) if as_tensor else weight
 
 
 def _as_coroutine(awaitable: Awaitable[Any]) -> Coroutine[Any, Any, Any]:

@@ -1,8 +1,10 @@
 """Backward passes, custom Functions, modes and gradient checks."""
 
+from typing import TYPE_CHECKING
+
+from aiograd import _lazy
 from aiograd._engine.participants import Participant
-from aiograd.autograd import anomaly_mode, forward_ad, function, functional, functions, grad_mode, graph
-from aiograd.autograd._checkpoint import is_checkpoint_valid
+from aiograd.autograd import anomaly_mode, forward_ad, grad_mode
 from aiograd.autograd._passes import (
     backward,
     backward_async,
@@ -14,10 +16,22 @@ from aiograd.autograd._passes import (
 )
 from aiograd.autograd._transaction import join_pass
 from aiograd.autograd.anomaly_mode import detect_anomaly, set_detect_anomaly
-from aiograd.autograd.function import Function
 from aiograd.autograd.grad_mode import enable_grad, inference_mode, no_grad, set_grad_enabled
+
+# Not on first use: an import of the module `gradcheck` by its path would then hide the function of that name.
 from aiograd.autograd.gradcheck import GradcheckError, gradcheck, gradcheck_async, gradgradcheck
-from aiograd.autograd.variable import Variable
+
+if TYPE_CHECKING:
+    from aiograd.autograd import function, functional, functions, graph
+    from aiograd.autograd._checkpoint_reentrant import is_checkpoint_valid
+    from aiograd.autograd.function import Function
+    from aiograd.autograd.variable import Variable
+else:
+    __getattr__, __dir__ = _lazy.loading_on_use(
+        globals(),
+        submodules=["function", "functional", "functions", "graph", "variable"],
+        members={"Function": "function", "Variable": "variable", "is_checkpoint_valid": "_checkpoint_reentrant"},
+    )
 
 __all__ = [
     "Function",

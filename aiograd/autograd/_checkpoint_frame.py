@@ -18,7 +18,7 @@ from aiograd._mode import changed_mode, current_mode
 from aiograd._ops.core.op_node import checked_unpacked, pack_with, reattach
 from aiograd._ops.core.view_link import retyped
 from aiograd._tensor import Tensor
-from aiograd.autograd._checkpoint import Conditions
+from aiograd.autograd._checkpoint_conditions import Conditions
 
 
 class CheckpointError(RuntimeError):

@@ -8,6 +8,7 @@ from typing import Any
 from aiograd._base import TensorBase, alias, edge_of, link_of, new, requires_grad, set_history, wrap
 from aiograd._device import CPU
 from aiograd._graph.node import OutputSpec
+from aiograd._graph.version import Version
 from aiograd._interrupt import check_cancelled
 from aiograd._mode import changed_mode, current_mode, set_mode
 from aiograd._ops.core.inplace import check_writable, count_write, prepare_rebase
@@ -15,6 +16,7 @@ from aiograd._ops.core.op_node import pack_with
 from aiograd._ops.core.tangents import zeros_for
 from aiograd._ops.core.view_link import FUNCTION, link_view, restriction_of, retyped
 from aiograd._tensor import Tensor
+from aiograd.autograd._arguments import as_tuple
 from aiograd.autograd._function_node import Declarations, FunctionCtx, Saved
 
 
@@ -42,7 +44,7 @@ class FunctionCall:
         ctx._declared = Declarations(tuple([isinstance(arg, Tensor) and requires_grad(arg) for arg in args]))
         ctx._declared.tensor_positions = [position for position, arg in enumerate(args) if isinstance(arg, Tensor)]
         self.name: str = node_class._forward_cls.__name__
-        self.own_writes: list[Any] = []
+        self.own_writes: list[Version] = []
 
     def __enter__(self) -> None:
         """`forward` runs inside the call's `with` block."""
@@ -54,7 +56,7 @@ class FunctionCall:
     def finish(self, result: Any, *, writes_are_counted: bool = False) -> Any:
         """Connect what `forward` returned, and return it."""
         ctx, declared = self.ctx, self.ctx._declared
-        raw = list(result) if isinstance(result, tuple) else [result]
+        raw = list(as_tuple(result))
         if declared.dirty:
             self._check_dirty(raw)
             if not writes_are_counted:
@@ -182,9 +184,11 @@ class FunctionCall:
             ]
         with changed_mode(dual_level=None, saved_hooks=None):
             result = ctx._forward_cls.jvp(ctx, *tangents)
-        results = result if isinstance(result, tuple) else (result,)
+        results = as_tuple(result)
         if len(results) != len(outputs):
-            raise RuntimeError(f"{self.name}.jvp returned {len(results)} tangents for {len(outputs)} outputs")
+            raise RuntimeError(
+                f"{self.name}.jvp returned {len(results)} tangents for {len(outputs)} outputs; return one each"
+            )
         for output, tangent, flows in zip(outputs, results, differentiable):
             if tangent is None or not (isinstance(output, Tensor) and output.is_floating_point()):
                 continue

@@ -19,6 +19,7 @@ from aiograd._memory import place
 from aiograd._mode import SavedHooks, change_mode
 from aiograd._ops.core.op_node import SavedTensor, check_packable, pack_with, reattach, unpack
 from aiograd._tensor import Tensor
+from aiograd.autograd._arguments import as_tuple, checked_flag
 
 
 class Saved(NamedTuple):
@@ -92,9 +93,7 @@ class FunctionCtx(Node):
 
     def set_materialize_grads(self, value: bool) -> None:
         """Whether `backward` gets zeros (the default) or None for an output that has no gradient."""
-        if not isinstance(value, bool):
-            raise TypeError(f"set_materialize_grads takes True or False, got {value!r}")
-        self._declared.materialize = value
+        self._declared.materialize = checked_flag(value, "set_materialize_grads", "value")
 
     def apply(self, *grad_outputs: Tensor | None) -> Any:
         """Call the Function's `backward` by hand."""
@@ -103,25 +102,26 @@ class FunctionCtx(Node):
     def _tensors(self, op: str, values: Sequence[Any], allow_none: bool = False) -> Sequence[Any]:
         for position, value in enumerate(values):
             if not isinstance(value, TensorBase) and not (allow_none and value is None):
-                raise (TypeError if allow_none else RuntimeError)(
+                kind = TypeError if allow_none else RuntimeError  # PyTorch's, for saving and for marking
+                raise kind(
                     f"{self._forward_cls.__name__}: {op} takes only tensors, but argument {position} is "
                     f"{type(value).__name__}; keep other values as attributes of ctx"
                 )
         return values
 
-    def _running(self) -> _Running | None:
+    def _running_backward(self) -> _Running | None:
         running = _running.get()
         return running if running is not None and running.node is self else None
 
     @property
     def needs_input_grad(self) -> tuple[bool, ...]:
         """For each argument of `forward`, whether a gradient is wanted; in `backward`, by this very pass."""
-        running = self._running()
+        running = self._running_backward()
         return self._declared.requires_grad if running is None else running.needs
 
     @needs_input_grad.setter
     def needs_input_grad(self, needs: tuple[bool, ...]) -> None:
-        running = self._running()
+        running = self._running_backward()
         if running is None:
             self._declared.requires_grad = needs
         else:
@@ -130,7 +130,7 @@ class FunctionCtx(Node):
     @property
     def saved_tensors(self) -> tuple[Any, ...]:
         """What `save_for_backward` was given."""
-        declared, running = self._declared, self._running()
+        declared, running = self._declared, self._running_backward()
         if declared.in_forward:
             return tuple(declared.to_save if declared.for_jvp is None else declared.for_jvp)
         kept = self._unfreed(self._kept if running is None else running.kept)
@@ -223,7 +223,7 @@ class FunctionCtx(Node):
 
     def _checked_gradients(self, result: Any, needs: Edges) -> list[Tensor | None]:
         name, declared = type(self).__name__, self._declared
-        grads, count = list(result) if isinstance(result, tuple) else [result], declared.argument_count
+        grads, count = as_tuple(result), declared.argument_count
         if len(grads) < count or any(extra is not None for extra in grads[count:]):
             raise RuntimeError(
                 f"{name} returned an incorrect number of gradients: expected {count}, got {len(grads)}. "

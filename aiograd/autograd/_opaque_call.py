@@ -3,40 +3,21 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from aiograd._base import link_of, new, set_history
 from aiograd._graph.steps import is_async
 from aiograd._mode import current_mode
 from aiograd._ops.core.inplace import prepare_rebase
-from aiograd._ops.core.view_link import restriction_of
+from aiograd._ops.core.view_link import NO_DERIVATIVE, restriction_of
 from aiograd._tensor import Tensor
+from aiograd.autograd._arguments import as_tuple
 from aiograd.autograd._error_nodes import NotImplemented, attach_outputs, edges_of
 from aiograd.autograd._function_call import FunctionCall
 from aiograd.autograd._function_node import FunctionCtx
+from aiograd.autograd._nested import leaves_of, refill, replace_leaves
 from aiograd.autograd.function import Function
-
-
-def replace_leaves(value: Any, change: Callable[[Any], Any], kinds: type | tuple[type, ...] = Tensor) -> Any:
-    """A copy of nested lists, tuples and dicts with `change` applied to each value of the given kinds."""
-    if isinstance(value, kinds):
-        return change(value)
-    if isinstance(value, dict):
-        return {key: replace_leaves(each, change, kinds) for key, each in value.items()}
-    if type(value) in (list, tuple) or hasattr(value, "_make"):
-        return getattr(value, "_make", type(value))([replace_leaves(each, change, kinds) for each in value])
-    return value
-
-
-def leaves_of(value: Any, kinds: type | tuple[type, ...] = Tensor) -> list[Any]:
-    found: list[Any] = []
-    replace_leaves(value, found.append, kinds)
-    return found
-
-
-def refill(structure: Any, values: Iterator[Any], kinds: type = Tensor) -> Any:
-    return replace_leaves(structure, lambda _: next(values), kinds)
 
 
 class _Hole:
@@ -51,7 +32,7 @@ class Derivative:
 
         def call(ctx: Any, *flat: Tensor | None) -> Any:
             grads = refill(ctx._output_holes, iter(flat), _Hole)
-            return backward(_NestedCtx(ctx), *(grads if isinstance(grads, tuple) else (grads,)))
+            return backward(_NestedCtx(ctx), *grads)
 
         async def flatten_later(ctx: Any, pending: Awaitable[Any]) -> Any:
             return _flatten_gradients(name, ctx._input_holes, await pending)
@@ -77,8 +58,9 @@ class _NestedCtx:
 
     def __getattr__(self, name: str) -> Any:
         if name == "needs_input_grad":
-            needs = refill(self._ctx._input_holes, iter(self._ctx.needs_input_grad), _Hole)
-            return tuple(need if leaves else False for need, leaves in zip(needs, map(_holes_in, self._input_holes)))
+            holes = self._ctx._input_holes
+            needs = refill(holes, iter(self._ctx.needs_input_grad), _Hole)
+            return tuple(need if _holes_in(argument) else False for need, argument in zip(needs, holes))
         return getattr(self._ctx, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -90,7 +72,7 @@ def _holes_in(structure: Any) -> int:
 
 
 def _flatten_gradients(name: str, holes: Sequence[Any], result: Any) -> tuple[Any, ...]:
-    grads = result if isinstance(result, tuple) else (result,)
+    grads = as_tuple(result)
     if len(grads) > len(holes) or any(map(_holes_in, holes[len(grads) :])):
         raise RuntimeError(f"the backward of {name} returned {len(grads)} gradients; return one for each argument")
     flat: list[Any] = []
@@ -112,7 +94,6 @@ def record_opaque(
     bound: inspect.BoundArguments,
     mutated: list[Tensor],
     derivative: Derivative | None,
-    view_restriction: tuple[str, str],
 ) -> Any:
     """Call `run`, and give its float outputs and the tensors that it mutated a history."""
     mode = current_mode()
@@ -123,7 +104,7 @@ def record_opaque(
     result = run()
     fresh = [output for output in leaves_of(result) if not any(output is tensor for tensor in mutated)]
     for link in filter(None, map(link_of, fresh)):
-        link.restriction = restriction_of(mode, view_restriction)
+        link.restriction = restriction_of(mode, NO_DERIVATIVE)
     if any(edges):
         node = new(NotImplemented)
         node._message = f"the derivative of {name} is not implemented; add one with register_autograd, or detach()"
@@ -150,7 +131,7 @@ def _record_with(
         outputs = leaves_of(result)
         # A mutated argument that is not returned is an output all the same, after the returned ones.
         hidden = [tensor for tensor in mutated if not any(tensor is output for output in outputs)]
-        shown = () if result is None else result if isinstance(result, tuple) else (result,)
+        shown = () if result is None else as_tuple(result)
         ctx._input_holes = replace_leaves((*bound.args, *bound.kwargs.values()), lambda _: _Hole())
         ctx._output_holes = replace_leaves((*shown, *hidden), lambda _: _Hole())
         if derivative.setup_context is not None:

@@ -11,7 +11,7 @@ from aiograd._engine.run import drive, open_pass, run_blocking
 from aiograd._graph.steps import is_async
 from aiograd._tensor import Tensor
 from aiograd._tensor.requests import Endpoints, GivenGradients, backward_request, grad_request
-from aiograd.autograd._batch import Batch
+from aiograd.autograd._batch import row_requests, stacked
 from aiograd.autograd._transaction import running_pass
 
 
@@ -80,10 +80,10 @@ def grad(
     `materialize_grads` zeros. A dict of inputs gives a dict of gradients. With `is_grads_batched`, `grad_outputs`
     and the results have an extra first dimension, and each row is a pass. `only_inputs` changes nothing.
     """
-    if is_grads_batched:
-        batch = Batch("grad", outputs, inputs, grad_outputs, create_graph, allow_unused, materialize_grads)
-        return batch.stacked([run_blocking(request) for request in batch.requests(retain_graph)])
     options = (retain_graph, create_graph, allow_unused, materialize_grads)
+    if is_grads_batched:
+        requests = row_requests("grad", outputs, inputs, grad_outputs, *options)
+        return stacked([run_blocking(request) for request in requests], create_graph)
     return run_blocking(grad_request("grad", outputs, inputs, grad_outputs, *options))  # type: ignore[no-any-return]
 
 
@@ -100,12 +100,12 @@ async def grad_async(
     priority: float = 0,
 ) -> tuple[Tensor, ...]:
     """`grad`, with the loop alive meanwhile."""
-    if is_grads_batched:
-        batch = Batch("grad_async", outputs, inputs, grad_outputs, create_graph, allow_unused, materialize_grads)
-        return batch.stacked([await drive(open_pass(request)) for request in batch.requests(retain_graph, priority)])
     options = (retain_graph, create_graph, allow_unused, materialize_grads, priority)
+    if is_grads_batched:
+        requests = row_requests("grad_async", outputs, inputs, grad_outputs, *options)
+        return stacked([await drive(open_pass(request)) for request in requests], create_graph)
     request = grad_request("grad_async", outputs, inputs, grad_outputs, *options)
-    del outputs
+    del outputs  # as in `backward_async`
     return await drive(open_pass(request))  # type: ignore[no-any-return]
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from aiograd._mode import current_mode
 from aiograd._mode_switch import ImmediateSwitch, ModeSwitch
+from aiograd.autograd._arguments import checked_flag
 
 __all__ = ["detect_anomaly", "is_anomaly_check_nan_enabled", "is_anomaly_enabled", "set_detect_anomaly"]
 
@@ -29,4 +30,4 @@ class set_detect_anomaly(ImmediateSwitch):
     """Turn anomaly mode on or off: at once when called, or for a block or a function."""
 
     def __init__(self, mode: bool, check_nan: bool = True) -> None:
-        super().__init__(anomaly=mode, check_nan=check_nan)
+        super().__init__(anomaly=checked_flag(mode, "set_detect_anomaly", "mode"), check_nan=check_nan)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import weakref
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any, ClassVar, TypeVar, cast
 
 from aiograd._base import requires_grad
@@ -13,6 +13,7 @@ from aiograd._engine.offload import offload
 from aiograd._graph.steps import abandon, is_async
 from aiograd._mode import changed_mode, current_mode
 from aiograd._tensor import Tensor
+from aiograd.autograd._arguments import as_tuple, bind
 from aiograd.autograd._error_nodes import delay_error, edges_of
 from aiograd.autograd._function_call import FunctionCall
 from aiograd.autograd._function_node import FunctionCtx
@@ -91,7 +92,8 @@ class Function:
             result = forward()
             if not isinstance(result, Tensor) and inspect.isawaitable(result):
                 abandon(result)
-                raise cls._needs_await()
+                name = cls.__name__
+                raise RuntimeError(f"{name}.forward is async; call it as `await {name}.apply_async(...)`")
             cls.setup_context(call.ctx, tuple(call.args), result)
         return call.finish(result)
 
@@ -107,21 +109,19 @@ class Function:
         return call.finish(result)
 
     @classmethod
-    def _needs_await(cls) -> RuntimeError:
-        return RuntimeError(f"{cls.__name__}.forward is async; call it as `await {cls.__name__}.apply_async(...)`")
-
-    @classmethod
     def _prepare(cls, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[FunctionCall, Callable[[], Any]]:
         takes_ctx = cls.setup_context is Function.setup_context
         if kwargs or not takes_ctx:
-            bound = _signature_of(cls.forward).bind(*[None] * takes_ctx, *args, **kwargs)
+            no_ctx_yet = (None,) if takes_ctx else ()
+            bound = bind(f"{cls.__name__}.forward", _signature_of(cls.forward), no_ctx_yet + args, kwargs)
             bound.apply_defaults()
-            args, kwargs = bound.args[takes_ctx:], bound.kwargs
+            args, kwargs = bound.args[len(no_ctx_yet) :], bound.kwargs
             for name, value in kwargs.items():
                 if isinstance(value, Tensor) and requires_grad(value):
                     raise TypeError(f"{cls.__name__}: keyword-only {name!r} can get no gradient; make it positional")
         call = FunctionCall(cls._backward_cls, args)
-        return call, functools.partial(cls.forward, *[call.ctx] * takes_ctx, *call.args, **kwargs)
+        ctx = (call.ctx,) if takes_ctx else ()
+        return call, functools.partial(cls.forward, *ctx, *call.args, **kwargs)
 
 
 def once_differentiable(backward: F) -> F:
@@ -133,17 +133,20 @@ def once_differentiable(backward: F) -> F:
         message = f"{type(ctx).__name__} is marked @once_differentiable, so it cannot be differentiated twice"
         # The error leads to all that the result may depend on, so that no pass can miss it and lose a gradient.
         edges = (*edges_of(grad_outputs), *ctx._edges)
-        grads = delay_error(message, result if isinstance(result, tuple) else (result,), edges)
+        grads = delay_error(message, as_tuple(result), edges)
         return grads if isinstance(result, tuple) else grads[0]
+
+    async def guarded_later(ctx: Any, pending: Awaitable[Any], grad_outputs: tuple[Any, ...]) -> Any:
+        with changed_mode(grad=False):
+            result = await pending
+        return guarded(ctx, result, grad_outputs)
 
     def wrapper(ctx: Any, *grad_outputs: Any) -> Any:
         with changed_mode(grad=False):
             result = backward(ctx, *grad_outputs)
-        return guarded(ctx, result, grad_outputs)
+        return (guarded_later if inspect.isawaitable(result) else guarded)(ctx, result, grad_outputs)
 
     async def async_wrapper(ctx: Any, *grad_outputs: Any) -> Any:
-        with changed_mode(grad=False):
-            result = await backward(ctx, *grad_outputs)
-        return guarded(ctx, result, grad_outputs)
+        return await wrapper(ctx, *grad_outputs)
 
     return cast(F, functools.wraps(backward)(async_wrapper if is_async(backward) else wrapper))

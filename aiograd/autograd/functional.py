@@ -15,6 +15,7 @@ import numpy as np
 from aiograd._ops.copies import stack
 from aiograd._ops.factories import ones_like, zeros_like
 from aiograd._tensor import Tensor
+from aiograd.autograd._arguments import as_tuple
 from aiograd.autograd._passes import grad
 from aiograd.autograd.grad_mode import enable_grad
 
@@ -38,7 +39,7 @@ class _Call:
         self.outputs = self.tensors(outputs, "the function's outputs")
 
     def tensors(self, values: Any, what: str) -> tuple[Tensor, ...]:
-        found = values if isinstance(values, tuple) else (values,)
+        found = as_tuple(values)
         for value in found:
             if not isinstance(value, Tensor):
                 raise TypeError(f"{self.op}: {what} must be a Tensor or a tuple of them, got {type(value).__name__}")

@@ -6,6 +6,7 @@ from typing import Any, Self, overload
 
 from aiograd._mode import current_mode
 from aiograd._mode_switch import F, ImmediateSwitch, ModeSwitch
+from aiograd.autograd._arguments import checked_flag
 
 __all__ = [
     "enable_grad",
@@ -56,7 +57,7 @@ class inference_mode(_BareDecorator):
     """Like `no_grad`, and the tensors made inside can never be saved for a backward pass."""
 
     def __init__(self, mode: bool = True) -> None:
-        super().__init__(inference=_checked(mode, "inference_mode"), grad=not mode)
+        super().__init__(inference=checked_flag(mode, "inference_mode", "mode"), grad=not mode)
         self.mode = mode
 
 
@@ -64,11 +65,5 @@ class set_grad_enabled(ImmediateSwitch):
     """Turn recording on or off: at once when called, or for a block or a function."""
 
     def __init__(self, mode: bool) -> None:
-        super().__init__(grad=_checked(mode, "set_grad_enabled"))
+        super().__init__(grad=checked_flag(mode, "set_grad_enabled", "mode"))
         self.mode = mode
-
-
-def _checked(mode: bool, op: str) -> bool:
-    if not isinstance(mode, bool):
-        raise TypeError(f"{op}: mode must be True or False, got {mode!r}")
-    return mode

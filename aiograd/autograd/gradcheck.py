@@ -9,7 +9,6 @@ from __future__ import annotations
 import inspect
 import warnings
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeAlias, TypedDict, Unpack
 
 import numpy as np
@@ -55,6 +54,7 @@ class _Options(TypedDict, total=False):
     check_undefined_grad: bool
     check_forward_ad: bool
     check_backward_ad: bool
+    # These change nothing: the engine checks dtypes, batches are loops, and no tensor is sparse.
     check_grad_dtypes: bool
     check_batched_grad: bool
     check_batched_forward_grad: bool
@@ -62,37 +62,41 @@ class _Options(TypedDict, total=False):
     masked: bool | None
 
 
-@dataclass
-class _Check:
-    call: Callable[..., Awaitable[Any]]
-    take_grad: Callable[..., Awaitable[Sequence[Tensor | None]]]
-    inputs: tuple[Any, ...]
-    eps: float = 1e-6
-    atol: float = 1e-5
-    rtol: float = 1e-3
-    raise_exception: bool = True
-    nondet_tol: float = 0.0
-    check_undefined_grad: bool = True
-    check_forward_ad: bool = False
-    check_backward_ad: bool = True
-    # These change nothing: the engine checks dtypes, batches are loops, and no tensor is sparse.
-    check_grad_dtypes: bool = False
-    check_batched_grad: bool = False
-    check_batched_forward_grad: bool = False
-    fast_mode: bool = False
-    masked: bool | None = None
+def _requiring_grad(values: Sequence[Any]) -> list[int]:
+    return [position for position, each in enumerate(values) if isinstance(each, Tensor) and each.requires_grad]
 
-    async def run(self) -> bool:
-        backward, forward = self.check_backward_ad, self.check_forward_ad
-        self.checked = [at for at, each in enumerate(self.inputs) if isinstance(each, Tensor) and each.requires_grad]
+
+class _Check:
+    def __init__(
+        self,
+        call: Callable[..., Awaitable[Any]],
+        take_grad: Callable[..., Awaitable[Sequence[Tensor | None]]],
+        inputs: Tensor | Sequence[Any],
+        options: _Options,
+    ) -> None:
+        known = list(_Options.__annotations__)
+        if unknown := [name for name in options if name not in known]:
+            raise TypeError(f"gradcheck: unexpected keyword {unknown[0]!r}; the options are {', '.join(known)}")
+        self.call, self.take_grad, self.inputs = call, take_grad, _as_tuple(inputs)
+        self.eps = options.get("eps", 1e-6)
+        self.atol, self.rtol = options.get("atol", 1e-5), options.get("rtol", 1e-3)
+        self.nondet_tol = options.get("nondet_tol", 0.0)
+        self.raises = options.get("raise_exception", True)
+        self.checks_backward = options.get("check_backward_ad", True)
+        self.checks_forward = options.get("check_forward_ad", False)
+        self.checks_undefined = options.get("check_undefined_grad", True)
+        self.checked = _requiring_grad(self.inputs)  # positions among the inputs
+        self.compared: list[int] = []  # and among the outputs
         if not self.checked:
             raise ValueError("gradcheck: no input requires grad, so there is nothing to check; set requires_grad=True")
-        if not (backward or forward):
+        if not (self.checks_backward or self.checks_forward):
             raise ValueError("gradcheck: check_backward_ad and check_forward_ad are both False; turn one on")
         for position in self.checked:
             if self.inputs[position].dtype != float64:
                 message = f"gradcheck: input {position} is not float64, so rounding will probably fail the check"
-                warnings.warn(message, stacklevel=4)
+                warnings.warn(message, stacklevel=3)
+
+    async def run(self) -> bool:
         try:
             with enable_grad():
                 outputs = _as_tuple(await self.call(*self.inputs))
@@ -100,17 +104,16 @@ class _Check:
                 floats = [at for at, each in enumerate(outputs) if _is_float(each)]
                 self.compared = [at for at in floats if outputs[at].requires_grad] or floats
                 numerical = await self._by_columns(outputs, self._difference)
-                if backward:
+                if self.checks_backward:
                     analytical = await self._by_rows(outputs)
-                    self._compare("backward", numerical, analytical, self.atol, self.rtol)
+                    self._compare("backward", numerical, analytical)
                     self._compare_repeat(analytical, await self._by_rows(outputs))
-                if forward:
-                    tangents = await self._by_columns(outputs, self._tangents)
-                    self._compare("forward mode", numerical, tangents, self.atol, self.rtol)
-                if backward and self.check_undefined_grad:
+                if self.checks_forward:
+                    self._compare("forward mode", numerical, await self._by_columns(outputs, self._tangents))
+                if self.checks_backward and self.checks_undefined:
                     await self._check_undefined(outputs)
         except GradcheckError:
-            if self.raise_exception:
+            if self.raises:
                 raise
             return False
         return True
@@ -132,7 +135,7 @@ class _Check:
     async def _difference(self, position: int, index: tuple[int, ...]) -> list[Array]:
         # The input itself is nudged, uncounted, since the function may reach it other than by its arguments.
         data, sides = self.inputs[position]._data, []
-        if 0 in data.strides and any(step == 0 and size > 1 for step, size in zip(data.strides, data.shape)):
+        if any(step == 0 and size > 1 for step, size in zip(data.strides, data.shape)):
             raise RuntimeError(f"gradcheck: input {position} is expanded, so one element cannot move; .clone() it")
         original, device = data[index].item(), self.inputs[position].device
         try:
@@ -159,9 +162,9 @@ class _Check:
     async def _by_rows(self, outputs: Sequence[Tensor]) -> Jacobians:
         jacobians, wanted = self._zeros(outputs), [self.inputs[position] for position in self.checked]
         for output in self.compared:
-            for element, index in enumerate(
-                np.ndindex(*outputs[output].shape) if outputs[output].requires_grad else ()
-            ):
+            if not outputs[output].requires_grad:
+                continue
+            for element, index in enumerate(np.ndindex(*outputs[output].shape)):
                 # Neither 1 nor positive, so that a backward which ignores its gradient is caught.
                 probe = zeros_like(outputs[output])
                 probe[index] = -2
@@ -170,10 +173,9 @@ class _Check:
                     jacobians[output, position][element] = 0 if found is None else _flat(found) / -2
         return jacobians
 
-    @staticmethod
-    def _compare(mode: str, numerical: Jacobians, analytical: Jacobians, atol: float, rtol: float) -> None:
+    def _compare(self, mode: str, numerical: Jacobians, analytical: Jacobians) -> None:
         for (output, position), expected in numerical.items():
-            if not np.allclose(analytical[output, position], expected, rtol, atol):
+            if not np.allclose(analytical[output, position], expected, self.rtol, self.atol):
                 raise GradcheckError(
                     f"Jacobian mismatch for output {output} with respect to input {position} in {mode} (a row for "
                     f"each output element).\nfinite differences:\n{expected}\n{mode}:\n{analytical[output, position]}"
@@ -233,7 +235,7 @@ def gradcheck(func: Callable[..., Any], inputs: Tensor | Sequence[Any], **option
     async def take_grad(*args: Any, **kwargs: Any) -> Sequence[Tensor | None]:
         return grad(*args, **kwargs)
 
-    return _run_without_loop(_Check(call, take_grad, _as_tuple(inputs), **options).run())
+    return _run_without_loop(_Check(call, take_grad, inputs, options).run())
 
 
 async def gradcheck_async(
@@ -245,7 +247,7 @@ async def gradcheck_async(
         result = func(*args) if is_async(func) else await offload(func, *args)
         return await result if inspect.isawaitable(result) else result
 
-    return await _Check(call, grad_async, _as_tuple(inputs), **options).run()
+    return await _Check(call, grad_async, inputs, options).run()
 
 
 def gradgradcheck(
@@ -260,10 +262,9 @@ def gradgradcheck(
 ) -> bool:
     """`gradcheck` on the backward pass of `func`, which checks second derivatives. It takes the same options."""
     arguments = _as_tuple(inputs)
-    checked = [at for at, each in enumerate(arguments) if isinstance(each, Tensor) and each.requires_grad]
     with enable_grad():
         example = _as_tuple(func(*arguments))
-    flowing = [at for at, each in enumerate(example) if _is_float(each) and each.requires_grad]
+    checked, flowing = _requiring_grad(arguments), [at for at in _requiring_grad(example) if _is_float(example[at])]
     if grad_outputs is None:
         source = np.random.default_rng(0)  # its own, so that checking moves nobody's stream
         spacing = 2 if gen_non_contig_grad_outputs else 1

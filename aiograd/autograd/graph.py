@@ -55,7 +55,7 @@ def get_gradient_edge(tensor: Tensor) -> GradientEdge:
 
 def increment_version(tensor: Tensor | Iterable[Tensor]) -> None:
     """Say that a tensor was written to behind aiograd's back, as through `.numpy()`."""
-    for each in [tensor] if isinstance(tensor, Tensor) else tensor:
+    for each in tensor if isinstance(tensor, Iterable) and not isinstance(tensor, Tensor) else [tensor]:
         data_of(each, "increment_version", "tensor")
         count_write(each)
 

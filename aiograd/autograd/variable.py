@@ -19,6 +19,7 @@ class _EveryTensor(type):
 class Variable(metaclass=_EveryTensor):
     """`Variable(data, requires_grad)` is `data.detach().requires_grad_(requires_grad)`."""
 
+    # PyTorch has no other way to `queue_callback`, so code written for it comes through here.
     _execution_engine = SimpleNamespace(queue_callback=queue_callback)
 
     def __new__(cls, data: Tensor, requires_grad: bool = False) -> Tensor:  # type: ignore[misc]

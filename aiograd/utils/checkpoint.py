@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 from aiograd._graph.steps import is_async
 from aiograd._mode_switch import holding
-from aiograd.autograd._checkpoint import reentrant_checkpoint
 from aiograd.autograd._checkpoint_frame import CheckpointError, Options, recording_checkpoint
+from aiograd.autograd._checkpoint_reentrant import reentrant_checkpoint
 
 __all__ = ["CheckpointError", "checkpoint", "checkpoint_sequential", "set_checkpoint_early_stop"]
 
@@ -48,16 +48,17 @@ def checkpoint(
     """
     if is_async(function) or not callable(function):
         raise TypeError(f"checkpoint runs its function inside backward steps, so it must be a def; got {function!r}")
-    if not use_reentrant:
-        if determinism_check not in ("default", "none"):
-            raise ValueError(f"checkpoint: determinism_check must be 'default' or 'none', got {determinism_check!r}")
-        first, again = (nullcontext(), nullcontext()) if context_fn is None else context_fn()
-        stops = early_stop if (override := _early_stop.get()) is None else override
-        options = Options(preserve_rng_state, stops, determinism_check == "default", first, again)
-        return recording_checkpoint(partial(function, **kwargs), args, options)  # type: ignore[no-any-return]
-    if keywords := [*kwargs, *["context_fn"] * (context_fn is not None)]:
-        raise ValueError(f"checkpoint: the keywords {keywords} need use_reentrant=False; or pass arguments by position")
-    return reentrant_checkpoint(function, args, preserve_rng_state)  # type: ignore[no-any-return]
+    if use_reentrant:
+        keywords = list(kwargs) if context_fn is None else [*kwargs, "context_fn"]
+        if keywords:
+            raise ValueError(f"checkpoint: the keywords {keywords} need use_reentrant=False; or pass them by position")
+        return reentrant_checkpoint(function, args, preserve_rng_state)  # type: ignore[no-any-return]
+    if determinism_check not in ("default", "none"):
+        raise ValueError(f"checkpoint: determinism_check must be 'default' or 'none', got {determinism_check!r}")
+    first, again = (nullcontext(), nullcontext()) if context_fn is None else context_fn()
+    stops = early_stop if (override := _early_stop.get()) is None else override
+    options = Options(preserve_rng_state, stops, determinism_check == "default", first, again)
+    return recording_checkpoint(partial(function, **kwargs), args, options)  # type: ignore[no-any-return]
 
 
 def checkpoint_sequential(

@@ -186,3 +186,8 @@ def anomaly_mode_shows_each_forward_call(torch):
         except ZeroDivisionError as error:
             shown = "".join([*getattr(error, "__notes__", ()), *(str(each.message) for each in caught)])
     return "in failing_later" in shown, "in first_forward" in shown, "traceback_" in y.grad_fn.metadata
+
+
+@gives(["TypeError", False])
+def anomaly_mode_takes_only_a_bool(torch):
+    return fails(lambda: torch.autograd.set_detect_anomaly("no")), torch.is_anomaly_enabled()

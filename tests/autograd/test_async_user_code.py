@@ -309,3 +309,26 @@ def test_an_in_place_op_on_a_grad_loses_no_commit_of_another_thread(commits):
 
     inplace(doubled)(x.grad)
     assert x.grad.item() == 2 * (1 + commits)
+
+
+async def test_once_differentiable_covers_a_def_that_returns_an_awaitable():
+    async def times_two(grad):
+        return grad.detach() * 2
+
+    class Double(ag.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 2)
+        backward = staticmethod(ag.autograd.function.once_differentiable(lambda ctx, grad: times_two(grad)))
+
+    x = leaf(3)
+    (first,) = await ag.autograd.grad_async(Double.apply(x) ** 2, x, create_graph=True)
+    assert first.tolist() == [24]
+    with pytest.raises(RuntimeError, match="differentiated twice"):
+        await first.backward_async()
+
+
+async def test_gradcheck_reports_a_bad_call_at_its_caller():
+    with pytest.raises(TypeError, match=r"gradcheck: unexpected keyword 'epsilon'.*eps"):
+        await ag.autograd.gradcheck_async(ag.sin, leaf(1), epsilon=1)
+    with pytest.warns(UserWarning, match="not float64") as caught:
+        await ag.autograd.gradcheck_async(ag.sin, ag.ones(1, requires_grad=True), raise_exception=False)
+    assert caught[0].filename == __file__

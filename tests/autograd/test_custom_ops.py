@@ -1,6 +1,7 @@
 """NumPy functions as ops, with and without a derivative."""
 
 import asyncio
+import collections
 import pickle
 
 import numpy as np
@@ -208,3 +209,19 @@ def test_a_derivative_of_the_wrong_structure_is_refused():
     op.register_autograd(lambda ctx, grad: grad)
     with pytest.raises(RuntimeError, match="same structure"):
         op([leaf(1), leaf(2)]).backward()
+
+
+def test_a_container_without_tensors_reaches_the_function_itself():
+    @custom_op
+    def scaled(x, factors, log):
+        log.append("called")
+        return x * factors["absent"]
+
+    log = []
+    assert scaled(constant(1, 2), collections.defaultdict(lambda: 3), log).tolist() == [3, 6]
+    assert log == ["called"]
+
+
+def test_a_wrong_call_names_the_op_and_its_parameters():
+    with pytest.raises(TypeError, match=r"add_into: .*'other'.*\(target, other\)"):
+        add_into(constant(1))
