@@ -10,7 +10,11 @@ from aiograd.autograd import Function, forward_ad, join_pass
 from aiograd.autograd._transaction import pass_options
 from aiograd.distributed._commit import Coordinator
 from aiograd.distributed._link import Lease, Link
-from aiograd.distributed._wire import Pickled, dumps, loads, pack, unpack
+from aiograd.distributed._pickling import Pickled, dumps, loads
+from aiograd.distributed._wire import pack, unpack
+
+# Those of `Remote.forward` that come before the tensors.
+_LEADING_ARGUMENTS = 4
 
 
 async def call(link: Link, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -59,9 +63,10 @@ class Remote(Function):
             transaction = join_pass(Coordinator, Coordinator).enlist(link) if stages else None
             sent = [None if grad is None else pack(grad) for grad in grads]
             common = {"retain_graph": options.retain_graph, "priority": options.priority}
-            found = await link.work("backward", ctx.graph.id, sent, ctx.needs_input_grad[4:], transaction, common)
-        pairs = zip(found, ctx.devices)
-        return (None,) * 4 + tuple(None if packed is None else unpack(packed).to(device) for packed, device in pairs)
+            wanted = ctx.needs_input_grad[_LEADING_ARGUMENTS:]
+            found = await link.work("backward", ctx.graph.id, sent, wanted, transaction, common)
+        received = [None if packed is None else unpack(packed).to(device) for packed, device in zip(found, ctx.devices)]
+        return *[None] * _LEADING_ARGUMENTS, *received
 
 
 def _refuse_tangents(link: Link, tensors: Iterable[Tensor | None]) -> None:

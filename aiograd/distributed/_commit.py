@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import asyncio
-from collections.abc import Awaitable, Iterable
 from dataclasses import dataclass
-from typing import TypeAlias, TypeVar
+from typing import TypeAlias
 
 from aiograd.distributed._errors import PartialCommit, WorkerLost
+from aiograd.distributed._failure import Failure
 from aiograd.distributed._link import Lease, Link
-from aiograd.distributed._wire import Failure, Locator
+from aiograd.distributed._together import all_or_first_error
+from aiograd.distributed._wire import Locator
 
-T = TypeVar("T")
 # A host that has prepared, and the id of its transaction.
 Prepared: TypeAlias = tuple[Locator, str]
 
@@ -115,18 +114,3 @@ def _partial_commit(hosts: dict[str, list[Locator]], cause: Exception) -> Partia
     error = PartialCommit(message, **workers)
     error.__cause__ = cause
     return error
-
-
-async def all_or_first_error(calls: Iterable[Awaitable[T]]) -> list[T]:
-    """Await all at once. The first error cancels the others, and is raised itself once they have ended."""
-    listed = list(calls)
-    if len(listed) == 1:
-        return [await listed[0]]
-    try:
-        async with asyncio.TaskGroup() as group:
-            tasks: list[asyncio.Task[T]] = [group.create_task(call) for call in listed]  # type: ignore[arg-type]
-    except ExceptionGroup as errors:
-        first = errors.exceptions[0]
-    else:
-        return [task.result() for task in tasks]
-    raise first

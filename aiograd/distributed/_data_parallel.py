@@ -9,10 +9,10 @@ from typing import Any, Self
 from distributed import Client
 
 from aiograd import Tensor, cat, nn, no_grad
-from aiograd.distributed._commit import all_or_first_error
 from aiograd.distributed._handles import DEFAULT_EXPIRY, RemoteModule, check_module, remote
+from aiograd.distributed._pickling import dumps, loads
 from aiograd.distributed._placement import find_workers
-from aiograd.distributed._wire import dumps, loads
+from aiograd.distributed._together import all_or_first_error
 
 
 async def replicate(

@@ -29,3 +29,7 @@ class PartialCommit(RuntimeError):
 
 class RemoteTraceback(Exception):
     """The `__cause__` of an exception from a worker: its traceback there, as text."""
+
+
+def closed_error(what: object) -> RuntimeError:
+    return RuntimeError(f"{what} has been closed; make another with `remote`")

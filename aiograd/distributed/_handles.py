@@ -14,8 +14,8 @@ from aiograd.autograd._transaction import run_to_end
 from aiograd.distributed._call import call
 from aiograd.distributed._host import Usage
 from aiograd.distributed._link import Lease, Link
+from aiograd.distributed._pickling import dumps, loads
 from aiograd.distributed._placement import find_workers, place
-from aiograd.distributed._wire import dumps, loads
 
 DEFAULT_EXPIRY = 300.0
 

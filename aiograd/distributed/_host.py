@@ -15,20 +15,10 @@ from aiograd.autograd import grad_async
 from aiograd.autograd._transaction import Transaction, is_own_cancel
 from aiograd.distributed._background import TICKS_PER_EXPIRY, Alarm, spawn
 from aiograd.distributed._commit import Coordinator, Prepared
-from aiograd.distributed._link import closed_error
-from aiograd.distributed._wire import (
-    Failure,
-    Packed,
-    Parcel,
-    Reply,
-    Request,
-    dumps,
-    loads,
-    pack,
-    unpack,
-    unwrap,
-    wrap,
-)
+from aiograd.distributed._errors import closed_error
+from aiograd.distributed._failure import Failure
+from aiograd.distributed._pickling import dumps, loads
+from aiograd.distributed._wire import Packed, Parcel, Reply, Request, pack, unpack, unwrap, wrap
 
 
 class Usage(NamedTuple):

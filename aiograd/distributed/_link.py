@@ -13,15 +13,18 @@ from typing import Any
 
 from aiograd.autograd._transaction import run_to_end
 from aiograd.distributed._background import TICKS_PER_EXPIRY, Alarm, spawn
-from aiograd.distributed._errors import WorkerLost
+from aiograd.distributed._errors import WorkerLost, closed_error
+from aiograd.distributed._pickling import Pinned
 from aiograd.distributed._route import CHECK_SECONDS, Route
-from aiograd.distributed._wire import Locator, Pinned, Reply, Request
+from aiograd.distributed._wire import Locator, Reply, Request
 
 # Releases are sent in batches, so that a busy caller does not pay a message for each.
 _RELEASE_DELAY_SECONDS = 0.1
 
 
 class Link(Pinned):
+    """To one host. A pickled copy reaches it through the Dask client or worker of the process that it lands in."""
+
     def __init__(self, locator: Locator, route: Route | None = None) -> None:
         self.locator = locator
         self.pinned: set[object] = set()  # Dask keeps the actor for as long as its future is in here
@@ -172,7 +175,3 @@ class Lease:
         """Stop renewing, and send no release: the thing has gone, or is somebody else's now."""
         self.release.detach()
         self.link._leased.discard(self.id)
-
-
-def closed_error(what: object) -> RuntimeError:
-    return RuntimeError(f"{what} has been closed; make another with `remote`")

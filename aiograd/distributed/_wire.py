@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import io
 import pickle
-import traceback
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
-import cloudpickle  # type: ignore[import-untyped]
 import numpy as np
 
 from aiograd import Tensor, from_numpy
-from aiograd.distributed._errors import RemoteTraceback
+from aiograd.distributed._failure import Failure
 
 # A tensor's dtype, shape and memory. Plain values pickle several times faster than an array.
 Packed: TypeAlias = tuple[str, tuple[int, ...], Any]
@@ -75,64 +71,6 @@ def unwrap(message: bytes | Parcel) -> Any:
     return message.content if isinstance(message, Parcel) else pickle.loads(message)
 
 
-class Pinned:
-    """Something that has to be kept here for as long as a pickled copy of it may be used elsewhere."""
-
-
-class Pickled(NamedTuple):
-    data: bytes
-    tensors: list[Tensor]  # those that `data` leaves out
-    pinned: list[Pinned]
-
-
-def _tensor_number(index: int) -> Tensor:
-    raise pickle.UnpicklingError(f"this pickle leaves out tensor {index}; read it with `loads`, giving the tensors")
-
-
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO, without_tensors: bool) -> None:
-        super().__init__(file)
-        self.without_tensors = without_tensors
-        self.tensors: list[Tensor] = []
-        self.pinned: list[Pinned] = []
-
-    def reducer_override(self, value: object) -> Any:
-        if self.without_tensors and isinstance(value, Tensor):
-            self.tensors.append(value)
-            return _tensor_number, (len(self.tensors) - 1,)
-        if value is _tensor_number:  # cloudpickle would take long to find out that it can go by name
-            return NotImplemented
-        if isinstance(value, Pinned):
-            self.pinned.append(value)
-        return super().reducer_override(value)
-
-
-class _Unpickler(pickle.Unpickler):
-    tensors: Sequence[Tensor]
-
-    def find_class(self, module: str, name: str) -> Any:
-        if name == _tensor_number.__name__ and module == __name__:
-            return self.tensors.__getitem__
-        return super().find_class(module, name)
-
-
-def dumps(value: object, what: str, *, without_tensors: bool = False) -> Pickled:
-    """Pickle `value`. Pickling is also how its tensors are found, so that no container can hide one from the graph."""
-    file = io.BytesIO()
-    pickler = _Pickler(file, without_tensors)
-    try:
-        pickler.dump(value)
-    except Exception as error:
-        raise TypeError(f"{what} cannot be sent ({error}); use only tensors and values that can be pickled") from error
-    return Pickled(file.getvalue(), pickler.tensors, pickler.pinned)
-
-
-def loads(data: bytes, tensors: Sequence[Tensor] = ()) -> Any:
-    unpickler = _Unpickler(io.BytesIO(data))
-    unpickler.tensors = tensors
-    return unpickler.load()
-
-
 def pack(tensor: Tensor) -> Packed:
     array = tensor.numpy(force=True)
     return array.dtype.str, array.shape, pickle.PickleBuffer(array.ravel().data)
@@ -143,53 +81,3 @@ def unpack(packed: Packed) -> Tensor:
     array = np.ndarray(shape, dtype, buffer)
     # Where Dask puts a buffer is up to Dask, and one that was read-only arrives read-only.
     return from_numpy(array if array.flags.behaved else array.copy())
-
-
-@dataclass(slots=True)
-class Failure:
-    """An exception on its way to the caller."""
-
-    pickles: list[bytes]  # to try in turn
-    summary: str
-    traceback: str
-
-    @classmethod
-    def of(cls, error: BaseException) -> Failure:
-        kind, pickles = type(error), []
-        # The plain pickle calls `__init__` with `args`, which fails or garbles the message if it takes others.
-        ways = [error, _Rebuilt(kind, error.args, vars(error)), _Rebuilt(kind, (str(error),), {})]
-        # Anything else, such as a cancel or SystemExit, would pass for the caller's own.
-        for way in ways if isinstance(error, Exception) else ():
-            with contextlib.suppress(Exception):
-                data = cloudpickle.dumps(way)
-                if str(pickle.loads(data)) == str(error) or way is ways[-1]:
-                    pickles.append(data)
-        return cls(pickles, repr(error), "".join(traceback.format_exception(error)))
-
-    def exception(self, origin: Locator) -> Exception:
-        error: Exception = RuntimeError(f"remote code raised {self.summary}")
-        for data in self.pickles:
-            with contextlib.suppress(Exception):
-                error = pickle.loads(data)
-                break
-        error.__cause__ = RemoteTraceback(f"in {origin}:\n{self.traceback.rstrip()}")
-        error.add_note(f"raised in {origin}")
-        return error
-
-
-@dataclass
-class _Rebuilt:
-    """Unpickles as an exception made without its `__init__`."""
-
-    kind: type[BaseException]
-    args: tuple[Any, ...]
-    attributes: dict[str, Any]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _bare_exception, (self.kind, self.args), self.attributes
-
-
-def _bare_exception(kind: type[BaseException], args: tuple[Any, ...]) -> BaseException:
-    error = kind.__new__(kind)
-    error.args = args
-    return error
