@@ -12,44 +12,66 @@ from aiograd._dtypes import Array, Number, Shape, int64
 from aiograd._memory import combine_at, extremes
 from aiograd._ops import indexing
 from aiograd._ops.choices import check_mask
-from aiograd._ops.copies import as_scalar
+from aiograd._ops.copies import as_scalar, cat
 from aiograd._ops.core.arguments import as_dim, check_same_dtype, data_of
-from aiograd._ops.core.declare import Op
+from aiograd._ops.core.declare import MultiOp, Op
 from aiograd._ops.core.promotion import Operand, cast
+from aiograd._ops.nn.precision import widened
 from aiograd._ops.operands import broadcast_shape, dim_and_length, takes_axis, with_size
 from aiograd._ops.views import broadcast, reshape, view
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
 
-
-def _positions(index: Array) -> list[Array]:
-    """For each dimension of `index`, where along it each element is."""
-    last = index.ndim - 1
-    return [np.arange(size, like=index).reshape(size, *(1,) * (last - axis)) for axis, size in enumerate(index.shape)]
+_WORTH_FLATTENING = 1024  # indices
 
 
-def _along(x: Array, dim: int, index: Array) -> tuple[Array, ...]:
-    """The key that has `index` in one dimension of `x`, and each element's own position in the others.
+def _key(ndim: int, dim: int, index: Array) -> list[Array]:
+    """`index` for one of `ndim` dimensions, and each of its entries' own position for the others.
 
-    The index has as many dimensions as `x`, or lacks that one.
+    The index has as many dimensions, or lacks that one.
     """
-    key = _positions(index)
-    key[dim : dim + (index.ndim == x.ndim)] = [index]
-    return tuple(key)
+    key = [np.arange(size, like=index).reshape(size, *(1,) * after) for after, size in enumerate(index.shape[::-1])]
+    key.reverse()
+    key[dim : dim + (index.ndim == ndim)] = [index]
+    return key
+
+
+def _places(shape: Shape, dim: int, index: Array) -> Array:
+    """What `_key` names, as positions in a row-major array. NumPy is several times quicker with those."""
+    others, stride = None, 1
+    for axis, positions in reversed(list(enumerate(_key(len(shape), dim, index)))):
+        offsets = positions if stride == 1 else positions * stride
+        if axis == dim:
+            own = offsets
+        else:
+            others = offsets if others is None else others + offsets
+        stride *= shape[axis]
+    return own if others is None else own + others
+
+
+def _combine_into(target: Array, ufunc: np.ufunc, values: Array, dim: int, index: Array) -> Array:
+    """`target` must be in row-major order."""
+    flat_values = (values if values.shape == index.shape else np.broadcast_to(values, index.shape)).reshape(-1)
+    combine_at(ufunc, target.reshape(-1), _places(target.shape, dim, index).reshape(-1), flat_values)
+    return target
+
+
+def _gathered(x: Array, dim: int, index: Array) -> Array:
+    if index.size >= _WORTH_FLATTENING and x.flags.c_contiguous:
+        return x.take(_places(x.shape, dim, index))
+    return x[tuple(_key(x.ndim, dim, index))]
 
 
 def _ungathered(values: Array, shape: Shape, dim: int, index: Array) -> Array:
-    result = np.zeros_like(values, shape=shape, order="C")
-    indexing.add_at(result, _along(result, dim, index), values)
-    return result
+    return _combine_into(np.zeros_like(values, shape=shape, order="C"), np.add, values, dim, index)
 
 
 def gathering(name: str) -> Op:
-    """An op `(x, dim, index)` that gathers without checks, for tensors of at least one dimension."""
+    """An op `(x, dim, index)` that gathers without checks: `x` has a dimension, and no index is negative."""
     return Op(
         name,
-        lambda x, dim, index: x[_along(x, dim, index)],
+        _gathered,
         x=lambda g, x_shape, dim, index: _ungather(g, x_shape, dim, index),
         linear=True,
         cost=lambda x, dim, index: x.size + 8 * index.size,
@@ -69,9 +91,8 @@ _ungather: Op = Op(
 def _scattered(x: Array, values: Array, accumulate: bool, dim: int, index: Array) -> Array:
     result = x.copy()
     if accumulate:
-        indexing.add_at(result, _along(result, dim, index), values)
-    else:
-        result[_along(result, dim, index)] = values
+        return _combine_into(result, np.add, values, dim, index)
+    result.reshape(-1)[_places(x.shape, dim, index)] = values
     return result
 
 
@@ -86,6 +107,7 @@ _scatter: Op = Op(
 
 
 def _checked_index(op: str, index: Tensor, size: int, error: type[Exception], *, from_end: bool = False) -> Tensor:
+    """The index as int64, counted from the start."""
     data = data_of(index, op, "index")
     if data.size:
         if data.dtype.kind != "i":
@@ -96,6 +118,8 @@ def _checked_index(op: str, index: Tensor, size: int, error: type[Exception], *,
                 f"{op}: index {low if low < first else high} is out of bounds for a dimension of size {size}; "
                 f"use indices from {first} to {size - 1}"
             )
+        if low < 0:
+            return cast(index, int64) % size
     return cast(index, int64)
 
 
@@ -150,7 +174,7 @@ def take(input: Tensor, index: Tensor) -> Tensor:
     return indexing.take(reshape(input, -1), (True,), checked)
 
 
-def scatter_arguments(op: str, input: Tensor, dim: int, index: Tensor, src: Any) -> tuple[Tensor, Tensor, int, Tensor]:
+def _scatter_arguments(op: str, input: Tensor, dim: int, index: Tensor, src: Any) -> tuple[Tensor, Tensor, int, Tensor]:
     """The target with at least one dimension; values of the index's shape, or 0-d; the dimension; the index."""
     axis, index = _elementwise_index(op, input, dim, index)
     if not isinstance(src, TensorBase):
@@ -182,7 +206,7 @@ def scatter(
         raise TypeError("scatter: pass either src, a tensor, or value, a number")
     if reduce not in (None, "add", "multiply"):
         raise RuntimeError(f"scatter: reduce must be 'add' or 'multiply', got {reduce!r}; scatter_reduce has others")
-    target, values, axis, index = scatter_arguments("scatter", input, dim, index, value if src is None else src)
+    target, values, axis, index = _scatter_arguments("scatter", input, dim, index, value if src is None else src)
     if reduce == "multiply":
         return _shaped(_scatter_product(target, values, axis, index), input._data.shape)
     return _shaped(_scatter(target, values, reduce == "add", axis, index), input._data.shape)
@@ -192,51 +216,60 @@ def scatter(
 def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
     """`scatter` that adds, once for each time that a place is named."""
     data_of(src, "scatter_add", "src")
-    target, values, axis, index = scatter_arguments("scatter_add", input, dim, index, src)
+    target, values, axis, index = _scatter_arguments("scatter_add", input, dim, index, src)
     return _shaped(_scatter(target, values, True, axis, index), input._data.shape)
 
 
-def _ranks(x: Array, dim: int, index: Array) -> Array:
-    """For each entry of the index, how many earlier entries name the same place."""
-    order = np.argsort(index, dim, kind="stable")
-    position = np.broadcast_to(_positions(index)[dim], index.shape)
-    first = np.full_like(x, index.shape[dim], int64)
-    combine_at(np.minimum, first, _along(x, dim, np.take_along_axis(index, order, dim)), position)
-    return np.argsort(order, dim) - first[_along(x, dim, index)]
+def _pairings(index: Array, shape: Shape, dim: int) -> list[Array]:
+    """How to multiply up the values that go to one place, two at a time.
+
+    Each round has two rows of positions in the last round's products, with -1 where a factor has no partner. After
+    the rounds come the places of the last products.
+    """
+    places = _places(shape, dim, index).reshape(-1)
+    factors = np.argsort(places)
+    places = places[factors]
+    ranks = np.arange(places.size, like=places) - np.searchsorted(places, places)
+    rounds: list[Array] = []
+    while not rounds or ranks.any():
+        first = np.flatnonzero((ranks & 1) == 0)
+        second = np.minimum(first + 1, ranks.size - 1)
+        rounds.append(np.stack([factors[first], np.where(ranks[second] & 1, factors[second], -1)]))
+        places, ranks, factors = places[first], ranks[first] >> 1, np.arange(first.size, like=first)
+    return [*rounds, places]
 
 
-_rank = Op("scatter_reduce", _ranks)
+_pair_up = MultiOp("scatter_reduce", _pairings)
 
 
 def _scatter_product(target: Tensor, values: Tensor, dim: int, index: Tensor) -> Tensor:
-    """The factors of each place are laid out along a new dimension, so that `prod` deals with zeros."""
-    ranks, shape = _rank(target, dim, index), target._data.shape
-    depth = int(ranks.max()) + 1 if ranks._data.size else 1
-    ones = target.new_ones(with_size(shape, dim, shape[dim] * depth))
-    factors = reshape(
-        _scatter(ones, values, False, dim, index * depth + ranks), with_size(shape, dim, shape[dim], depth)
-    )
-    return target * factors.prod(dim + 1, dtype=target.dtype)
+    """Made of plain products, so that nothing is divided and zeros are right at every order."""
+    *rounds, places = _pair_up(index, target._data.shape, dim)
+    factors, one = reshape(broadcast(values, index._data.shape), -1), target.new_ones(1)
+    for pairs in rounds:
+        first, second = indexing.take(cat([factors, one]), (True,), pairs).unbind()
+        factors = first * second
+    return target * reshape(_scatter(target.new_ones(target._data.size), factors, False, 0, places), target._data.shape)
 
 
 def _winners_share(g: Any, needs: Any, x: Any, values: Any, out: Any, keeps_x: Any, dim: int, index: Any) -> Any:
+    g = widened(g)  # float16 cannot count past 2048
     x_wins, value_wins = (x == out) & keeps_x, values == _gather(out, dim, index)
     share = g / np.maximum(_scatter(cast(x_wins, g.dtype), cast(value_wins, g.dtype), True, dim, index), 1)
     return np.where(x_wins, share, 0), np.where(value_wins, _gather(share, dim, index), 0)
 
 
-def _extremes(x: Array, values: Array, keeps_x: Array, ufunc: Any, dim: int, index: Array) -> Array:
-    result = np.where(keeps_x, x, _scattered(x, values, False, dim, index))
-    combine_at(ufunc, result, _along(result, dim, index), values)
-    return result
+def _scattered_extremes(x: Array, values: Array, keeps_x: Array, ufunc: Any, dim: int, index: Array) -> Array:
+    start: Array = np.where(keeps_x, x, _scattered(x, values, False, dim, index))
+    return _combine_into(start.copy(), ufunc, values, dim, index)
 
 
 _scatter_extreme = Op(
     "scatter_reduce",
-    _extremes,
+    _scattered_extremes,
     inputs=("x", "values"),
     backward=_winners_share,
-    cost=lambda x, y, *_: 32 * y.size + x.size,
+    cost=lambda x, values, *_: 32 * values.size + x.size,
 )
 
 
@@ -248,21 +281,21 @@ def scatter_reduce(
     if reduce not in ("sum", "prod", "mean", "amax", "amin"):
         raise RuntimeError(f"scatter_reduce: reduce must be 'sum', 'prod', 'mean', 'amax' or 'amin', got {reduce!r}")
     data_of(src, "scatter_reduce", "src")
-    target, values, axis, index = scatter_arguments("scatter_reduce", input, dim, index, src)
-    counts = _ungather(index.new_ones(index.shape), target._data.shape, axis, index)
-    keeps_self = (counts == 0) | include_self
+    target, values, axis, index = _scatter_arguments("scatter_reduce", input, dim, index, src)
+    keeps_self = index.new_ones(target._data.shape, dtype=bool)
+    if not include_self:
+        keeps_self = _scatter(keeps_self, False, False, axis, index)
     if reduce in ("amax", "amin"):
-        result = _scatter_extreme(
-            target, values, keeps_self, np.maximum if reduce == "amax" else np.minimum, axis, index
-        )
+        ufunc = np.maximum if reduce == "amax" else np.minimum
+        result = _scatter_extreme(target, values, keeps_self, ufunc, axis, index)
     elif reduce == "prod":
         result = _scatter_product(target.masked_fill(~keeps_self, 1), values, axis, index)
     else:
-        result = _scatter(target.masked_fill(~keeps_self, 0), values, True, axis, index)
+        result = _scatter(widened(target).masked_fill(~keeps_self, 0), widened(values), True, axis, index)
     if reduce == "mean":
-        divisor = cast(counts + keeps_self, result.dtype)
-        result = result / divisor if result.dtype.kind == "f" else result // divisor
-    return _shaped(result, input._data.shape)
+        counts = _scatter(cast(keeps_self, int64), index.new_ones(()), True, axis, index)
+        result = result / counts if result.dtype.kind == "f" else result // counts
+    return _shaped(cast(result, input.dtype), input._data.shape)
 
 
 def _slice_index(
