@@ -14,8 +14,10 @@ from aiograd._ops.core.arguments import Dims, as_dims, as_int, data_of
 from aiograd._ops.core.declare import Op
 from aiograd._ops.gathering import gathering, with_a_dim
 from aiograd._ops.masking import masked
+from aiograd._ops.nn.precision import widened
 from aiograd._ops.operands import at_dim, dim_and_length, takes_axis, with_size
 from aiograd._ops.reductions import keep_dims
+from aiograd._ops.scans import accumulate
 from aiograd._ops.views import reshape
 
 if TYPE_CHECKING:
@@ -37,6 +39,7 @@ class Extremes(NamedTuple):
 
 
 def _share_among_equals(g: Any, x: Any, out: Any, dims: Shape) -> Any:
+    g = widened(g)  # float16 cannot count past 2048
     chosen = (x == keep_dims(out, x.shape, dims)) | np.isnan(x)
     return masked(keep_dims(g, x.shape, dims) / np.sum(chosen, dims, g.dtype, keepdims=True), chosen)
 
@@ -89,7 +92,7 @@ _argmax = Op("argmax", lambda x, dim, keepdim: x.argmax(dim, keepdims=keepdim).a
 _argmin = Op("argmin", lambda x, dim, keepdim: x.argmin(dim, keepdims=keepdim).astype(int64, copy=False))
 
 
-def _filled_dim(op: str, input: Tensor, dim: int) -> tuple[int, int]:
+def _nonempty_dim(op: str, input: Tensor, dim: int) -> tuple[int, int]:
     axis, length = dim_and_length(input, dim, op)
     if not length:
         raise _nothing_to_pick(op, input._data.shape)
@@ -100,7 +103,7 @@ def _position(op: Op, input: Tensor, dim: int | None, keepdim: bool) -> Tensor:
     data = data_of(input, op.name)
     if dim is None and not data.size:
         raise _nothing_to_pick(op.name, data.shape)
-    axis = None if dim is None else _filled_dim(op.name, input, dim)[0]
+    axis = None if dim is None else _nonempty_dim(op.name, input, dim)[0]
     return op(input, axis if data.ndim else None, keepdim)
 
 
@@ -142,7 +145,7 @@ def max(input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Tensor 
         return maximum(input, dim if other is None else other)
     if dim is None:
         return _over_dims(_max, input, None, keepdim)
-    return _pick("max", input, _filled_dim("max", input, dim)[0], _argmax, keepdim)
+    return _pick("max", input, _nonempty_dim("max", input, dim)[0], _argmax, keepdim)
 
 
 @overload
@@ -158,7 +161,7 @@ def min(input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Tensor 
         return minimum(input, dim if other is None else other)
     if dim is None:
         return _over_dims(_min, input, None, keepdim)
-    return _pick("min", input, _filled_dim("min", input, dim)[0], _argmin, keepdim)
+    return _pick("min", input, _nonempty_dim("min", input, dim)[0], _argmin, keepdim)
 
 
 def _order(x: Array, dim: int, descending: bool) -> Array:
@@ -205,9 +208,20 @@ def topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: boo
     return _pick("topk", input, axis, _argtop, int(k), largest)
 
 
+def _equal(x: Array, value: Array) -> Array:
+    """As in an order, where NaN ties with NaN."""
+    return (x == value) | (np.isnan(x) & np.isnan(value))
+
+
 def _ranked(x: Array, dim: int, rank: int, nan_wins: bool, keepdim: bool) -> Array:
-    index = _order(x, dim, False)[at_dim(dim, slice(rank, rank + 1) if keepdim else rank)]
-    is_nan = np.isnan(x) & nan_wins
+    """The index that `_order` has at `rank`. Sorting values and looking one up is many times quicker than that."""
+    ordered = np.sort(x, dim)
+    value = ordered[at_dim(dim, slice(rank, rank + 1))]
+    earlier_equals = _equal(ordered[at_dim(dim, slice(rank))], value).sum(dim, keepdims=True)
+    index = (_equal(x, value).cumsum(dim) > earlier_equals).argmax(dim, keepdims=keepdim)
+    if not nan_wins:
+        return index
+    is_nan = np.isnan(x)
     return np.where(is_nan.any(dim, keepdims=keepdim), is_nan.argmax(dim, keepdims=keepdim), index)
 
 
@@ -217,7 +231,7 @@ _argrank = Op("kthvalue", _ranked)
 @takes_axis
 def kthvalue(input: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Picked:
     """The `k`th smallest element along `dim`, counting from 1, and its index."""
-    axis, length = _filled_dim("kthvalue", input, dim)
+    axis, length = _nonempty_dim("kthvalue", input, dim)
     if not 1 <= as_int(k, "kthvalue", "k") <= length:
         raise RuntimeError(f"kthvalue: k must be from 1 to the dimension's size, {length}; got {k}")
     return _pick("kthvalue", input, axis, _argrank, int(k) - 1, False, keepdim)
@@ -242,21 +256,14 @@ def median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
     """The middle element, or the lower of two; with `dim`, along it and with its index."""
     if dim is None:
         return _median(input, tuple(range(data_of(input, "median").ndim)))
-    axis, length = _filled_dim("median", input, dim)
+    axis, length = _nonempty_dim("median", input, dim)
     return _pick("median", input, axis, _argrank, (length - 1) // 2, True, keepdim)
 
 
-def _best_so_far(x: Array, dim: int, largest: bool) -> Array:
-    """Each place takes over the leader from `reach` places before it, if that is better; the reach doubles."""
-    length, reach = x.shape[dim], 1
-    position = np.arange(length, dtype=int64, like=x).reshape(with_size((1,) * x.ndim, dim, length))
-    index, best = np.broadcast_to(position, x.shape).copy(), x.copy()
-    while reach < length:
-        early, late = at_dim(dim, slice(-reach)), at_dim(dim, slice(reach, None))
-        stays = np.isnan(best[late]) | (best[late] >= best[early] if largest else best[late] <= best[early])
-        index[late], best[late] = np.where(stays, index[late], index[early]), np.where(stays, best[late], best[early])
-        reach *= 2
-    return index
+def _best_so_far(x: Array, dim: int, better: np.ufunc) -> Array:
+    positions = np.arange(x.shape[dim], dtype=int64, like=x).reshape(with_size((1,) * x.ndim, dim, x.shape[dim]))
+    leads = _equal(x, accumulate(better, x, dim))
+    return accumulate(np.maximum, positions * leads, dim)
 
 
 _argbest = Op("cummax", _best_so_far)
@@ -265,10 +272,10 @@ _argbest = Op("cummax", _best_so_far)
 @takes_axis
 def cummax(input: Tensor, dim: int) -> Picked:
     """The running maximum along `dim`, and the last index at which it was reached."""
-    return _pick("cummax", input, dim_and_length(input, dim, "cummax")[0], _argbest, True)
+    return _pick("cummax", input, dim_and_length(input, dim, "cummax")[0], _argbest, np.maximum)
 
 
 @takes_axis
 def cummin(input: Tensor, dim: int) -> Picked:
     """The running minimum along `dim`, and the last index at which it was reached."""
-    return _pick("cummin", input, dim_and_length(input, dim, "cummin")[0], _argbest, False)
+    return _pick("cummin", input, dim_and_length(input, dim, "cummin")[0], _argbest, np.minimum)

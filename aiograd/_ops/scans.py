@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import math
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from aiograd._dtypes import Array, DTypeLike, as_dtype, float16, float32, int64
+from aiograd._dtypes import Array, DTypeLike, as_dtype, float16, float32, float64, int64
+from aiograd._memory import is_host
 from aiograd._ops.copies import cat, clone
 from aiograd._ops.core.arguments import as_dim, as_int, data_of, float_data_of
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.promotion import cast
-from aiograd._ops.operands import at_dim, dim_and_length, takes_axis
+from aiograd._ops.nn.precision import WideOp
+from aiograd._ops.operands import at_dim, takes_axis
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
@@ -25,8 +26,27 @@ def accumulable(input: Tensor, dtype: DTypeLike | None, op: str) -> Tensor:
     return cast(input, int64 if dtype is None else as_dtype(dtype, op))
 
 
+def _head(x: Any, dim: int, end: int) -> Any:
+    return x[at_dim(dim, slice(end))]
+
+
+def _tail(x: Any, dim: int, start: int) -> Any:
+    return x[at_dim(dim, slice(start, None))]
+
+
 def _running(function: Any, x: Array, dim: int) -> Array:
     return function(x, dim, float32 if x.dtype == float16 else x.dtype).astype(x.dtype, copy=False)
+
+
+def accumulate(ufunc: np.ufunc, x: Array, dim: int) -> Array:
+    """`ufunc.accumulate`. CuPy has that only for sums and products, so there the reach is doubled instead."""
+    if is_host(x):
+        return ufunc.accumulate(x, dim, x.dtype)
+    result, reach = x.copy(), 1
+    while reach < x.shape[dim]:
+        _tail(result, dim, reach)[...] = ufunc(_head(result, dim, -reach), _tail(result, dim, reach))
+        reach *= 2
+    return result
 
 
 def _sums_from_end(x: Any, dim: int) -> Any:
@@ -56,15 +76,8 @@ def cumsum(input: Tensor, dim: int, *, dtype: DTypeLike | None = None) -> Tensor
 
 def is_divisible(products: Any) -> bool:
     """For rules: whether dividing these products by a factor gives the product of the other factors."""
-    return bool(np.all(np.isfinite(products) & (products != 0)))
-
-
-def _head(x: Any, dim: int, end: int) -> Any:
-    return x[at_dim(dim, slice(end))]
-
-
-def _tail(x: Any, dim: int, start: int) -> Any:
-    return x[at_dim(dim, slice(start, None))]
+    has_all_digits = np.absolute(products) >= float(np.finfo(products.dtype).smallest_normal)
+    return bool(np.all(np.isfinite(products) & has_all_digits))
 
 
 def products_before(x: Any, dim: int) -> Any:
@@ -72,18 +85,22 @@ def products_before(x: Any, dim: int) -> Any:
     return np.concatenate([np.ones_like(_head(x, dim, 1)), _cumprod(_head(x, dim, -1), dim)], dim)
 
 
-def _cumprod_rule(g: Any, x: Any, out: Any, dim: int) -> Any:
-    if is_divisible(out):
-        return _sums_from_end(g * out, dim) / x
-    # Solves total[i] = g[i] + x[i + 1] * total[i + 1] by doubling the reach. Nothing is divided, so that zeros are
-    # right at every order.
-    total, factors, reach = g, _tail(x, dim, 1), 1
-    while reach < x.shape[dim]:
+def _discounted_sums(terms: Any, factors: Any, dim: int) -> Any:
+    """For rules: solves `total[i] = terms[i] + factors[i] * total[i + 1]`, by doubling the reach."""
+    total, reach = terms, 1
+    while reach < terms.shape[dim]:
         further = _head(total, dim, -reach) + factors * _tail(total, dim, reach)
         total = np.concatenate([further, _tail(total, dim, -reach)], dim)
         factors = _head(factors, dim, -reach) * _tail(factors, dim, reach)
         reach *= 2
-    return products_before(x, dim) * total
+    return total
+
+
+def _cumprod_rule(g: Any, x: Any, out: Any, dim: int) -> Any:
+    if is_divisible(out):
+        return _sums_from_end(g * out, dim) / x
+    # Nothing is divided, so that zeros are right at every order.
+    return products_before(x, dim) * _discounted_sums(g, _tail(x, dim, 1), dim)
 
 
 _cumprod: Op = Op(
@@ -97,17 +114,32 @@ def cumprod(input: Tensor, dim: int, *, dtype: DTypeLike | None = None) -> Tenso
     return _scan(_cumprod, input, dim, dtype)
 
 
+def _share(part: Any, whole: Any) -> Any:
+    """`exp(part) / exp(whole)`, which counts as 1 for equal infinities."""
+    return np.exp(np.where(np.isinf(whole) & (part == whole), 0, part - whole))
+
+
+def _logcumsumexp_rule(g: Any, x: Any, out: Any, dim: int) -> Any:
+    own, later = _share(x, out), _tail(out, dim, 1)
+    # Of equal infinities the last takes all, so that the shares still add up to 1.
+    inherited = np.where(np.isinf(later), 1 - _tail(own, dim, 1), _share(_head(out, dim, -1), later))
+    return own * _discounted_sums(g, inherited, dim)
+
+
+_logcumsumexp = WideOp(
+    "logcumsumexp",
+    # Late terms of a long run would be lost in float32.
+    lambda x, dim: accumulate(np.logaddexp, x.astype(float64, copy=False), dim).astype(x.dtype, copy=False),
+    x=_logcumsumexp_rule,
+    cost=lambda x, dim: (20_000 + 4 * x.size) * x.shape[dim].bit_length(),
+)
+
+
 @takes_axis
 def logcumsumexp(input: Tensor, dim: int) -> Tensor:
     """`log(cumsum(exp(input)))`, without overflow."""
     float_data_of(input, "logcumsumexp")
-    (axis, length), total, reach = dim_and_length(input, dim, "logcumsumexp"), clone(input), 1
-    while reach < length:
-        later, earlier = _tail(total, axis, reach), _head(total, axis, -reach)
-        empty = earlier == -math.inf  # adds nothing, and two of them would give a NaN gradient
-        joined = later.where(empty, later.logaddexp(earlier.masked_fill(empty, 0)))
-        total, reach = cat([_head(total, axis, reach), joined], axis), 2 * reach
-    return total
+    return _scan(_logcumsumexp, input, dim, None)
 
 
 @takes_axis
