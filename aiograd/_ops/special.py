@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from aiograd._ops import special_kernels
-from aiograd._ops.core.arguments import as_int
+from aiograd._ops.core.arguments import as_int, data_of
 from aiograd._ops.core.pointwise import PointwiseOp, pointwise
 
 if TYPE_CHECKING:
@@ -65,6 +65,7 @@ def polygamma(n: int, input: Tensor) -> Tensor:
 
 def digamma(input: Tensor) -> Tensor:
     """The derivative of `lgamma`."""
+    data_of(input, "digamma")
     return polygamma(0, input)
 
 

@@ -15,6 +15,7 @@ from aiograd._ops.core.tiles import blockwise
 # Elements. Larger temporaries go back to the operating system when freed, and faulting them in again is slow.
 _PIECE = 4096
 _POINTS_PER_UNIT = 256
+_WINITZKI = 0.147  # the one constant in his approximation of erf
 # By (complement, dtype): the range outside which the result no longer changes, and the degree that the dtype needs.
 _EXPANSIONS = {
     (False, float32): (-4, 4, 3),
@@ -64,16 +65,21 @@ def erfc(x: Array) -> Array:
     return blockwise(_error_function, x, True, elements=_PIECE)
 
 
-def erfinv(x: Array) -> Array:
-    """Newton's method on `log(erfc)`, which is concave, so that it converges from any start."""
+def _inverse_error_function(x: Array) -> Array:
+    """Newton's method on `log(erfc)`. It starts from Winitzki's approximation, which has nearly three digits."""
     size = np.abs(x.astype(float64))
-    target = np.log1p(-size)
-    root = np.sqrt(-np.log1p(-size * size)) * (math.sqrt(math.pi) / 2)
-    for _ in range(5):
+    target, depth = np.log1p(-size), -np.log1p(-size * size) / _WINITZKI
+    offset = 2 / (math.pi * _WINITZKI) - depth * (_WINITZKI / 2)
+    root = np.sqrt(depth / (np.sqrt(offset * offset + depth) + offset))
+    for _ in range(3 if x.dtype == float64 else 2):
         tail = erfc(root)
         logarithm = np.where(root < 0.5, np.log1p(-erf(root)), np.log(tail))
         root = root + (logarithm - target) * tail * np.exp(root * root) * (math.sqrt(math.pi) / 2)
     return np.copysign(np.where(size == 1, np.inf, root), x).astype(x.dtype)
+
+
+def erfinv(x: Array) -> Array:
+    return blockwise(_inverse_error_function, x)
 
 
 # The Bernoulli numbers B(2), B(4)... of the asymptotic series, which reach float64's precision from `_SHIFT` on.
@@ -96,9 +102,9 @@ def _hurwitz_zeta(s: int, x: Any) -> Any:
     terms = [b * math.perm(s + 2 * j, 2 * j + 1) / math.factorial(2 * j + 2) for j, b in enumerate(_BERNOULLI)]
     total = -np.log(far) if s == 1 else far ** (1 - s) / (s - 1)
     total = total + far**-s * (0.5 + _polynomial(terms, 1 / (far * far)) / far)
-    for k in reversed(range(shift)):
+    for k in reversed(range(1, shift)):
         total = total + (x + k) ** -s
-    return total
+    return total + x**-s  # adding 0 would lose the sign of -0.0
 
 
 def _cotangent_derivative(order: int) -> list[float]:
@@ -110,8 +116,7 @@ def _cotangent_derivative(order: int) -> list[float]:
     return coefficients
 
 
-def polygamma(x: Array, order: int) -> Array:
-    """That derivative of the digamma function."""
+def _polygamma(x: Array, order: int) -> Array:
     wide = x.astype(float64)
     negative = wide < 0
     result = (-1) ** (order + 1) * float(math.factorial(order))
@@ -122,6 +127,11 @@ def polygamma(x: Array, order: int) -> Array:
         at_pole = np.inf if order % 2 else np.nan  # the two sides of a pole agree only at odd orders
         result = np.where(negative, np.where(fraction == 0, at_pole, reflected), result)
     return result.astype(x.dtype)
+
+
+def polygamma(x: Array, order: int) -> Array:
+    """That derivative of the digamma function."""
+    return blockwise(_polygamma, x, order)
 
 
 @cache
@@ -141,7 +151,7 @@ def _lgamma_of_positive(x: Array) -> Array:
     return np.where(x < _SHIFT, _polynomial(_lgamma_series_at_two(), x - whole) + steps, stirling)
 
 
-def lgamma(x: Array) -> Array:
+def _lgamma(x: Array) -> Array:
     wide = x.astype(float64)
     result = _lgamma_of_positive(np.abs(wide))
     if (wide < 0).any():
@@ -149,3 +159,7 @@ def lgamma(x: Array) -> Array:
         reflected = math.log(math.pi) - np.log(np.abs(sine)) - np.log(-wide) - result
         result = np.where(wide < 0, reflected, result)
     return np.where(np.isinf(wide), np.inf, result).astype(x.dtype)
+
+
+def lgamma(x: Array) -> Array:
+    return blockwise(_lgamma, x)
