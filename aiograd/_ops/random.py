@@ -168,8 +168,9 @@ def _range_of(value: Any) -> tuple[Any, Any]:
 
 
 def _check_std(op: str, std: Any) -> None:
-    if not _range_of(std)[0] >= 0:
-        raise RuntimeError(f"{op}: std must be 0 or more, got {std}")
+    least, _ = _range_of(std)
+    if not least >= 0:
+        raise RuntimeError(f"{op}: std must be 0 or more, got {least}")
 
 
 def normal(
@@ -208,7 +209,7 @@ def bernoulli(input: Tensor, p: float | None = None, *, generator: Generator | N
     return _sampled(_trials("bernoulli", input if p is None else p, input, generator).to(dtype), input)
 
 
-def _draws_with_replacement(weights: Array, uniform: Array) -> Tensor:
+def _draws_with_replacement(weights: Tensor, uniform: Tensor) -> Tensor:
     # Dividing by the last sum makes the end exactly 1, which no draw reaches, so a weight of 0 is never chosen.
     running = weights.cumsum(-1)
     return searchsorted(running / running[..., -1:], uniform, right=True)
@@ -226,7 +227,10 @@ def multinomial(
         )
     low, high = _range_of(input)
     if not (0 <= low <= high < np.inf and (input > 0).any(-1).all()):
-        raise RuntimeError("multinomial: weights must be finite and not negative, with a positive one in each row")
+        raise RuntimeError(
+            "multinomial: weights must be finite and not negative, with a positive one in each row; "
+            f"got values from {low} to {high}"
+        )
     weights = input.detach().double()
     if replacement:
         uniform = rand(*data.shape[:-1], count, generator=generator, dtype=float64, device=input._device)
@@ -236,15 +240,24 @@ def multinomial(
     return (weights / waits).nan_to_num().topk(count).indices
 
 
+def _last_below(bound: float, dtype: DType) -> float:
+    nearest = dtype.type(bound)
+    return float(nearest if float(nearest) < bound else np.nextafter(nearest, dtype.type(-np.inf)))
+
+
 def uniform_(input: Tensor, a: float = 0, b: float = 1, *, generator: Generator | None = None, **ends: float) -> Tensor:
     """Fill with samples uniform on [a, b). The ends may also be named `from` and `to`."""
-    float_data_of(input, "uniform_")
-    low, high = ends.pop("from", a), ends.pop("to", b)
+    dtype = float_data_of(input, "uniform_").dtype
+    low, high = float(ends.pop("from", a)), float(ends.pop("to", b))
     if ends:
         raise TypeError(f"uniform_: unexpected keyword {min(ends)!r}; it takes from, to and generator")
     if not low <= high:
         raise RuntimeError(f"uniform_: the range must not run backward, got {low} to {high}")
-    return overwrite("uniform_", input, rand_like(input, generator=generator) * (high - low) + low)
+    if not max(-low, high, high - low) <= float(np.finfo(dtype).max):
+        raise RuntimeError(f"uniform_: the range from {low} to {high} is too wide for {dtype}; narrow it")
+    samples = rand_like(input, generator=generator, dtype=float32 if dtype == float16 else dtype) * (high - low) + low
+    last = max(low, quiet().run(_last_below, high, dtype))  # rounding can carry a sample up to the open end
+    return overwrite("uniform_", input, samples.clamp_max(last))
 
 
 def normal_(input: Tensor, mean: float = 0, std: float = 1, *, generator: Generator | None = None) -> Tensor:

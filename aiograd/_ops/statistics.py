@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from aiograd._dtypes import Array, float32, float64, int64
+from aiograd._memory import extremes
 from aiograd._ops.core.arguments import as_dim, as_int, data_of, float_data_of
 from aiograd._ops.core.declare import MultiOp
 from aiograd._ops.factories import as_tensor
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from aiograd._tensor import Tensor
 
 INTERPOLATIONS = ("linear", "lower", "higher", "nearest", "midpoint")
+_MOST_FLOAT32_RANKS = 2**24
 
 
 def _distinct(x: Array, dim: int | None) -> list[Array]:
@@ -26,7 +28,12 @@ def _distinct(x: Array, dim: int | None) -> list[Array]:
     return [each.astype(int64) for each in (first, inverse.reshape(x.shape if dim is None else -1), counts)]
 
 
-_unique = MultiOp("unique", _distinct)
+def _tallied(x: Array) -> tuple[Array, Array]:
+    values, counts = np.unique(x, return_counts=True)
+    return values, counts.astype(int64)
+
+
+_unique, _tally = MultiOp("unique", _distinct), MultiOp("unique", _tallied)
 
 
 def unique(
@@ -38,6 +45,9 @@ def unique(
 ) -> Any:
     """The distinct elements, or slices along `dim`, in order. The gradient goes to the first occurrence of each."""
     axis = as_dim(dim or 0, data_of(input, "unique").ndim, "unique")
+    if dim is None and not return_inverse and input.dtype.kind != "f":
+        values, counts = _tally(input)  # with no gradient to place, the slow sort of indices is not needed
+        return (values, counts) if return_counts else values
     first, inverse, counts = _unique(input, None if dim is None else axis)
     values = index_select(input.reshape(-1) if dim is None else input, axis, first)
     extras = [extra for extra, wanted in ((inverse, return_inverse), (counts, return_counts)) if wanted]
@@ -47,24 +57,20 @@ def unique(
 def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
     """For each integer from 0, how often it occurs, or the sum of its `weights`."""
     data = data_of(input, "bincount")
-    if (
-        data.ndim != 1
-        or data.dtype.kind not in "iu"
-        or (input < 0).any()
-        or as_int(minlength, "bincount", "minlength") < 0
-    ):
+    if data.ndim != 1 or data.dtype.kind not in "iu":
         raise RuntimeError(
-            f"bincount: expected a vector of integers and a minlength, none negative; got {data.dtype} of shape "
-            f"{data.shape} and {minlength}"
+            f"bincount: expected a vector of integers, got {data.dtype} of shape {data.shape}; use .flatten().long()"
         )
+    low, high = map(int, extremes(data)) if data.size else (0, -1)
+    if low < 0 or as_int(minlength, "bincount", "minlength") < 0:
+        raise RuntimeError(f"bincount: the least value, {low}, and minlength, {minlength}, must both be 0 or more")
     if weights is None:
         weights = input.new_ones(data.shape, dtype=int64)
     elif data_of(weights, "bincount", "weights").shape != data.shape:
         raise RuntimeError(f"bincount: weights must have the input's shape {data.shape}, got {weights._data.shape}")
     elif weights.dtype != float32:
         weights = weights.double()
-    length = max(minlength, int(input.max()) + 1 if data.size else 0)
-    return index_add(weights.new_zeros(length), 0, input.long(), weights)
+    return index_add(weights.new_zeros(max(minlength, high + 1)), 0, input.long(), weights)
 
 
 @takes_axis
@@ -82,7 +88,9 @@ def quantile(
         raise RuntimeError(f"quantile: interpolation must be one of {INTERPOLATIONS}, got {interpolation!r}")
     axis = as_dim(dim or 0, len(shape), "quantile")
     ordered = sort(input.reshape(-1) if dim is None else with_a_dim(input).movedim(axis, 0), 0).values
-    rank = shares * (len(ordered) - 1)
+    # The product is rounded as the shares were, or 0.7 in float32 would fall just short of rank 7 in 10.
+    narrow = input.dtype != float64 and len(ordered) <= _MOST_FLOAT32_RANKS
+    rank = shares.to(float32 if narrow else float64) * (len(ordered) - 1)
     if interpolation in ("linear", "midpoint"):
         weight = rank.frac().reshape(-1, *(1,) * (ordered.ndim - 1)).to(input.dtype)
         below, above = (index_select(ordered, 0, each.long()) for each in (rank, rank.ceil()))
