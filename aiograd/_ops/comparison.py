@@ -98,15 +98,9 @@ _bitwise_not = pointwise("bitwise_not", np.invert)
 
 def bitwise_not(input: Tensor) -> Tensor:
     """`~input`, elementwise."""
+    if (dtype := data_of(input, "bitwise_not").dtype).kind == "f":
+        raise TypeError(f"bitwise_not: {dtype} has no bitwise logic; compare it first, or use logical_not")
     return _bitwise_not(input)
-
-
-_isnan = pointwise("isnan", np.isnan)
-
-
-def isnan(input: Tensor) -> Tensor:
-    """Which elements are NaN."""
-    return _isnan(input)
 
 
 _bitwise_left_shift = pointwise("bitwise_left_shift", np.left_shift)
@@ -123,6 +117,14 @@ _bitwise_right_shift = pointwise("bitwise_right_shift", np.right_shift)
 def bitwise_right_shift(input: Operand, other: Operand) -> Tensor:
     """`input >> other`, elementwise."""
     return _on_bits("bitwise_right_shift", _bitwise_right_shift, input, other)
+
+
+_isnan = pointwise("isnan", np.isnan)
+
+
+def isnan(input: Tensor) -> Tensor:
+    """Which elements are NaN."""
+    return _isnan(input)
 
 
 _isinf = pointwise("isinf", np.isinf)
@@ -149,14 +151,6 @@ def signbit(input: Tensor) -> Tensor:
     return _signbit(input)
 
 
-_logical_not = pointwise("logical_not", np.logical_not)
-
-
-def logical_not(input: Tensor) -> Tensor:
-    """Which elements are 0."""
-    return _logical_not(input)
-
-
 _isposinf = pointwise("isposinf", lambda x: x == np.inf)
 
 
@@ -171,6 +165,14 @@ _isneginf = pointwise("isneginf", lambda x: x == -np.inf)
 def isneginf(input: Tensor) -> Tensor:
     """Which elements are negative infinity."""
     return _isneginf(input)
+
+
+_logical_not = pointwise("logical_not", np.logical_not)
+
+
+def logical_not(input: Tensor) -> Tensor:
+    """Which elements are 0."""
+    return _logical_not(input)
 
 
 _logical_and = pointwise("logical_and", np.logical_and)

@@ -18,7 +18,7 @@ from aiograd._ops.core.inplace import check_writable, store, writing
 from aiograd._ops.core.promotion import Operand, cast, promote
 from aiograd._ops.core.transfer import move as move
 from aiograd._ops.core.view_link import retyped
-from aiograd._ops.operands import at_dim, takes_axis
+from aiograd._ops.operands import at_dim, takes_axis, with_size
 from aiograd._quiet import quiet
 
 if TYPE_CHECKING:
@@ -65,12 +65,14 @@ def _promoted_sequence(tensors: Sequence[Tensor], op: str) -> list[Tensor]:
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     """Join tensors along an existing dimension."""
     parts = _promoted_sequence(tensors, "cat")
-    # An empty vector joins with anything, which is how people start a growing tensor.
-    if any(part._data.ndim > 1 for part in parts):
-        parts = [part for part in parts if part._data.shape != (0,)]
-    if not all(part._data.ndim for part in parts):
+    dimensions = {part._data.ndim for part in parts}
+    if 0 in dimensions:
         raise RuntimeError("cat: a 0-d tensor has no dimension to join along; use stack")
-    return concatenate(as_dim(dim, parts[0]._data.ndim, "cat"), *parts)
+    axis = as_dim(dim, max(dimensions), "cat")
+    if len(dimensions) > 1:  # an empty vector joins with anything, which is how people start a growing tensor
+        no_slices = with_size(max((part._data.shape for part in parts), key=len), axis, 0)
+        parts = [part.reshape(no_slices) if part._data.shape == (0,) else part for part in parts]
+    return concatenate(axis, *parts)
 
 
 _stack = Op(

@@ -48,21 +48,28 @@ def dtype_option(op: str, options: Options, default: DType | None = None) -> DTy
     return as_dtype(dtype, op) if dtype is not None else get_default_dtype() if default is None else default
 
 
-def finish(op: str, array: Array, options: Options) -> Tensor:
-    """A new leaf on a fresh array."""
+def _check_keywords(op: str, options: Options) -> None:
     if unknown := options.keys() - Options.__optional_keys__:
         raise TypeError(f"{op}: unexpected keyword {min(unknown)!r}; it takes dtype, device and requires_grad")
+
+
+def finish(op: str, array: Array, options: Options) -> Tensor:
+    """A new leaf on a fresh array."""
+    _check_keywords(op, options)
     leaf = wrap(array, as_device(options.get("device")))
     return leaf.requires_grad_() if options.get("requires_grad") else leaf
 
 
 def like(op: str, input: Tensor, options: Options) -> Options:
     """Options that default to the dtype and device of `input`."""
+    _check_keywords(op, options)
     dtype = dtype_option(op, options, data_of(input, op).dtype)
     return {**options, "dtype": dtype, "device": options.get("device") or input._device}
 
 
 def shape_option(op: str, sizes: tuple[Any, ...], size: Sequence[int] | None = None) -> Shape:
+    if sizes and size is not None:
+        raise TypeError(f"{op}: got both the sizes {sizes} and size={size}; pass one")
     shape = as_ints(sizes if size is None else (size,), op)
     if min(shape, default=0) < 0:
         raise RuntimeError(f"{op}: sizes cannot be negative, got {shape}")
@@ -104,12 +111,16 @@ def tensor(data: Any, **options: Unpack[Options]) -> Tensor:
     return finish("tensor", array, options)
 
 
+def _is_shareable(array: Array) -> bool:
+    return array.dtype.isnative and not any(step % array.itemsize for step in array.strides)
+
+
 def from_numpy(array: np.ndarray[Any, Any]) -> Tensor:
     """A tensor on the array's own memory. Writes made through NumPy are not noticed by nodes that saved it."""
     if not isinstance(array, np.ndarray):
         raise TypeError(f"from_numpy: expected a NumPy array, got {type(array).__name__}; use aiograd.tensor(...)")
     dtype = as_dtype(array.dtype, "from_numpy")
-    if not array.dtype.isnative or any(step % array.itemsize for step in array.strides):
+    if not _is_shareable(array):
         raise ValueError(
             f"from_numpy: memory of dtype {array.dtype.str} with strides {array.strides} cannot be shared; "
             "use aiograd.tensor(array), which copies"
@@ -121,7 +132,7 @@ def from_numpy(array: np.ndarray[Any, Any]) -> Tensor:
 
 def as_tensor(data: Any, dtype: DTypeLike | None = None, device: DeviceLike | None = None) -> Tensor:
     """`data` as a tensor, sharing its memory and keeping its history where that is possible."""
-    if isinstance(data, np.ndarray) and data.dtype.isnative and not any(s % data.itemsize for s in data.strides):
+    if isinstance(data, np.ndarray) and _is_shareable(data):
         data = from_numpy(data)
     if not isinstance(data, TensorBase):
         return tensor(data, dtype=dtype, device=device)

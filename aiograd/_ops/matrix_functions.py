@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from aiograd._ops.core.arguments import data_of
 from aiograd._ops.linalg.cross import cross as cross_along
 from aiograd._ops.linalg.determinants import slogdet
+from aiograd._ops.linalg.matrices import checked
 from aiograd._ops.linalg.solving import inv
 from aiograd._ops.linalg.spectra import pinv
 
@@ -27,6 +28,7 @@ def pinverse(input: Tensor, rcond: float = 1e-15) -> Tensor:
 
 def logdet(input: Tensor) -> Tensor:
     """The logarithm of the determinant; NaN where that is negative."""
+    checked("logdet", input, square=True, argument="input")
     sign, logarithm = slogdet(input)
     return logarithm.masked_fill(sign < 0, math.nan)
 

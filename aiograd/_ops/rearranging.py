@@ -13,6 +13,7 @@ from aiograd._memory import extremes
 from aiograd._ops.copies import cat, clone
 from aiograd._ops.core.arguments import as_dim, as_dims, as_int, as_ints, data_of
 from aiograd._ops.core.declare import Op
+from aiograd._ops.factories import arange
 from aiograd._ops.gathering import index_select
 from aiograd._ops.operands import matrices_of, takes_axis, with_size
 from aiograd._ops.views import Sizes, broadcast, broadcast_tensors, reshape, transpose, unsqueeze, view
@@ -120,10 +121,10 @@ def repeat_interleave(
 ) -> Tensor:
     """Repeat each slice along `dim`, or each element. Given only counts, repeat each one's index."""
     op = "repeat_interleave"
+    data = data_of(input, op)
     if repeats is None:
-        _checked_counts(input, data_of(input, op).size)
-        return _repeated_positions(input)
-    if dim is None or not data_of(input, op).ndim:
+        input, repeats = arange(data.size, device=input._device), input
+    if dim is None or not data.ndim:
         input = reshape(input, -1)
     shape, axis = input._data.shape, as_dim(dim or 0, input._data.ndim, op)
     counts = _checked_counts(repeats, shape[axis])
@@ -157,22 +158,22 @@ def _listed(tensors: tuple[Any, ...]) -> Sequence[Tensor]:
     return tensors[0] if len(tensors) == 1 and isinstance(tensors[0], Sequence) else tensors
 
 
-def _padded(tensor: Tensor, ndim: int, op: str) -> Tensor:
+def _with_ndim(tensor: Tensor, ndim: int, op: str) -> Tensor:
     shape = data_of(tensor, op, "each element").shape
     if len(shape) >= ndim:
         return tensor
     return view(tensor, (*(1, 1, *shape)[-2:], 1) if ndim == 3 else (1, 1, *shape)[-ndim:])
 
 
-def _all_padded(tensors: Sequence[Tensor], ndim: int, op: str) -> list[Tensor]:
+def _all_with_ndim(tensors: Sequence[Tensor], ndim: int, op: str) -> list[Tensor]:
     if not len(tensors):
         raise RuntimeError(f"{op}: the list of tensors is empty; pass at least one")
-    return [_padded(tensor, ndim, op) for tensor in tensors]
+    return [_with_ndim(tensor, ndim, op) for tensor in tensors]
 
 
 def _at_least(ndim: int, tensors: tuple[Any, ...]) -> Any:
-    padded = tuple(_padded(tensor, ndim, f"atleast_{ndim}d") for tensor in _listed(tensors))
-    return padded[0] if len(tensors) == 1 and isinstance(tensors[0], TensorBase) else padded
+    results = tuple(_with_ndim(tensor, ndim, f"atleast_{ndim}d") for tensor in _listed(tensors))
+    return results[0] if len(tensors) == 1 and isinstance(tensors[0], TensorBase) else results
 
 
 def atleast_1d(*tensors: Tensor | Sequence[Tensor]) -> Any:
@@ -192,29 +193,29 @@ def atleast_3d(*tensors: Tensor | Sequence[Tensor]) -> Any:
 
 def hstack(tensors: Sequence[Tensor]) -> Tensor:
     """Join along the second dimension, or vectors end to end."""
-    parts = _all_padded(tensors, 1, "hstack")
+    parts = _all_with_ndim(tensors, 1, "hstack")
     return cat(parts, 1 if parts[0]._data.ndim > 1 else 0)
 
 
 def vstack(tensors: Sequence[Tensor]) -> Tensor:
     """Join along the first dimension, with vectors as rows."""
-    return cat(_all_padded(tensors, 2, "vstack"), 0)
+    return cat(_all_with_ndim(tensors, 2, "vstack"), 0)
 
 
 def dstack(tensors: Sequence[Tensor]) -> Tensor:
     """Join along the third dimension."""
-    return cat(_all_padded(tensors, 3, "dstack"), 2)
+    return cat(_all_with_ndim(tensors, 3, "dstack"), 2)
 
 
 def column_stack(tensors: Sequence[Tensor]) -> Tensor:
     """Join along the second dimension, with vectors as columns."""
-    parts = _all_padded(tensors, 1, "column_stack")
+    parts = _all_with_ndim(tensors, 1, "column_stack")
     return cat([part if part._data.ndim > 1 else unsqueeze(part, 1) for part in parts], 1)
 
 
 def block_diag(*tensors: Tensor) -> Tensor:
     """A matrix with the given ones along its diagonal, and zeros elsewhere."""
-    blocks = _all_padded(tensors, 2, "block_diag")
+    blocks = _all_with_ndim(tensors, 2, "block_diag")
     if any(block._data.ndim > 2 for block in blocks):
         shapes = [block._data.shape for block in blocks]
         raise RuntimeError(f"block_diag: expected tensors of at most 2 dimensions, got shapes {shapes}")

@@ -64,6 +64,11 @@ def searchsorted(
     if side not in (None, "left", "right") or (right and side == "left"):
         raise RuntimeError(f"searchsorted: side must be 'left' or 'right' and agree with right={right}, got {side!r}")
     if sorter is not None:
+        if data_of(sorter, "searchsorted", "sorter").shape != shape:
+            raise RuntimeError(
+                f"searchsorted: sorter must have the sequence's shape {shape}, got {sorter._data.shape}; "
+                "pass the sequence's argsort()"
+            )
         sorted_sequence = sorted_sequence.take_along_dim(sorter, -1)
     ordered, values = promoted_tensors("searchsorted", sorted_sequence, input)
     if len(shape) != 1 and (not shape or shape[:-1] != values._data.shape[:-1]):
@@ -76,6 +81,9 @@ def searchsorted(
 
 def bucketize(input: Operand, boundaries: Tensor, *, out_int32: bool = False, right: bool = False) -> Tensor:
     """The index of the interval between `boundaries` that each value falls in."""
+    shape = data_of(boundaries, "bucketize", "boundaries").shape
+    if len(shape) != 1:
+        raise RuntimeError(f"bucketize: boundaries must be a vector, got shape {shape}; for a batch, use searchsorted")
     return searchsorted(boundaries, input, out_int32=out_int32, right=right)
 
 

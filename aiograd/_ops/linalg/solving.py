@@ -142,7 +142,9 @@ def matrix_power(input: Tensor, n: int) -> Tensor:
         raise RuntimeError(f"{op}: input must be a square matrix or a batch of them, got shape {shape}")
     if n in (0, 1):
         return clone(input) if n else _identities(input)
-    result = base = inv(input) if n < 0 else input
+    if n < 0:
+        checked(op, input, argument="input")
+    result = base = invert(input) if n < 0 else input
     for bit in f"{abs(n):b}"[1:]:
         result = matmul(result, result)
         if bit == "1":

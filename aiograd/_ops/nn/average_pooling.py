@@ -92,7 +92,7 @@ def _pool(
     op = f"avg_pool{spatial}d"
     size = float_data_of(input, op).shape[-spatial:]
     windows = pooling_windows(op, spatial, input, kernel_size, stride, padding, 1, ceil_mode)
-    if divisor == 0:
+    if divisor is not None and not as_int(divisor, op, "divisor_override"):
         raise RuntimeError(f"{op}: divisor_override cannot be 0; pass None to divide by the window's size")
     padded, inside = [], []
     for length, taps, step, _, pad, count in zip(size, *windows):

@@ -80,7 +80,7 @@ def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float 
     if mode == "constant":
         if any(size + min(low, 0) + min(high, 0) < 0 for size, (low, high) in zip(shape, margins)):
             raise RuntimeError(f"pad: {amounts} crops more than there is of shape {shape}")
-        return _constant_pad(input, margins, as_source("pad", value or 0, input)._data.item())
+        return _constant_pad(input, margins, as_source("pad", 0 if value is None else value, input)._data.item())
     if mode not in ("reflect", "replicate", "circular"):
         raise NotImplementedError(f"pad: mode must be 'constant', 'reflect', 'replicate' or 'circular', got {mode!r}")
     if value:
