@@ -69,6 +69,16 @@ def test_nested_state_round_trips(path):
     assert ag.load(str(path), map_location="cpu:1")["a.b"].device == ag.device("cpu:1")
 
 
+def test_numpy_scalars_are_plain_values_also_as_keys(path):
+    ag.save(dict(zip(np.array([3, 5]), np.array([0.5, 1], np.float32))), path)
+    assert plain(ag.load(path)) == plain({3: 0.5, 5: 1.0})
+
+
+def test_an_array_that_no_tensor_can_hold_is_refused_by_its_path(path):
+    with pytest.raises(TypeError, match=r"save: obj\['classes'\] is an array of <U3.*tolist"):
+        ag.save({"classes": np.array(["cat", "dog"])}, path)
+
+
 def test_a_model_is_a_file_that_other_libraries_read_and_ties_come_back(path):
     model = nn.Sequential(nn.Embedding(3, 2), nn.Linear(2, 3, bias=False))
     model[1].weight = model[0].weight

@@ -25,10 +25,9 @@ _DTYPES = {"BOOL": "?", "BF16": "<u2"} | {
 _LENGTH_BYTES = 8  # the file starts with the length of its header
 _CHUNK_BYTES = 1 << 22
 _CONVERT = "where PyTorch is installed, convert it with safetensors.torch.save_file(torch.load(path), new_path)"
+_TORCH_ARCHIVE = "a zip archive, such as torch.save writes (.pt, .pth, .bin)"
 _OTHER_FORMATS = {
-    (
-        b"PK\x03\x04",
-    ): f"is a zip archive, such as torch.save writes (.pt, .pth, .bin), and aiograd never unpickles; {_CONVERT}",
+    (b"PK\x03\x04",): f"is {_TORCH_ARCHIVE}, and aiograd never unpickles; {_CONVERT}",
     (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"): f"is a pickle, which aiograd never loads; {_CONVERT}",
     (b"version https://git-lfs",): "is a Git LFS pointer and not the weights; fetch them with `git lfs pull`",
     (b"\x93NUMPY",): "is a .npy file; use aiograd.from_numpy(numpy.load(path))",
@@ -69,7 +68,7 @@ def _diagnosis(start: bytes, error: Exception) -> str:
 def _read_array(file: io.BufferedReader, name: str, dtype: str, shape: list[int]) -> Array:
     if dtype not in _DTYPES:
         raise RuntimeError(
-            f"load: {name!r} in {str(file.name)!r} has dtype {dtype}, which aiograd has not; convert it to float32"
+            f"load: {name!r} in {str(file.name)!r} has dtype {dtype}, which aiograd lacks; convert it to float32"
         )
     array: Any = np.empty(shape, _DTYPES[dtype])
     memory = array.reshape(-1).view(np.uint8)
@@ -82,4 +81,4 @@ def _read_array(file: io.BufferedReader, name: str, dtype: str, shape: list[int]
         array = array.astype(np.uint32)
         array <<= 16
         array = array.view(np.float32)
-    return array.astype(as_dtype(array.dtype, "load"), copy=False).view(as_dtype(array.dtype, "load"))
+    return array.astype(as_dtype(array.dtype, "load"), copy=False)

@@ -36,7 +36,7 @@ class Snapshot:
 
     def __init__(self, op: str, state: Any) -> None:
         self._op = op
-        for _ in range(_ATTEMPTS):
+        for _ in range(_ATTEMPTS):  # if none succeeds, `check_unwritten` reports the write
             with LOCK:
                 self._note(state)
                 if self._copy_smallest():
@@ -68,21 +68,28 @@ class Snapshot:
         return True
 
     def _outline_of(self, value: Any, path: tuple[Any, ...]) -> Any:
+        if isinstance(value, np.ndarray) and value.dtype.kind not in "biuf":
+            raise self._refusal(path, f"is an array of {value.dtype}, which no tensor can hold; save its .tolist()")
         if isinstance(value, Tensor | np.ndarray):
             return {"tensor": self._add(as_tensor(value), path)}
-        value = value.item() if isinstance(value, np.generic) else value
+        value = _without_numpy(value)
         if isinstance(value, _PLAIN):
             return value
         if isinstance(value, Mapping):
-            if not all(isinstance(key, _PLAIN) for key in value):
-                raise self._refusal(path, "has a key that is not a string or a number; key it by names")
-            return {"dict": [[key, self._outline_of(item, (*path, key))] for key, item in value.items()]}
+            pairs = [(self._key(key, path), item) for key, item in value.items()]
+            return {"dict": [[key, self._outline_of(item, (*path, key))] for key, item in pairs]}
         if isinstance(value, list | tuple):
             items = [self._outline_of(item, (*path, index)) for index, item in enumerate(value)]
             return items if isinstance(value, list) else {"tuple": items}
         kinds = "tensors, numbers, strings and None, in dicts, lists and tuples"
         remedy = "its .state_dict()" if hasattr(value, "state_dict") else kinds
         raise self._refusal(path, f"is a {type(value).__name__}, which only pickle could store; save {remedy}")
+
+    def _key(self, key: Any, path: tuple[Any, ...]) -> Any:
+        key = _without_numpy(key)
+        if not isinstance(key, _PLAIN):
+            raise self._refusal(path, f"has a key that is a {type(key).__name__}; key it by strings or numbers")
+        return key
 
     def _refusal(self, path: tuple[Any, ...], problem: str) -> TypeError:
         return TypeError(f"{self._op}: obj{''.join(f'[{key!r}]' for key in path)} {problem}")
@@ -115,6 +122,10 @@ class Snapshot:
                     f"{self._op}: {name!r} was modified in place while it was being saved, so the old file was kept; "
                     "update weights with step_async, or wait for the save before calling step()"
                 )
+
+
+def _without_numpy(value: Any) -> Any:
+    return value.item() if isinstance(value, np.generic) else value
 
 
 def rebuild(subject: str, arrays: dict[str, Array], metadata: dict[str, str], device: Device) -> Any:
