@@ -76,7 +76,7 @@ def _outline(op: str, roots: Roots, names: Names, max_nodes: int) -> tuple[list[
         number_of(_node_of(op, root))
     arrows = []
     for target, node in enumerate(nodes):  # grows as it is walked
-        sources = (number_of(edge._as_output()[0]) for edge in node._edges if edge is not None)
+        sources = (number_of(source) for source, _ in node.next_functions if source is not None)
         arrows += [(source, target) for source in dict.fromkeys(sources)]
     return [_box(node, labels.get(node, [])) for node in nodes], arrows
 
