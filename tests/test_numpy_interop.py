@@ -23,6 +23,11 @@ EXPRESSIONS = {
     "list operand": lambda x: np.multiply([0.1, 0.2, 0.3, 0.4], x),
     "list of tensors": lambda x: np.add(x[0, :2], [x[1, 0], 0.1]),
     "no axis": lambda x: np.sum(x, axis=()) + np.max(x, axis=()),
+    "median over no axis": lambda x: np.median(x, axis=()),
+    "NumPy integer as axis": lambda x: np.sum(x, np.int64(1)) + np.average(x, np.int64(1), [1, 2, 3, 4]),
+    "scan of a 0-d": lambda x: np.cumsum(x[0, 0], 0),
+    "trapezoid with arrays": lambda x: np.trapezoid(x, dx=OTHER[:2], axis=0) + np.trapezoid(OTHER, x[:, 0], axis=0),
+    "trapezoid on a grid": lambda x: np.trapezoid(x, x**2, axis=0) + np.trapezoid(x, OTHER[0])[0],
     "reduce": lambda x: np.add.reduce(x) + np.multiply.reduce(x) + np.maximum.reduce(x) + np.minimum.reduce(x, None),
     "accumulate": lambda x: np.add.accumulate(x) * np.maximum.accumulate(x, 1),
     "flat scans": lambda x: np.cumsum(x) + np.cumprod(x) + np.sort(x, None),
@@ -147,6 +152,28 @@ def test_numbers_keep_float32_and_dtype_converts():
     ]
     assert {result.dtype for result in results} == {aiograd.float32}
     assert np.exp(x, dtype=np.float64).dtype == aiograd.float64
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        lambda make: np.equal(make([1.0, 2.0]), 2, dtype=bool),
+        lambda make: np.less(make([1.0, 2.0]), 2, dtype=bool),
+        lambda make: np.signbit(make([-1.0, 2.0]), dtype=bool),
+        lambda make: np.add(make([1, 2]), 1, dtype=np.int16),
+        lambda make: np.tile(np.arange(2), make([2])),
+        lambda make: np.split(np.arange(4), make([2])),
+        lambda make: np.array_split(np.arange(4), make(2)),
+        lambda make: np.linalg.norm(x=make([3, 4])),
+    ],
+)
+def test_options_and_tensors_in_other_places_give_numpys_values(expression):
+    np.testing.assert_array_equal(np.asarray(expression(aiograd.tensor)), expression(np.array))
+
+
+def test_dtype_does_not_truncate_floats():
+    with pytest.raises(TypeError, match="same_kind"):
+        np.add(aiograd.tensor([1.5]), 1, dtype=np.int64)
 
 
 def test_a_singular_matrix_raises_both_libraries_errors():

@@ -97,8 +97,12 @@ def _wrapped(result: Any, like: Any) -> Any:
     return wrap(as_array(result).astype(dtype, copy=not result.flags.owndata), like._device)
 
 
+def _function_and_method(key: Any) -> tuple[Any, str]:
+    return key if isinstance(key, tuple) else (key, "__call__")
+
+
 def _name_of(key: Any) -> str:
-    function, method = key if isinstance(key, tuple) else (key, "__call__")
+    function, method = _function_and_method(key)
     is_numpys = getattr(np, function.__name__, None) is function  # SciPy's ufuncs come this way too
     module = "np" if is_numpys else getattr(function, "__module__", "").replace("numpy", "np", 1)
     return f"{module}.{function.__name__}.{method}".removesuffix(".__call__").lstrip(".")
@@ -111,7 +115,7 @@ def _has_derivative(tensor: Any) -> bool:
 
 
 def _on_arrays(self: Any, key: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    function, method = key if isinstance(key, tuple) else (key, "__call__")
+    function, method = _function_and_method(key)
     if function not in WITHOUT_GRADIENT:
         for tensor in filter(_has_derivative, _tensors_in([*args, *kwargs.values()])):
             form = " with these options" if key in ADAPTERS else ""
@@ -145,6 +149,11 @@ def _stored(key: Any, result: Any, out: Any) -> Any:
     return copies.overwrite(name, out, result)
 
 
+def _casts_operands(ufunc: np.ufunc, dtype: Any) -> bool:
+    """`dtype` is the result's, so it is the operands' only in arithmetic. NumPy itself judges the other cases."""
+    return dtype is not None and np.dtype(dtype).kind == "f" and ufunc not in WITHOUT_GRADIENT
+
+
 def array_ufunc(self: Any, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
     key, options = (ufunc, method), kwargs
     if len(out := kwargs.get("out", ())) == 1 and isinstance(out[0], TensorBase) and "where" not in kwargs:
@@ -153,8 +162,9 @@ def array_ufunc(self: Any, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs:
     if method == "at" and isinstance(inputs[0], TensorBase):
         raise TypeError(f"{_name_of(key)} would write to a tensor unnoticed; use index_put_(..., accumulate=True)")
     operands = as_operands(*inputs) if key in ADAPTERS else []
-    if kwargs and method == "__call__" and kwargs.keys() == {"dtype"} and kwargs["dtype"] is not None:
-        operands, options = [as_floats(each, kwargs["dtype"]) for each in as_tensors(*operands)], {}
+    if kwargs and method == "__call__" and kwargs.keys() == {"dtype"} and _casts_operands(ufunc, kwargs["dtype"]):
+        dtype = as_dtype(kwargs["dtype"], _name_of(key))
+        operands, options = [cast(each, dtype) for each in as_tensors(*operands)], {}
     result = _adapted(key, operands, options)
     return _on_arrays(self, key, inputs, kwargs) if result is NotImplemented else result
 

@@ -19,7 +19,7 @@ _SAME_NAME = {
     unary: "ceil cos cosh deg2rad exp exp2 expm1 floor log log10 log1p log2 positive rad2deg reciprocal sign sin sinh "
     "sqrt square tan tanh trunc",
 }
-UFUNCS: dict[Any, Any] = {
+_UFUNCS: dict[Any, Any] = {
     getattr(np, name): getattr(family, name) for family, names in _SAME_NAME.items() for name in names.split()
 } | {
     np.subtract: arithmetic.sub,
@@ -56,8 +56,8 @@ UFUNCS: dict[Any, Any] = {
     np.left_shift: comparison.bitwise_left_shift,
     np.right_shift: comparison.bitwise_right_shift,
 }
-ADAPTERS.update({(ufunc, "__call__"): adapter for ufunc, adapter in UFUNCS.items()})
-WITHOUT_GRADIENT.update(ufunc for ufunc, adapter in UFUNCS.items() if adapter.__module__ == comparison.__name__)
+ADAPTERS.update({(ufunc, "__call__"): adapter for ufunc, adapter in _UFUNCS.items()})
+WITHOUT_GRADIENT.update(ufunc for ufunc, adapter in _UFUNCS.items() if adapter.__module__ == comparison.__name__)
 WITHOUT_GRADIENT.update(
     (np.allclose, np.array_equal, np.array_equiv, np.isclose, np.iscomplex, np.iscomplexobj, np.isin, np.isneginf),
     (np.isposinf, np.isreal, np.isrealobj),
@@ -72,7 +72,7 @@ def _outer(adapter: Any) -> Any:
     return outer
 
 
-ADAPTERS.update({(ufunc, "outer"): _outer(adapter) for ufunc, adapter in UFUNCS.items() if ufunc.nin == 2})
+ADAPTERS.update({(ufunc, "outer"): _outer(adapter) for ufunc, adapter in _UFUNCS.items() if ufunc.nin == 2})
 # NumPy's reciprocal of integers is an integer.
 ADAPTERS[np.reciprocal, "__call__"] = lambda x: unary.reciprocal(x) if x.dtype.kind == "f" else NotImplemented
 

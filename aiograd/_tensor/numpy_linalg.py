@@ -20,13 +20,15 @@ class _NumPyLinAlgError(LinAlgError, np.linalg.LinAlgError):
     """Caught by code that expects either library's error."""
 
 
+def _as_float(value: Any) -> Any:
+    return as_floats(value) if isinstance(value, TensorBase) else value
+
+
 def _on_floats(adapter: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(adapter)
     def call(*args: Any, **kwargs: Any) -> Any:
         try:
-            if args and isinstance(args[0], TensorBase):
-                args = (as_floats(args[0]), *args[1:])
-            return adapter(*args, **kwargs)
+            return adapter(*map(_as_float, args), **{name: _as_float(value) for name, value in kwargs.items()})
         except LinAlgError as error:
             raise _NumPyLinAlgError(*error.args) from None
 
@@ -77,7 +79,7 @@ WITHOUT_GRADIENT.add(np.linalg.matrix_rank)
 
 @implements(np.linalg.matrix_power)
 def _matrix_power(a: Any, n: int) -> Any:
-    return solving.matrix_power(a, n) if n >= 0 else _on_floats(solving.matrix_power)(a, n)
+    return solving.matrix_power(a, n) if n >= 0 else _on_floats(solving.matrix_power)(a, int(n))
 
 
 @implements(np.linalg.multi_dot)

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from aiograd._ops import copies, ordering, reductions, scans, softmax, statistics
-from aiograd._ops.core.arguments import as_dims
-from aiograd._ops.operands import promoted_tensors
+from aiograd._ops.core.arguments import as_dim, as_dims
+from aiograd._ops.operands import at_dim, promoted_tensors, with_size
 from aiograd._ops.products import grouped
 from aiograd._tensor.numpy_dispatch import ADAPTERS, WITHOUT_GRADIENT, as_floats, as_operands, as_tensors, implements
 
@@ -19,8 +19,13 @@ WITHOUT_GRADIENT.update(
 )
 
 
+def _is_no_axis(axis: Any) -> bool:
+    """To NumPy `()` is no dimension, but the ops take it for all."""
+    return isinstance(axis, tuple) and not axis
+
+
 def _reduced(op: Callable[..., Any], a: Any, axis: Any, keepdims: bool, **options: Any) -> Any:
-    if axis == ():  # no dimension, where the ops take it for all
+    if _is_no_axis(axis):
         return op(a.unsqueeze(0), 0, **options)
     return op(a, axis, keepdim=bool(keepdims), **options)
 
@@ -57,7 +62,7 @@ def _spreading(op: Callable[..., Any]) -> Callable[..., Any]:
 
 def _running(op: Callable[..., Any], default_axis: int | None = None) -> Callable[..., Any]:
     def adapter(a: Any, axis: int | None = default_axis, dtype: Any = None) -> Any:
-        return op(a.reshape(-1) if axis is None else a, axis or 0, dtype=dtype)
+        return op(a.reshape(-1) if axis is None or not a.ndim else a, axis or 0, dtype=dtype)
 
     return adapter
 
@@ -80,7 +85,7 @@ def _quantile(a: Any, q: Any, axis: Any = None, *, method: str = "linear", keepd
     a, q = as_tensors(a, q)
     if method not in statistics.INTERPOLATIONS or q.ndim > 1 or not a.numel():
         return NotImplemented
-    dims = as_dims(axis, a.ndim, "np.quantile")
+    dims = () if _is_no_axis(axis) else as_dims(axis, a.ndim, "np.quantile")
     others = [dim for dim in range(a.ndim) if dim not in dims]
     found = statistics.quantile(grouped(as_floats(a), others, dims), q, 1, interpolation=method)
     kept = [1 if dim in dims else size for dim, size in enumerate(a.shape) if keepdims or dim in others]
@@ -142,7 +147,7 @@ def _average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = 
         return np.mean(a, axis, keepdims=keepdims)
     a, weights = as_tensors(a, weights)
     if weights.shape != a.shape:
-        if not isinstance(axis, int) or weights.shape != (a.shape[axis],):
+        if not isinstance(axis, int | np.integer) or weights.shape != (a.shape[axis],):
             return NotImplemented
         weights = weights.reshape(-1, *(1,) * (a.ndim - 1 - axis % a.ndim)).expand(a.shape)
     total = np.sum(weights, axis, keepdims=keepdims)
@@ -168,11 +173,13 @@ def _diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any =
 
 @implements(np.trapezoid)
 def _trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Any:
-    heights = as_tensors(y, x if x is not None else y)[0].movedim(axis, -1)
+    heights, dx = as_operands(y, dx)
     if x is not None:
-        places = as_tensors(x, y)[0]
-        dx = scans.diff(places if places.ndim == 1 else places.movedim(axis, -1))
-    return ((heights[..., 1:] + heights[..., :-1]) * dx).sum(-1) / 2
+        heights, places = as_tensors(y, x)
+        dx = scans.diff(places, 1, 0 if places.ndim == 1 else axis)
+        dx = dx.reshape(with_size((1,) * heights.ndim, axis % heights.ndim, len(dx))) if places.ndim == 1 else dx
+    dim = as_dim(axis, heights.ndim, "np.trapezoid")
+    return ((heights[at_dim(dim, slice(1, None))] + heights[at_dim(dim, slice(-1))]) * dx).sum(axis) / 2
 
 
 @implements(np.cov)

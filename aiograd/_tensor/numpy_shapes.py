@@ -22,6 +22,10 @@ WITHOUT_GRADIENT.update(
 )
 
 
+def _plain(index: Any) -> Any:
+    return on_host(index._data) if isinstance(index, TensorBase) else index
+
+
 def _on_several(op: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *arrays: op(*as_tensors(*arrays))
 
@@ -34,8 +38,12 @@ def _triangle(op: Callable[..., Any]) -> Callable[..., Any]:
     return lambda m, k=0: op(m.expand(len(m), -1) if m.ndim == 1 else m, k)
 
 
+def _array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> Any:
+    return list(views.tensor_split(as_tensors(ary)[0], np.asarray(_plain(indices_or_sections)).tolist(), axis))
+
+
 def _splitting(axis: int) -> Callable[..., Any]:
-    return lambda ary, indices_or_sections: _split(ary, indices_or_sections, 0 if ary.ndim == axis == 1 else axis)
+    return lambda ary, indices_or_sections: _split(ary, indices_or_sections, 0 if np.ndim(ary) == axis == 1 else axis)
 
 
 ADAPTERS.update(
@@ -59,9 +67,7 @@ ADAPTERS.update(
         np.dstack: _on_sequence(rearranging.dstack),
         np.column_stack: _on_sequence(rearranging.column_stack),
         np.append: lambda arr, values, axis=None: np.concatenate((arr, values), axis),
-        np.array_split: lambda ary, indices_or_sections, axis=0: list(
-            views.tensor_split(ary, indices_or_sections, axis)
-        ),
+        np.array_split: _array_split,
         np.vsplit: _splitting(0),
         np.hsplit: _splitting(1),
         np.dsplit: _splitting(2),
@@ -69,7 +75,7 @@ ADAPTERS.update(
         np.flipud: lambda m: rearranging.flipud(m),
         np.fliplr: lambda m: rearranging.fliplr(m),
         np.rot90: lambda m, k=1, axes=(0, 1): rearranging.rot90(m, k, axes),
-        np.tile: lambda A, reps: rearranging.tile(A, np.asarray(reps).tolist()),
+        np.tile: lambda A, reps: rearranging.tile(as_tensors(A)[0], np.asarray(_plain(reps)).tolist()),
         np.tril: _triangle(rearranging.tril),
         np.triu: _triangle(rearranging.triu),
         np.diag: lambda v, k=0: windows.diag(v, k),
@@ -108,9 +114,9 @@ def _concatenate(arrays: Any, axis: int | None = 0) -> Any:
 
 @implements(np.split)
 def _split(ary: Any, indices_or_sections: Any, axis: int = 0) -> Any:
-    if not np.ndim(indices_or_sections) and ary.shape[axis] % indices_or_sections:
-        raise ValueError(f"np.split: {ary.shape[axis]} is not {indices_or_sections} equal parts; use np.array_split")
-    return list(views.tensor_split(ary, indices_or_sections, axis))
+    if not np.ndim(indices_or_sections) and (size := np.shape(ary)[axis]) % indices_or_sections:
+        raise ValueError(f"np.split: {size} is not {indices_or_sections} equal parts; use np.array_split")
+    return _array_split(ary, indices_or_sections, axis)
 
 
 @implements(np.roll)
@@ -131,10 +137,6 @@ def _by_positions(a: Any, axis: int | None, choose: Callable[[Any], Any]) -> Any
     """Let a NumPy function pick from the positions along an axis, and take the elements that are there."""
     a, axis = (a.reshape(-1), 0) if axis is None else (a, as_dim(axis, a.ndim, "NumPy"))
     return a[at_dim(axis, np.asarray(choose(np.arange(a.shape[axis]))))]
-
-
-def _plain(index: Any) -> Any:
-    return on_host(index._data) if isinstance(index, TensorBase) else index
 
 
 @implements(np.take)
