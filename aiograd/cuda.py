@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from aiograd import _memory
-from aiograd._device import DeviceLike, as_device
+from aiograd._device import DeviceLike
+from aiograd._tensor.values import as_gpu
 
 __all__ = ["device_count", "is_available", "synchronize"]
 
@@ -21,10 +22,8 @@ def is_available() -> bool:
     return device_count() > 0
 
 
-def synchronize(device: DeviceLike = "cuda") -> None:
+def synchronize(device: DeviceLike | int | None = "cuda") -> None:
     """Block until the GPU has done all that was launched on it. In a service, call it through `offload`."""
-    chosen = as_device(device)
-    if not chosen.is_cuda:
-        raise ValueError(f"synchronize: {chosen} is not a CUDA device; pass 'cuda' or 'cuda:N'")
+    chosen = as_gpu("synchronize", device)
     _memory.check_available(chosen)
     _memory.finish(chosen)

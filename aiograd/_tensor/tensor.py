@@ -39,7 +39,7 @@ from aiograd._ops.core.promotion import OPERAND_TYPES, cast
 from aiograd._ops.core.view_link import retyped
 from aiograd._ops.linalg import determinants, solving
 from aiograd._ops.restriding import restriding
-from aiograd._tensor import (  # noqa: F401
+from aiograd._tensor import (  # noqa: F401  (importing a module of adapters registers them)
     numpy_dispatch,
     numpy_elementwise,
     numpy_linalg,
@@ -78,9 +78,13 @@ class Tensor(Values):
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         """`Tensor(data)` gives the default float dtype; `Tensor(2, 3)` unset values; `Tensor(tensor)` an alias."""
-        if args and isinstance(args[0], Tensor):
-            return args[0].as_subclass(cls)
-        return retyped(construct(args, _dtypes.get_default_dtype()), cls)
+        device = kwargs.pop("device", None)
+        if kwargs:
+            raise TypeError(
+                f"{cls.__name__}: the only keyword is device, got {list(kwargs)}; use aiograd.tensor(data, ...)"
+            )
+        dtype = args[0].dtype if args and isinstance(args[0], Tensor) else _dtypes.get_default_dtype()
+        return retyped(construct(cls.__name__, args, dtype, device), cls)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -391,6 +395,7 @@ class Tensor(Values):
     less_equal, less_equal_ = le, le_
     not_equal, not_equal_ = ne, ne_
     moveaxis = movedim
+    nelement, ndimension = Values.numel, Values.dim
     swapdims = transpose
     sgn, sgn_ = sign, sign_
 
@@ -426,9 +431,7 @@ class Tensor(Values):
 
     def new(self, *args: Any) -> Tensor:
         """A tensor of this dtype and device, from data or, with unset values, from sizes."""
-        return construct(args, self.dtype).to(self._device)
-
-    nelement, ndimension = Values.numel, Values.dim
+        return construct("new", args, self.dtype, self._device)
 
     def __contains__(self, element: Any) -> builtins.bool:
         return builtins.bool(comparison.eq(self, element).any())

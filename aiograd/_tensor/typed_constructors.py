@@ -4,39 +4,52 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from aiograd import _dtypes
 from aiograd._base import TensorBase
+from aiograd._device import DeviceLike
 from aiograd._dtypes import DType
 from aiograd._ops import factories
-from aiograd._tensor.values import Size
+from aiograd._tensor.values import Size, same_values
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
 
 
-def construct(args: tuple[Any, ...], dtype: DType) -> Tensor:
-    """Integers or a `Size` are sizes, of a tensor with unset values; anything else is data."""
-    if args and all(type(arg) in (int, Size) for arg in args):
-        return factories.empty(*args, dtype=dtype)
-    return factories.tensor(args[0] if args else [], dtype=dtype)
+def construct(op: str, args: tuple[Any, ...], dtype: DType, device: DeviceLike | None = None) -> Tensor:
+    """Integers or a `Size` are sizes, of a tensor with unset values; a tensor gives a view; anything else is data."""
+    if args and all(type(arg) in (int, Size) or isinstance(arg, np.integer) for arg in args):
+        return factories.empty(*args, dtype=dtype, device=device)
+    if len(args) > 1:
+        found = ", ".join(type(arg).__name__ for arg in args)
+        raise TypeError(f"{op}: got ({found}); pass the data as one argument, or sizes as integers")
+    data = args[0] if args else []
+    if not isinstance(data, TensorBase):
+        return factories.tensor(data, dtype=dtype, device=device)
+    if data._data.dtype != dtype:
+        raise TypeError(
+            f"{op}: expected a tensor of {dtype}, got one of {data._data.dtype}; convert it with .to(dtype)"
+        )
+    return same_values(data).to(device=device)
 
 
 class TypedConstructor(type):
     dtype: DType
 
-    def __call__(cls, *args: Any) -> Tensor:
-        return construct(args, cls.dtype)
+    def __call__(cls, *args: Any, device: DeviceLike | None = None) -> Tensor:
+        return construct(cls.__name__, args, cls.dtype, device)
 
     def __instancecheck__(cls, instance: object) -> bool:
         return isinstance(instance, TensorBase) and instance._data.dtype == cls.dtype
 
 
-BY_NAME: dict[str, TypedConstructor] = {}
+_BY_NAME: dict[str, TypedConstructor] = {}
 
 
 def _typed(kind: str, dtype: DType) -> TypedConstructor:
     members = {"dtype": dtype, "__module__": "aiograd", "__doc__": f"Makes {dtype} tensors from data or sizes."}
-    made = BY_NAME[f"aiograd.{kind}Tensor"] = TypedConstructor(f"{kind}Tensor", (), members)
+    made = _BY_NAME[f"aiograd.{kind}Tensor"] = TypedConstructor(f"{kind}Tensor", (), members)
     return made
 
 
@@ -54,6 +67,8 @@ DoubleTensor = _typed("Double", _dtypes.float64)
 def convert_type(input: Tensor, dtype: Any = None, non_blocking: bool = False) -> Any:
     """The tensor with a dtype, or as a type such as `FloatTensor`; without an argument, the name of its type."""
     if dtype is None:
-        return next((name for name, kind in BY_NAME.items() if isinstance(input, kind)), input.dtype.name)
-    named = BY_NAME.get(dtype.replace("torch.", "aiograd."), dtype) if isinstance(dtype, str) else dtype
+        return next((name for name, kind in _BY_NAME.items() if isinstance(input, kind)), input.dtype.name)
+    if dtype is TensorBase._result_class:
+        return input.to(dtype=_dtypes.get_default_dtype())
+    named = _BY_NAME.get(dtype.replace("torch.", "aiograd."), dtype) if isinstance(dtype, str) else dtype
     return input.to(dtype=named.dtype if isinstance(named, TypedConstructor) else named)

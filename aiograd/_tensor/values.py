@@ -48,8 +48,27 @@ class Size(tuple[int, ...]):
         item = tuple.__getitem__(self, key)
         return Size(item) if isinstance(key, slice) else item
 
+    def __add__(self, other: tuple[int, ...]) -> Size:  # type: ignore[override]
+        return Size((*self, *other)) if isinstance(other, tuple) else NotImplemented
+
+    def __radd__(self, other: tuple[int, ...]) -> Size:
+        return Size((*other, *self)) if isinstance(other, tuple) else NotImplemented
+
+    def __mul__(self, times: SupportsIndex) -> Size:
+        return Size(tuple(self) * times) if isinstance(times, int) else NotImplemented
+
+    __rmul__ = __mul__
+
     def __repr__(self) -> str:
         return f"aiograd.Size({list(self)})"
+
+
+def as_gpu(op: str, device: DeviceLike | int | None) -> Device:
+    """The CUDA device of that name or number; the first for None."""
+    chosen = Device("cuda", device or 0) if device is None or isinstance(device, int) else Device(device)
+    if not chosen.is_cuda:
+        raise ValueError(f"{op}: {chosen} is not a CUDA device; pass 'cuda' or 'cuda:N'")
+    return chosen
 
 
 class Values(Differentiable):
@@ -123,15 +142,20 @@ class Values(Differentiable):
 
     def to(
         self: Any,
-        *targets: DeviceLike | DTypeLike | Tensor | None,
+        *targets: DeviceLike | DTypeLike | Tensor | int | None,
         device: DeviceLike | None = None,
         dtype: DTypeLike | None = None,
         non_blocking: bool = False,
         copy: bool = False,
     ) -> Tensor:
         """The tensor on a device, with a dtype, or like another tensor; itself if nothing has to change."""
+        flags: list[bool] = []  # `non_blocking`, then `copy`
         for target in targets:
-            if isinstance(target, TensorBase):
+            if isinstance(target, bool):
+                flags.append(target)
+            elif isinstance(target, int):
+                device = as_gpu("to", target)
+            elif isinstance(target, TensorBase):
                 device, dtype = target._device, target._data.dtype
             elif isinstance(target, str | Device):
                 device = target
@@ -139,15 +163,15 @@ class Values(Differentiable):
                 dtype = target
         where = self._device if device is None else as_device(device)
         result = copies.move(self if dtype is None else cast(self, as_dtype(dtype, "to")), where)
-        return copies.clone(self) if copy and result is self else result
+        return copies.clone(self) if result is self and (copy or any(flags[1:])) else result
 
     def cpu(self: Any) -> Tensor:
         """`to("cpu")`."""
         return copies.move(self, CPU)
 
-    def cuda(self: Any, device: int | None = None) -> Tensor:
+    def cuda(self: Any, device: DeviceLike | int | None = None) -> Tensor:
         """`to("cuda:N")`."""
-        return copies.move(self, Device("cuda", device or 0))
+        return copies.move(self, as_gpu("cuda", device))
 
     @property
     def is_cuda(self) -> bool:
@@ -211,7 +235,7 @@ class Values(Differentiable):
 
     def __iter__(self: Any) -> Iterator[Tensor]:
         if not self.ndim:
-            raise TypeError("a 0-d tensor cannot be iterated over; use .item() for its value")
+            raise TypeError("iter: a 0-d tensor cannot be iterated over; use .item() for its value")
         return iter(views.unbind(self))
 
     def __format__(self, spec: str) -> str:

@@ -5,6 +5,8 @@ import gc
 import pickle
 import weakref
 
+import numpy as np
+
 from tests.autograd.scenario import dtype_name, fails, function, gives, leaf, name, on_backward
 
 
@@ -286,3 +288,37 @@ def subclasses_with_slots(torch):
     kinds = [type(each).__name__ for each in (a * 2, a.detach(), a.data, leaf(torch).as_subclass(Slotted))]
     torch.utils.swap_tensors(a, b)
     return kinds, b, b.label, hasattr(a, "label"), fails(lambda: torch.utils.swap_tensors(a, torch.ones(1)), "slots")
+
+
+@gives([["TypeError"] * 5, [2, 3], [1]])
+def constructors_ignore_no_argument(torch):
+    refused = [
+        lambda: torch.Tensor([1], requires_grad=True),
+        lambda: torch.Tensor([1], dtype=torch.int64),
+        lambda: torch.Tensor([1], [2]),
+        lambda: torch.Tensor(torch.ones(1), 2),
+        lambda: torch.LongTensor(torch.ones(1)),
+    ]
+    sized = torch.Tensor(np.int64(2), np.int64(3))
+    return [fails(each) for each in refused], list(sized.shape), torch.FloatTensor([1], device="cpu")
+
+
+@gives([3, 3])
+def constructors_keep_a_tensors_history(torch):
+    x = leaf(torch)
+    (torch.Tensor(x) + torch.FloatTensor(x) + x.new(x)).sum().backward()
+    return x.grad
+
+
+@gives(["float64", True, False, "float32"])
+def conversions_by_position(torch):
+    x = torch.ones(2)
+    same, copied = x.to(torch.float32, True), x.to("cpu", torch.float32, False, True)
+    converted, back = x.to("cpu", torch.float64, True), x.double().type(torch.Tensor)
+    return dtype_name(converted), same is x, copied is x, dtype_name(back)
+
+
+@gives([24, 24, 36, 36])
+def sizes_stay_sizes(torch):
+    shape, more = torch.ones(2, 3).shape, (4,)
+    return [size.numel() for size in (shape + more, more + shape, shape * 2, 2 * shape)]

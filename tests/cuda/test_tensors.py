@@ -21,6 +21,16 @@ def test_printing_and_python_values(gpu):
     assert x[1:].data_ptr() - x.data_ptr() == 8
 
 
+def test_a_gpu_is_chosen_by_name_or_number(gpu):
+    x = ag.ones(2)
+    moved = [x.cuda(gpu), x.cuda(str(gpu)), x.cuda(gpu.index), x.to(gpu.index), ag.Tensor([1], device=gpu)]
+    assert {each.device for each in moved} == {gpu}
+    for choice in (None, gpu.index):
+        ag.cuda.synchronize(choice)
+    with pytest.raises(ValueError, match="cuda: cpu is not a CUDA device"):
+        x.cuda("cpu")
+
+
 def test_numpy_needs_an_explicit_copy(gpu):
     x = ag.ones(2, device=gpu)
     for convert in (ag.Tensor.numpy, np.asarray):
