@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import importlib
-import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
 
+from aiograd._blocks import host_array
 from aiograd._device import Device
 from aiograd._dtypes import Array
 
 _ANYWHERE = nullcontext()
 _HOST_TYPES = (np.ndarray, np.generic)
-
-HUGE_PAGE = 2 << 20
 
 
 def _cupy() -> Any:
@@ -71,22 +69,6 @@ def calls_on(device: Device, call: tuple[Any, ...]) -> list[tuple[Any, ...]]:
 def finish(device: Device) -> None:
     """Wait for all that has been launched on a GPU. Never call it on a loop's thread."""
     gpu(device).synchronize()
-
-
-def host_array(shape: tuple[int, ...], dtype: Any, *, zeroed: bool = False) -> Array:
-    """A new row-major array. A large one starts on a huge-page boundary, inside a block a little larger.
-
-    Touching fresh memory 4 KB at a time costs more than most kernels. NumPy asks for huge pages for its large
-    blocks, but the system grants them only for whole, aligned stretches.
-    """
-    size = math.prod(shape) * dtype.itemsize
-    if size < HUGE_PAGE:
-        return np.zeros(shape, dtype) if zeroed else np.empty(shape, dtype)
-    block = np.empty((round(size / HUGE_PAGE + 0.25) + 1) * HUGE_PAGE + HUGE_PAGE // 4, np.uint8)
-    start = -address(block) % HUGE_PAGE
-    if zeroed:
-        block[start : start + size] = 0
-    return np.ndarray(shape, dtype, block, start)
 
 
 def new_like(like: Array, shape: tuple[int, ...], *, zeroed: bool = False) -> Array:

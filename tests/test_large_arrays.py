@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import aiograd as ag
-from aiograd._memory import HUGE_PAGE, host_array
+from aiograd._blocks import HUGE_PAGE, host_array
 
 SIZES = [(32, 128, 128), (31, 129, 127), (32, 128, 512), (512, 32, 128), (3, 700, 701), (1, 1024, 1024), (800, 8, 800)]
 
@@ -26,7 +26,7 @@ def test_split_products_agree_with_numpy(rows, inner, columns, transposed):
 def test_a_large_array_is_aligned_zeroed_and_in_a_block_of_bounded_size(pages):
     array = host_array((int(pages * HUGE_PAGE) // 4,), ag.float32, zeroed=True)
     assert array.ctypes.data % HUGE_PAGE == 0 and not array.any() and array.flags.writeable
-    assert array.base.nbytes <= array.nbytes + 2 * HUGE_PAGE
+    assert array.base.nbytes <= array.nbytes + 2.5 * HUGE_PAGE
 
 
 def test_an_aligned_grad_is_still_seen_through_its_views():

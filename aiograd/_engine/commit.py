@@ -15,8 +15,9 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from aiograd._base import TensorBase, grad_dtype_of, state_of, wrap
+from aiograd._blocks import owns_its_memory
 from aiograd._dtypes import Array
-from aiograd._engine.gradients import add_to, as_array, is_sole_holder, owns_its_memory, size_of
+from aiograd._engine.gradients import add_to, as_array, is_sole_holder, size_of
 from aiograd._graph.steps import HEAVY, Place, Steps
 from aiograd._graph.version import Version
 from aiograd._lock import LOCK

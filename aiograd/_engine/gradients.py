@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from aiograd._base import TensorBase, wrap
+from aiograd._blocks import owns_its_memory
 from aiograd._device import Device
 from aiograd._dtypes import Array, Shape
 from aiograd._graph.node import Node, name_of
-from aiograd._memory import HUGE_PAGE, current
+from aiograd._memory import current
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
@@ -70,17 +71,6 @@ def is_sole_holder(holder: dict[Any, Array], key: object) -> bool:
         return False
     array = holder[key]
     return type(array) is np.ndarray and array.flags.writeable and owns_its_memory(array)
-
-
-def owns_its_memory(array: Array) -> bool:
-    """Itself, or as the only view of a block that is hardly larger."""
-    return array.base is None or (
-        getrefcount(array.base) == 2
-        and type(array.base) is np.ndarray
-        and array.base.base is None
-        and array.base.nbytes <= array.nbytes + (2 * HUGE_PAGE if array.nbytes >= HUGE_PAGE else 0)
-        and array.flags.forc
-    )
 
 
 def as_array(grad: Array) -> Array:

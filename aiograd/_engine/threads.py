@@ -9,6 +9,7 @@ from collections.abc import Callable
 from queue import Empty, SimpleQueue
 from time import perf_counter
 
+from aiograd._blocks import let_go_of_unused_blocks
 from aiograd._engine.fair_queue import FairQueue
 
 IDLE_SECONDS = 5.0
@@ -104,6 +105,7 @@ class ThreadPool:
     def _serve(self, mailbox: SimpleQueue[Job | None]) -> None:
         while self._serve_one(mailbox):
             pass
+        let_go_of_unused_blocks()  # the process has gone quiet
 
     def _serve_one(self, mailbox: SimpleQueue[Job | None]) -> bool:
         try:

@@ -13,21 +13,13 @@ from aiograd._ops.arithmetic import add
 from aiograd._ops.choices import masked_fill
 from aiograd._ops.copies import check_broadcasts
 from aiograd._ops.core.arguments import as_dim, as_int, check_same_dtype, data_of
+from aiograd._ops.core.blas import product, product_cost
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.layout import Rule
-from aiograd._ops.core.tiles import product
 from aiograd._ops.views import permute, reshape, squeeze, unsqueeze
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
-
-# How many multiply-adds BLAS does in the time that an elementwise op takes for one element. It is far slower
-# without BLAS, which has no loops for float16 or integers.
-_BLAS_SPEEDUP = 16
-
-
-def product_cost(multiply_adds: int, first: Array, second: Array) -> float:
-    return max(multiply_adds / (_BLAS_SPEEDUP if first.itemsize >= 4 else 0.2), first.size, second.size)
 
 
 def transposed(matrices: Any) -> Any:

@@ -97,8 +97,8 @@ def tanh(input: Tensor) -> Tensor:
     return _tanh(input)
 
 
-def _logistic(x: Array) -> Array:
-    return 1 / (1 + np.exp(-x))
+def _logistic(x: Array, *, out: Array = None) -> Array:
+    return np.divide(1.0, np.exp(-x) + 1.0, out)
 
 
 _sigmoid = pointwise("sigmoid", _logistic, to_float=True, x=lambda g, out: g * (out * (1 - out)))
@@ -109,11 +109,11 @@ def sigmoid(input: Tensor) -> Tensor:
     return _sigmoid(input)
 
 
-def _rectified(x: Array) -> Array:
+def _rectified(x: Array, *, out: Array = None) -> Array:
     if x.dtype.kind == "b":
         raise RuntimeError("relu: a bool tensor has no negative values to remove; convert it with .float()")
     # `clip` costs more to call, and half as much for each float32 element.
-    return x.clip(0, np.inf) if x.size > 8192 and x.dtype == np.float32 else np.maximum(x, 0)
+    return x.clip(0, np.inf, out) if x.size > 8192 and x.dtype == np.float32 else np.maximum(x, 0, out=out)
 
 
 _relu = pointwise("relu", _rectified, x=lambda g, out: masked(g, out != 0))

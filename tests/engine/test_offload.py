@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import aiograd as ag
-from aiograd._ops.core import tiles
+from aiograd._ops.core import blas, tiles
 from tests.helpers import PATIENCE, Blocker, Gate, awaiting, calling, grad_of, leaf, turns, until
 
 
@@ -119,7 +119,7 @@ async def test_large_kernels_run_in_tiles_that_give_the_same_result_and_take_a_c
     x = ag.tensor(np.random.default_rng(0).standard_normal((512, 512)), requires_grad=True)
     expected = LARGE[kernel](x)
     (expected_grad,) = ag.autograd.grad((expected * expected).sum(), x)
-    monkeypatch.setattr(tiles, "PRODUCT_TILE", 1 << 20)
+    monkeypatch.setattr(blas, "TILE", 1 << 20)
     y = await ag.offload(LARGE[kernel], x)
     (grad,) = await ag.autograd.grad_async((y * y).sum(), x, retain_graph=True)
     assert np.allclose(y.detach().numpy(), expected.detach().numpy()) and np.allclose(
@@ -134,7 +134,8 @@ async def test_large_kernels_run_in_tiles_that_give_the_same_result_and_take_a_c
             task.cancel()
         ag.check_cancelled()
 
-    monkeypatch.setattr(tiles, "check_between_tiles", cancel_at_second_tile)
+    for module in (blas, tiles):
+        monkeypatch.setattr(module, "check_between_tiles", cancel_at_second_tile)
     task = y.start_backward(ag.ones_like(y))
     await until(task.done)
     assert task.cancelled() and len(checks) == 2 and x.grad is None

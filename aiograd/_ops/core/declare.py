@@ -34,8 +34,8 @@ from aiograd._mode import Mode, current_mode
 from aiograd._ops.core.arguments import common_device
 from aiograd._ops.core.layout import Layout, Rule, parameters_of
 from aiograd._ops.core.op_node import Guards, OpNode, each_guard, pack
-from aiograd._ops.core.recorder import compile_recorder
 from aiograd._ops.core.saved_attributes import saved_attributes
+from aiograd._ops.core.unrolled import KERNEL_ERRORS, recorder
 from aiograd._quiet import quiet
 
 if TYPE_CHECKING:
@@ -59,7 +59,9 @@ class Op:
 
     several = False
     is_view = False
-    is_pointwise = False
+    # Of an elementwise op: how many of the first parameters are operands, and the cost of an element if that is all.
+    operand_count = 0
+    weight = 0
 
     def __init__(
         self,
@@ -92,13 +94,20 @@ class Op:
         self._layouts: dict[int, Layout] = {}
 
     def __call__(self, *args: Any) -> Tensor:
-        if not isinstance(args[0], TensorBase):  # as from a rule, which may be on the loop and should compile nothing
-            return self.apply(args)  # type: ignore[no-any-return]
-        return self._recorder(*args)  # type: ignore[no-any-return]
+        if isinstance(args[0], TensorBase):
+            return self._recorder(*args)  # type: ignore[no-any-return]
+        for arg in args:
+            if isinstance(arg, TensorBase):
+                return self.apply(args)  # type: ignore[no-any-return]
+        result = self.kernel(*args)  # as from a rule
+        return result[0] if self.keeps else result  # type: ignore[no-any-return]
 
     @cached_property
     def _recorder(self) -> Callable[..., Any]:
-        return (lambda *args: self.apply(args)) if self.variadic else compile_recorder(self)
+        def general(*args: Any) -> Any:
+            return self.apply(args)
+
+        return general if self.variadic else recorder(self, general)
 
     def layout(self, count: int) -> Layout:
         layout = self._layouts.get(count)
@@ -119,7 +128,7 @@ class Op:
     def apply(self, args: Sequence[Any], device: Device | None = None) -> Any:
         """Run the kernel and record it. `device` is where the result goes, if not where the operands are.
 
-        This is the general case. `recorder` and the short paths in `pointwise` do the same for the usual call.
+        This is the general case. `unrolled` does the same for the usual call.
         """
         mode = current_mode()
         if mode.substitute is not None:
@@ -212,16 +221,17 @@ class Op:
     def run_kernel(self, values: Sequence[Any], kernel: Callable[..., Any] | None = None) -> Any:
         try:
             return quiet().run(kernel or self.kernel, *values)
-        except (ValueError, OverflowError) as error:
-            raise self.kernel_error(RuntimeError, error, values) from None
-        except (IndexError, TypeError) as error:
-            raise self.kernel_error(IndexError if isinstance(error, IndexError) else TypeError, error, values) from None
+        except KERNEL_ERRORS as error:
+            raise self.kernel_error(error, values) from None
 
-    def kernel_error(self, kind: type[Exception], error: Exception, values: Sequence[Any]) -> Exception:
+    def kernel_error(self, error: Exception, values: Sequence[Any]) -> Exception:
+        """NumPy's complaint, as the kind of error that PyTorch raises, with the op and its operands."""
+        kind = next((kind for kind in (IndexError, TypeError) if isinstance(error, kind)), RuntimeError)
         arrays = [f"{value.dtype} of shape {value.shape}" for value in values[:8] if hasattr(value, "flags")]
-        return kind(f"{self.name}: {str(error).strip()} (got {' and '.join(arrays)})")
+        message = f"{self.name}: {str(error).strip()} (got {' and '.join(arrays)})"
+        return RuntimeError(message) if isinstance(error, ValueError) else kind(message)
 
-    def _link_views(self, source: Tensor, outputs: list[Tensor], mode: Mode) -> None:
+    def _link_views(self, source: Tensor, outputs: Sequence[Tensor], mode: Mode) -> None:
         raise NotImplementedError
 
     def _apply_modes(

@@ -124,7 +124,7 @@ class DualLevel:
         ):
             if op.linear:
                 results = self._through_linear(op, layout, args, tangents, outputs[0])
-            elif op.is_pointwise:
+            elif op.operand_count:
                 results = [self._through_pointwise(op, layout, values, tangents, outputs[0])]
             else:
                 results = self._by_transposing(op, layout, values, tangents, outputs)

@@ -11,7 +11,8 @@ from aiograd._base import TensorBase, wrap
 from aiograd._dtypes import Array, float32, float64
 from aiograd._memory import compute, is_host, raising_linalg_errors
 from aiograd._ops.core.arguments import data_of
-from aiograd._ops.products import product_cost, transposed
+from aiograd._ops.core.blas import product_cost
+from aiograd._ops.products import transposed
 
 
 class LinAlgError(RuntimeError):

@@ -15,13 +15,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from aiograd._dtypes import Array, Shape
+from aiograd._ops.core import blas
 from aiograd._ops.core.arguments import as_int, check_same_dtype, data_of
 from aiograd._ops.core.declare import Op
-from aiograd._ops.core.tiles import PRODUCT_TILE, blocks
+from aiograd._ops.core.tiles import blocks
 from aiograd._ops.nn.precision import WideOp
 from aiograd._ops.nn.slabs import empty
 from aiograd._ops.nn.windows import Sizes, Windows, per_dimension, slide, spatial_size
-from aiograd._ops.products import product_cost
 from aiograd._ops.views import squeeze, unsqueeze
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ def _pieces(x: Array, weight_shape: Shape, groups: int, windows: Windows) -> Ite
     column = max(1, groups * math.prod(weight_shape[1:]) + weight_shape[0])
     positions = _DEVICE_PIECE // column
     if type(x) is np.ndarray:
-        positions = min(_HOST_PIECE // column, PRODUCT_TILE // max(1, math.prod(weight_shape)))
+        positions = min(_HOST_PIECE // column, blas.TILE // max(1, math.prod(weight_shape)))
     for samples, *band in blocks((len(x), windows.count[0]), max(1, positions // math.prod(windows.count[1:]))):
         if band:
             yield (slice(samples, samples + 1), _ALL, band[0]), windows.band(band[0])
@@ -143,7 +143,11 @@ def _correlate(grad: Array, x: Array, shape: Shape, groups: int, windows: Window
 def _cost(x: Array, weight_shape: Shape, groups: int, windows: Windows) -> float:
     positions = len(x) * math.prod(windows.count)
     copied = positions * groups * math.prod(weight_shape[1:])
-    return product_cost(2 * positions * math.prod(weight_shape), x, x) + 2 * copied + 3_000 * math.prod(windows.kernel)
+    return (
+        blas.product_cost(2 * positions * math.prod(weight_shape), x, x)
+        + 2 * copied
+        + 3_000 * math.prod(windows.kernel)
+    )
 
 
 _convolution: Op = WideOp(

@@ -1,0 +1,87 @@
+"""Matrix products of arrays: small ones kept off BLAS's threads, and large ones in tiles that can be cancelled."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from aiograd._blocks import SMALLEST, host_array
+from aiograd._dtypes import Array
+from aiograd._graph.steps import HEAVY
+from aiograd._interrupt import check_between_tiles, this_thread
+from aiograd._ops.core.tiles import blocks
+
+# All in multiply-adds.
+TILE = 1 << 28  # a few milliseconds
+_ONE_THREAD = 1 << 18  # up to here, OpenBLAS stays on the calling thread
+_SMALL = 4 * _ONE_THREAD  # up to here, a product may run on the loop
+# How many BLAS does in the time that an elementwise op takes for one element. It has no float16 or narrow integers.
+_PER_ELEMENT, _PER_ELEMENT_WITHOUT_BLAS = 16, 0.2
+
+
+def product_cost(multiply_adds: int, first: Array, second: Array) -> float:
+    cost = multiply_adds / (_PER_ELEMENT if first.itemsize >= 4 else _PER_ELEMENT_WITHOUT_BLAS)
+    return max(cost, first.size, second.size, HEAVY + 1 if multiply_adds > _SMALL else 0)
+
+
+def product(a: Array, b: Array) -> Array:
+    """`a @ b`, for arrays of at least two dimensions. Tiled only where a cancel can arrive, as tiles cost time."""
+    if type(a) is not np.ndarray or a.dtype is not b.dtype:
+        return a @ b
+    columns = b.shape[-1]
+    work = a.size * columns
+    if a.ndim == b.ndim == 2:
+        if work <= _ONE_THREAD:
+            return a.dot(b)  # which starts quicker than `@`
+        if work <= _SMALL:
+            return _on_this_thread(a, b, 2 if work <= 2 * _ONE_THREAD else 4)
+        if this_thread.watch is None or work <= 2 * TILE:
+            return np.matmul(a, b, out=host_array((len(a), columns), a.dtype))
+    rows, inner = a.shape[-2:]
+    if (
+        max(a.size // (inner or 1) * columns, b.size // (inner or 1) * rows) * a.itemsize < SMALLEST
+        and max(work, b.size * rows) <= TILE
+    ):
+        return a @ b
+    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    result = host_array((*batch, rows, columns), a.dtype)
+    if this_thread.watch is None or result.size * inner <= 2 * TILE:
+        return np.matmul(a, b, out=result)
+    a, b = np.broadcast_to(a, (*batch, rows, inner)), np.broadcast_to(b, (*batch, inner, columns))
+    for block in blocks(batch, max(1, TILE // (rows * inner * columns))):
+        _product_into(result[block], a[block], b[block])
+    return result
+
+
+def _on_this_thread(a: Array, b: Array, pieces: int) -> Array:
+    """A small product, as a batch of pieces that BLAS will not share out.
+
+    Waking its threads gains a few microseconds at best, and holds the loop for 10 ms or more when cores are busy.
+    """
+    (rows, inner), columns = a.shape, b.shape[1]
+    if pieces > 2 and columns > rows and not columns % pieces:
+        result = np.empty((rows, columns), a.dtype)
+        np.matmul(a, b.reshape(inner, pieces, -1).swapaxes(0, 1), out=result.reshape(rows, pieces, -1).swapaxes(0, 1))
+        return result
+    if not rows % pieces:
+        return (a.reshape(pieces, -1, inner) @ b).reshape(rows, columns)
+    step = -(-rows // pieces)
+    return np.concatenate([a[start : start + step] @ b for start in range(0, rows, step)])
+
+
+def _product_into(result: Array, a: Array, b: Array) -> None:
+    """Halve the longest side until a piece is small enough, which keeps tiles near cubes, where BLAS is fastest."""
+    rows, inner, columns = a.shape[-2], a.shape[-1], b.shape[-1]
+    if rows * inner * columns <= TILE:
+        check_between_tiles()
+        np.matmul(a, b, out=result)
+    elif inner > 4 * max(rows, columns):
+        half, rest = inner // 2, np.empty_like(result)
+        _product_into(result, a[..., :half], b[..., :half, :])
+        _product_into(rest, a[..., half:], b[..., half:, :])
+        result += rest
+    elif rows >= columns:
+        for part in (slice(rows // 2), slice(rows // 2, None)):
+            _product_into(result[..., part, :], a[..., part, :], b)
+    else:
+        for part in (slice(columns // 2), slice(columns // 2, None)):
+            _product_into(result[..., part], a, b[..., part])
