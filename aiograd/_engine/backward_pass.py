@@ -6,8 +6,7 @@ import asyncio
 import contextvars
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
 from heapq import heappop
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
@@ -21,7 +20,8 @@ from aiograd._engine.gradients import for_user, is_sole_holder, size_of
 from aiograd._engine.instruments import Instrument, PassInfo, tell
 from aiograd._engine.ledger import Ledger
 from aiograd._engine.node_steps import node_steps, observed
-from aiograd._engine.sprint import Sprint
+from aiograd._engine.request import Request
+from aiograd._engine.sprint import Sprint, leads_only_to
 from aiograd._engine.state import DeviceState, PassState
 from aiograd._engine.work import Lane, Work, current_work
 from aiograd._errors import Cancelled
@@ -42,27 +42,6 @@ _ids = itertools.count(1)
 _SPENT = Ledger()
 _CANCELS = (asyncio.CancelledError, Cancelled, KeyboardInterrupt)
 _MOST_ROOTS_TO_SPRINT = 64  # a sprint takes in its roots without a break
-
-
-@dataclass(slots=True)
-class Request:
-    """A checked call of `backward` or `grad`."""
-
-    op: str
-    roots: list[Node]
-    grads: list[Tensor | None]
-    inputs: Sequence[Node] | None
-    accumulates: bool  # into `.grad`, as opposed to returning the gradients
-    retain_graph: bool
-    create_graph: bool
-    priority: float = 0
-    # Turns the gradients of `inputs` into the call's result. It runs before the commit, so it may refuse.
-    make_result: Callable[[list[Tensor | None]], Any] | None = None
-    # If set, the pass does not commit but leaves that to this ledger's owner. Its result is then the gradients of
-    # the `withheld` leaves, which are not handed over.
-    hand_over_to: Ledger | None = None
-    withheld: Sequence[Tensor] = ()
-    is_prepared: bool = False  # only the commit of a prepared transaction is left, which nothing may refuse
 
 
 def _on_device_of(root: Node, grad: Tensor | None) -> Tensor | None:
@@ -172,27 +151,30 @@ class Pass(Work):
     def start(self) -> Steps[None]:
         """Sprint as far as that goes, and plan the rest."""
         request, home = self.request, self.lanes[0]
-        if any([root._out_device.is_cuda for root in request.roots]):
-            yield Place.KERNEL_THREAD
-            request.grads = list(map(_on_device_of, request.roots, request.grads))
+        for root in request.roots:
+            if root._out_device.is_cuda:
+                yield Place.KERNEL_THREAD
+                request.grads = list(map(_on_device_of, request.roots, request.grads))
+                break
         # From here on only the pass holds the graph, so one that the caller has dropped is freed as the pass goes.
-        roots, request.roots = request.roots, []
+        roots, request.roots, root = request.roots, [], None  # type: ignore[assignment]
         grads = [grad if self.as_tensors or grad is None else grad._data for grad in request.grads]
         request.grads = []
-        if not (
-            self.plans_first or self.step_by_step or request.inputs is not None or len(roots) > _MOST_ROOTS_TO_SPRINT
+        if not (self.plans_first or self.step_by_step or len(roots) > _MOST_ROOTS_TO_SPRINT) and (
+            request.inputs is None or leads_only_to(request.inputs, roots)
         ):
             sprint = self.sprint = Sprint(home.device)
             going = sprint.start(roots, grads)
             del roots, grads
+            at_leaf = self.ledger.accumulate if self.captured is None else self.captured.__setitem__
             try:
-                yield from sprint.run(self.freed, self.ledger.accumulate) if going else ()
+                yield from sprint.run(self.freed, at_leaf) if going else ()
             except Exception as error:
                 self.fail(error, sprint.node)
                 return
-            roots, grads = sprint.take_frontier()
-            if not roots:
+            if sprint.is_over():
                 return
+            roots, grads = sprint.take_frontier()
         wanted = None if request.inputs is None else set(request.inputs)
         options = {"split_by_device": not self.blocking, "deterministic": self.engine.deterministic}
         self.state = PassState(home.device, wanted, **options)
@@ -209,10 +191,12 @@ class Pass(Work):
             node._kept = self.freed
 
     def result_cost(self) -> int:
-        captured = self.captured or {}
-        if len(captured) * 1_000 > HEAVY or any(node._out_device.is_cuda for node in captured):
-            return 2 * HEAVY
-        return sum(1_000 if is_sole_holder(captured, node) else 1_000 + size_of(captured[node]) for node in captured)
+        captured, cost = self.captured or {}, 0
+        for node in captured:
+            if node._out_device.is_cuda or cost > HEAVY:
+                return 2 * HEAVY
+            cost += 1_000 if is_sole_holder(captured, node) else 1_000 + size_of(captured[node])
+        return cost
 
     def collect_result(self) -> Steps[None]:
         """Give each gradient that `grad` returns memory of its own."""
@@ -221,10 +205,10 @@ class Pass(Work):
             return
         results: dict[Node, Tensor | None] = {}
         for node in list(captured):
-            if captured[node] is None or isinstance(captured[node], TensorBase):
-                results[node] = captured.pop(node)
-            elif is_sole_holder(captured, node):
+            if is_sole_holder(captured, node):
                 results[node] = wrap(captured.pop(node), node._out_device)
+            elif captured[node] is None or isinstance(captured[node], TensorBase):
+                results[node] = captured.pop(node)
             else:
                 yield Place.KERNEL_THREAD if node._out_device.is_cuda else place_for(size_of(captured[node]))
                 results[node] = wrap(copy_to(captured.pop(node), node._out_device), node._out_device)
@@ -260,11 +244,11 @@ class Pass(Work):
         if self.sprint is not None:
             yield from self.sprint.discard()
         yield from self.state.discard()
-        while self.ledger.commit.discard_one():
-            yield
+        yield from self.ledger.commit.discard()
 
     def finish(self) -> None:
-        self._done_in_closed_lanes = self.done
+        if self.planned:
+            self._done_in_closed_lanes = self.done
         # A GraphTask or a stray task's context may keep this object for long.
         self.ledger, self.scratch, self.result = _SPENT, {}, None
         request = self.request

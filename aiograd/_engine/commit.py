@@ -7,7 +7,7 @@ import operator
 import sys
 import threading
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import starmap
 from sys import getrefcount
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -15,13 +15,13 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from aiograd._base import TensorBase, grad_dtype_of, state_of, wrap
-from aiograd._blocks import owns_its_memory
+from aiograd._blocks import SMALLEST, host_array, owns_its_memory
 from aiograd._dtypes import Array
 from aiograd._engine.gradients import add_to, as_array, is_sole_holder, size_of
 from aiograd._graph.steps import HEAVY, Place, Steps
 from aiograd._graph.version import Version
 from aiograd._lock import LOCK
-from aiograd._memory import calls_on, current, finish, run_on
+from aiograd._memory import calls_on, current, finish
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
@@ -37,24 +37,27 @@ def publish(actions: Iterable[Action]) -> None:
     deque(starmap(operator.call, actions), maxlen=0)
 
 
-def count_write(writes: Version, times: int = 1) -> list[Action]:
-    return [(setattr, writes, "begun", writes.begun + times), (setattr, writes, "ended", writes.ended + times)]
+def counting_writes(actions: list[Action], written: Mapping[Version, int]) -> list[Action]:
+    """The actions, between those that begin and end so many writes on each version counter."""
+    begins = [(setattr, writes, "begun", writes.begun + times) for writes, times in written.items()]
+    ends = [(setattr, writes, "ended", writes.ended + times) for writes, times in written.items()]
+    return [*begins, *actions, *ends]
 
 
-class _Update:
+class _Prepared:
     """What one `.grad` is to become, and the state of it from which that was computed."""
 
-    __slots__ = ("new", "old", "old_count", "old_writes", "tensor")
+    __slots__ = ("new", "old", "old_count", "old_writes")
+    new: Any
 
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor = tensor
-        self.new: Any = None  # None until prepared
-        self.old: Tensor | None = None
-        self.old_writes: Version | None = None
-        self.old_count = 0
+    def __init__(self, old: Tensor | None) -> None:
+        self.old = old
+        if old is not None:
+            with LOCK:
+                self.old_writes, self.old_count = old._writes, old._writes.ended
 
     def is_current(self, grad: Tensor | None) -> bool:
-        if self.new is None or grad is not self.old:
+        if grad is not self.old:
             return False
         return grad is None or (grad._writes is self.old_writes and grad._writes.begun == self.old_count)
 
@@ -65,8 +68,9 @@ class Commit:
 
     def __init__(self, create_graph: bool) -> None:
         self._create_graph = create_graph
-        self._updates: dict[int, _Update] = {}  # both by the tensor's id
+        self._tensors: dict[int, Tensor] = {}  # all three by the tensor's id
         self._staged: dict[int, Array] = {}
+        self._prepared: dict[int, _Prepared] = {}
         self.replaced: list[Array] = []  # old arrays, for the caller to free where that does no harm
 
     def stage(self, tensor: Tensor, grad: Array) -> None:
@@ -75,19 +79,19 @@ class Commit:
         if key in self._staged:
             with current(tensor._device):  # an adopted gradient is added outside its device's lane
                 grad = add_to(self._staged, key, grad)
-        else:
-            self._updates[key] = _Update(tensor)
+        self._tensors[key] = tensor
         self._staged[key] = grad
 
     def cost(self) -> int:
-        if any(update.tensor._device.is_cuda for update in self._updates.values()):
-            return 2 * HEAVY  # it waits for the GPU
-        if any(update.tensor._device.is_cuda for update in self._updates.values()):
-            return 2 * HEAVY
-        return sum(_COST_PER_TENSOR + size_of(grad) for grad in self._staged.values())
+        cost = 0
+        for key, tensor in self._tensors.items():
+            if tensor._device.is_cuda:
+                return 2 * HEAVY  # it waits for the GPU
+            cost += _COST_PER_TENSOR + size_of(self._staged[key])
+        return cost
 
     def withdraw(self, tensor: Tensor) -> Array | None:
-        self._updates.pop(id(tensor), None)
+        self._tensors.pop(id(tensor), None)
         return self._staged.pop(id(tensor), None)
 
     def hand_over(self, other: Commit) -> None:
@@ -95,35 +99,36 @@ class Commit:
         with vars(other).setdefault("_adopting", threading.Lock()):
             other.adopted = other.adopted or Commit(self._create_graph)
             while self._staged:
-                key, grad = self._staged.popitem()
-                other.adopted.stage(self._updates.pop(key).tensor, grad)
+                other.adopted.stage(*self._take_one())
 
     def merge_adopted(self) -> Steps[None]:
         adopted, self.adopted = self.adopted, None
         while adopted is not None and adopted._staged:
             yield Place.KERNEL_THREAD
-            key, grad = adopted._staged.popitem()
-            self.stage(adopted._updates.pop(key).tensor, grad)
-            del grad
+            self.stage(*adopted._take_one())
             yield Place.LOOP
 
-    def discard_one(self) -> bool:
-        """Drop one staged gradient. False when none is left."""
-        if not self._staged:
-            return False
-        del self._updates[self._staged.popitem()[0]]
-        return True
+    def discard(self) -> Iterator[None]:
+        """Drop the staged gradients, one at a time."""
+        while self._staged:
+            self._take_one()
+            yield
+
+    def _take_one(self) -> tuple[Tensor, Array]:
+        key, grad = self._staged.popitem()
+        self._prepared.pop(key, None)
+        return self._tensors.pop(key), grad
 
     def prepare(self) -> Steps[None]:
         """Compute the sums, off the loop and outside the lock."""
-        for key, update in self._updates.items():
+        for key, tensor in self._tensors.items():
             yield Place.KERNEL_THREAD
-            old = state_of(update.tensor).grad
-            if not update.is_current(old) and not self._adds_in_place(old):
-                with current(update.tensor._device):
-                    self._prepare(key, update, old)
-                if update.tensor._device.is_cuda:
-                    finish(update.tensor._device)
+            old = state_of(tensor).grad
+            if not self._is_prepared(key, old) and not self._adds_in_place(old):
+                with current(tensor._device):
+                    self._prepare(key, tensor, old)
+                if tensor._device.is_cuda:
+                    finish(tensor._device)
             yield Place.LOOP
 
     def actions(self, budget: float) -> list[Action] | None:
@@ -131,60 +136,52 @@ class Commit:
         actions: list[Action] = []
         written: dict[Version, int] = {}
         seen: set[int] = set()
-        for key, update in self._updates.items():
-            state = update.tensor._state or state_of(update.tensor)
+        for key, tensor in self._tensors.items():
+            state = tensor._state or state_of(tensor)
             old = state.grad
-            if old is None and update.new is None and self._can_take_over(key, update.tensor):
-                budget -= _COST_PER_TENSOR
-                if budget < 0:
-                    return None
-                actions.append(
-                    (setattr, state, "grad", wrap(self._staged[key], update.tensor._device, None, Version()))
-                )
-                continue
-            if old is not None and old._writes.begun != old._writes.ended:
-                return None  # another thread is writing to it now
-            if old is not None and id(old) in seen and id(old) not in self._grads_of_several:
-                self._grads_of_several |= {id(old)}  # two new arrays for one tensor would lose a gradient
-                return self.actions(budget)
-            seen.add(id(old))
-            if old is not None and self._is_tiny_and_plain(self._staged[key], old._data, update.tensor):
-                written[old._writes] = written.get(old._writes, 0) + 1
-                actions.append((operator.iadd, old._data, self._staged[key]))
-                continue
-            in_place = self._adds_in_place(old)
-            if in_place:
-                self._check_fit(update.tensor, self._staged[key], old)
-            elif not update.is_current(old):
-                budget -= _COST_PER_TENSOR + size_of(self._staged[key])
-                if not update.tensor._device.is_cuda and budget >= 0:
-                    self._prepare(key, update, old)
-                elif budget == math.inf:
-                    run_on(update.tensor._device, self._prepare, key, update, old)
-                else:
-                    return None
-            if old is None or self._create_graph:
-                actions.append((setattr, state, "grad", update.new))
-                continue
-            written[old._writes] = written.get(old._writes, 0) + 1
-            if in_place:
-                add = (operator.iadd, old._data, _array_of(self._staged[key]))
-                actions += calls_on(old._device, add)
+            if old is None:
+                if key not in self._prepared and self._can_take_over(key, tensor):
+                    budget -= _COST_PER_TENSOR
+                    if budget < 0:
+                        return None
+                    actions.append((setattr, state, "grad", wrap(self._staged[key], tensor._device, None, Version())))
+                    continue
             else:
-                actions.append((self.replaced.append, old._data))
-                actions.append((setattr, old, "_data", update.new))
-        begins = []
-        for writes, times in written.items():
-            begin, end = count_write(writes, times)
-            begins.append(begin)
-            actions.append(end)
-        return begins + actions
+                if old._writes.begun != old._writes.ended:
+                    return None  # another thread is writing to it now
+                if id(old) in seen and id(old) not in self._grads_of_several:
+                    self._grads_of_several |= {id(old)}  # two new arrays for one tensor would lose a gradient
+                    return self.actions(budget)
+                seen.add(id(old))
+                if not self._create_graph:
+                    written[old._writes] = written.get(old._writes, 0) + 1
+                if self._is_tiny_and_plain(self._staged[key], old._data, tensor):
+                    actions.append((operator.iadd, old._data, self._staged[key]))
+                    continue
+                if self._adds_in_place(old):
+                    self._check_fit(tensor, self._staged[key], old)
+                    actions += calls_on(old._device, (operator.iadd, old._data, _array_of(self._staged[key])))
+                    continue
+            if not self._is_prepared(key, old):
+                budget -= _COST_PER_TENSOR + size_of(self._staged[key])
+                if budget < 0 or (tensor._device.is_cuda and budget != math.inf):
+                    return None
+                with current(tensor._device):
+                    self._prepare(key, tensor, old)
+            if old is None or self._create_graph:
+                actions.append((setattr, state, "grad", self._prepared[key].new))
+            else:
+                actions += [(self.replaced.append, old._data), (setattr, old, "_data", self._prepared[key].new)]
+        return counting_writes(actions, written) if written else actions
 
-    @staticmethod
-    def _is_tiny_and_plain(grad: Array, total: Array, tensor: Tensor) -> bool:
+    def _is_prepared(self, key: int, old: Tensor | None) -> bool:
+        return key in self._prepared and self._prepared[key].is_current(old)
+
+    def _is_tiny_and_plain(self, grad: Array, total: Array, tensor: Tensor) -> bool:
         """Whether adding in place is both quickest and unseen: NumPy keeps the GIL for so few elements."""
         return (
             type(grad) is np.ndarray
+            and not self._create_graph
             and grad.size <= _MOST_UNDER_THE_GIL
             and grad.shape == total.shape == tensor._data.shape
             and grad.dtype is total.dtype
@@ -214,24 +211,20 @@ class Commit:
             return False
         return grad.strides == data.strides or (grad.flags.c_contiguous and data.flags.c_contiguous)  # type: ignore[no-any-return]
 
-    def _prepare(self, key: int, update: _Update, old: Tensor | None) -> None:
-        update.new, update.old = None, old
-        takes_over = old is None and self._can_take_over(key, update.tensor)
-        grad, device = self._staged[key], update.tensor._device
-        self._check_fit(update.tensor, grad, old)
+    def _prepare(self, key: int, tensor: Tensor, old: Tensor | None) -> None:
+        self._prepared.pop(key, None)
+        takes_over = old is None and self._can_take_over(key, tensor)
+        grad = self._staged[key]
+        self._check_fit(tensor, grad, old)
+        prepared = _Prepared(old)
         if old is not None:
-            with LOCK:
-                update.old_writes, update.old_count = old._writes, old._writes.ended
-            if self._create_graph:
-                update.new = old + grad
-            else:
-                update.new = as_array(old._data + _array_of(grad)).astype(old._data.dtype, copy=False)
+            prepared.new = old + grad if self._create_graph else _sum(old._data, _array_of(grad))
         elif isinstance(grad, TensorBase):
-            update.new = grad.clone()  # type: ignore[attr-defined]
+            prepared.new = grad.clone()  # type: ignore[attr-defined]
         else:
-            update.new = wrap(
-                grad if takes_over else _laid_out_like(update.tensor._data, grad), device, writes=Version()
-            )
+            array = grad if takes_over else _laid_out_like(tensor._data, grad)
+            prepared.new = wrap(array, tensor._device, None, Version())
+        self._prepared[key] = prepared
 
     @staticmethod
     def _check_fit(tensor: Tensor, grad: Array, old: Tensor | None) -> None:
@@ -246,6 +239,12 @@ class Commit:
                 f"backward: a gradient has shape {tuple(grad.shape)} and dtype {grad.dtype}, but its tensor now "
                 f"takes shape {tensor._data.shape} and dtype {dtype}; run the forward pass again after changing it"
             )
+
+
+def _sum(total: Array, grad: Array) -> Array:
+    if total.nbytes >= SMALLEST and type(total) is np.ndarray and total.flags.c_contiguous:
+        return np.add(total, grad, out=host_array(total.shape, total.dtype))
+    return as_array(total + grad).astype(total.dtype, copy=False)
 
 
 def _laid_out_like(data: Array, grad: Array) -> Array:

@@ -17,6 +17,7 @@ from aiograd._device import Device
 from aiograd._dtypes import Array, Shape
 from aiograd._graph.node import Node, name_of
 from aiograd._memory import current
+from aiograd._sums import column_sums
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
@@ -27,8 +28,8 @@ WORTH_REUSING = 2048  # elements; below this a new array is quicker than finding
 def conform(grad: Array, edge: Node, producer: Node, index: int) -> Array:
     """Undo broadcasting and promotion, so that `grad` has the shape and dtype that `edge` takes."""
     shape, dtype = edge._out_shape, edge._out_dtype
-    if shape is not None and grad.shape[1:] == shape and grad.shape:  # as for a bias
-        grad = np.add.reduce(grad) if type(grad) is np.ndarray else grad.sum(0)
+    if shape is not None and len(shape) == 1 and grad.shape[1:] == shape:  # as for a bias
+        grad = column_sums(grad)
     elif shape is not None and grad.shape != shape:
         if not _broadcasts(shape, grad.shape):
             raise RuntimeError(
@@ -70,7 +71,7 @@ def is_sole_holder(holder: dict[Any, Array], key: object) -> bool:
     if getrefcount(holder[key]) != 2:
         return False
     array = holder[key]
-    return type(array) is np.ndarray and array.flags.writeable and owns_its_memory(array)
+    return type(array) is np.ndarray and array.flags.writeable and (array.base is None or owns_its_memory(array))
 
 
 def as_array(grad: Array) -> Array:

@@ -22,8 +22,6 @@ from aiograd._lock import LOCK
 THREAD_TURN_SECONDS = 4e-3
 # The same for one long kernel, whose waiting costs a further thread.
 LONG_TURN_SECONDS = 20e-3
-
-
 _SLICES_WITHOUT_QUEUE = 2
 
 
@@ -62,6 +60,8 @@ class LoopDriver:
         while slices and self.scheduler.drivers == 1:
             lane.scheduled = True
             await asyncio.sleep(0)
+            if slices == _SLICES_WITHOUT_QUEUE:
+                await asyncio.sleep(0)  # a deadline that has already passed fires only behind this task's first turn
             lane.scheduled = False
             if self.scheduler.drivers > 1:
                 break

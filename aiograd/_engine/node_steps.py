@@ -90,7 +90,7 @@ def _arrival(run: Pass, node: Node, extras: Extras, held: dict[int, Array]) -> S
     """Run the tensor hooks of each output, and fill in retained gradients. `held` has the gradients by output."""
     if node._gives_gradient_to_user or next(Node._user_code(node), None) is not None:
         yield from _make_private(run, held)
-    by_output = list(extras.of_outputs.items()) if node._outputs() else [(0, extras)]
+    by_output = list(extras.of_outputs.items()) if node._outputs else [(0, extras)]
     for index, of_output in by_output:
         for hook in of_output.tensor_hooks:
             edge = node._edge_of_output(index) or node
@@ -129,7 +129,7 @@ def _tensor_hook(run: Pass, hook: Callable[..., Any], node: Node, grad: Array | 
 
 
 def _outputs_for_user(node: Node, grad: Array | None) -> tuple[Tensor | None, ...]:
-    devices = [spec.device if spec else node._out_device for spec in node._outputs()] or [node._out_device]
+    devices = [spec.device if spec else node._out_device for spec in node._outputs] or [node._out_device]
     return tuple(map(for_user, node._split(grad), devices))
 
 

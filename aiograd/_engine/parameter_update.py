@@ -21,7 +21,7 @@ from aiograd._base import TensorBase, state_of, wrap
 from aiograd._device import CPU, Device
 from aiograd._dtypes import Array
 from aiograd._engine.async_calls import call_on
-from aiograd._engine.commit import Action, Commit, count_write, publish
+from aiograd._engine.commit import Action, Commit, counting_writes, publish
 from aiograd._engine.fair_queue import FairQueue
 from aiograd._engine.gradients import as_array
 from aiograd._engine.loop_driver import LoopDriver
@@ -312,11 +312,10 @@ def _overwriting(values: Sequence[tuple[Tensor, Array]]) -> list[Action]:
     own_writes = current_mode().own_writes
     if own_writes is not None:
         own_writes.extend(written)
-    counts = [count_write(writes, times) for writes, times in written.items()]
     copies: list[Action] = []
     for tensor, array in values:
         copies += calls_on(tensor._device, (operator.setitem, tensor._data, ..., array))
-    return [*(begin for begin, _ in counts), *copies, *(end for _, end in counts)]
+    return counting_writes(copies, written)
 
 
 def _replacing(values: Sequence[tuple[Tensor, Array]]) -> list[Action]:

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
+import itertools
 import math
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine, Iterator
+from enum import Enum, auto
 from typing import Any, TypeVar
 
-from aiograd._engine.backward_pass import Pass, Request
+from aiograd._engine.backward_pass import Pass
 from aiograd._engine.blocking_driver import BlockingDriver, async_code_error
 from aiograd._engine.gradients import size_of
 from aiograd._engine.ledger import Ledger
 from aiograd._engine.loop_driver import LoopDriver
-from aiograd._engine.participants import Participant, settle, tell_all
+from aiograd._engine.participants import settle, tell_all
+from aiograd._engine.request import Request
 from aiograd._engine.threads import Job
 from aiograd._engine.waiting import running_loop
 from aiograd._engine.work import add_note, current_work
@@ -44,6 +47,42 @@ def open_pass(request: Request) -> LoopDriver:
     return driver
 
 
+class _Wait(Enum):
+    """The phases that each driver gets through in its own way."""
+
+    FOR_COMMIT = auto()
+    FOR_PARTICIPANTS = auto()
+
+
+def _after_the_nodes(run: Pass) -> Iterator[Steps[None] | _Wait]:
+    """The rest of a pass, in order. What is cheap happens here; the rest is yielded to the driver."""
+    ledger, request = run.ledger, run.request
+    if run.captured is not None:
+        if run.result_cost() > HEAVY:
+            yield run.collect_result()
+        else:
+            run_here(run.collect_result(), request.op)
+    if ledger.commit.adopted is not None:
+        yield ledger.commit.merge_adopted()
+    if request.hand_over_to is not None:
+        if ledger.commit.cost() > HEAVY:
+            yield _handing_over(run, request.hand_over_to)
+        else:
+            run.hand_over(request.hand_over_to)
+        return
+    if ledger.participants and not request.is_prepared:
+        yield _preparing_participants(run)
+    # From a commit to the return there is no await, unless there are participants, hooks or callbacks.
+    if not run.try_commit(HEAVY):
+        yield _Wait.FOR_COMMIT
+    if ledger.commit.replaced and not run.blocking:
+        _free_off_loop(run)
+    if ledger.participants:
+        yield _Wait.FOR_PARTICIPANTS
+    if ledger.has_user_code():
+        yield ledger.after_commit()
+
+
 async def drive(driver: LoopDriver) -> Any:
     run: Pass = driver.work  # type: ignore[assignment]
     try:
@@ -51,31 +90,11 @@ async def drive(driver: LoopDriver) -> Any:
             await driver.wait_for(run.admission)
             run.admission = None
         await driver.run(run.start(), may_skip_queue=not run.plans_first)
-        if run.captured is not None:
-            if run.result_cost() > HEAVY:
-                await driver.run(run.collect_result())
-            else:
-                run_here(run.collect_result(), run.request.op)
-        ledger = run.ledger
-        if ledger.commit.adopted is not None:
-            await driver.run(ledger.commit.merge_adopted())
-        if run.request.hand_over_to is not None:
-            if ledger.commit.cost() > HEAVY:
-                await driver.run(_handing_over(run, run.request.hand_over_to))
-            else:
-                run.hand_over(run.request.hand_over_to)
-        else:
-            if ledger.participants and not run.request.is_prepared:
-                await driver.run(_preparing_participants(run))
-            # From a commit to the return there is no await, unless there are participants, hooks or callbacks.
-            if not run.try_commit(HEAVY):
+        for phase in _after_the_nodes(run):
+            if phase is _Wait.FOR_COMMIT:
                 await _commit_off_loop(run, driver)
-            if ledger.commit.replaced:
-                _free_off_loop(run)
-            if ledger.participants:
-                await settle(_take_participants(run), "commit")
-            if ledger.has_user_code():
-                await driver.run(ledger.after_commit())
+            else:
+                await (_telling_outcome(run) if phase is _Wait.FOR_PARTICIPANTS else driver.run(phase))
     except GeneratorExit:  # the loop was closed under the pass
         run.stop()
         close_pass(driver, asyncio.CancelledError())
@@ -86,7 +105,7 @@ async def drive(driver: LoopDriver) -> Any:
             outcome = await driver.unwind(reason)
             if run.ledger.participants:
                 try:
-                    await settle(_take_participants(run), "commit" if run.committed else "abort")
+                    await _telling_outcome(run)
                 except asyncio.CancelledError as cancel:
                     cancel.__context__, outcome = outcome, cancel
                 except Exception as error:
@@ -115,10 +134,10 @@ def _preparing_participants(run: Pass) -> Steps[None]:
     yield UserCall(tell_all, list(run.ledger.participants.values()), "prepare")
 
 
-def _take_participants(run: Pass) -> list[Participant]:
-    """So that each hears one outcome, once."""
+def _telling_outcome(run: Pass) -> Coroutine[Any, Any, None]:
+    """It takes the participants from the ledger, so that each hears one outcome, once."""
     participants, run.ledger.participants = run.ledger.participants, {}
-    return list(participants.values())
+    return settle(list(participants.values()), "commit" if run.committed else "abort")
 
 
 async def _commit_off_loop(run: Pass, driver: LoopDriver) -> None:
@@ -166,30 +185,23 @@ def run_blocking(request: Request) -> Any:
     if current_work() is not None and _stack_is_nearly_full():
         return _on_fresh_thread(lambda: run_blocking(request))
     run = Pass(request, blocking=True)
-    driver, ledger = BlockingDriver(run), run.ledger
+    driver = BlockingDriver(run)
     try:
         run.enter(None)
         driver.run(_plan_blocking(run))
-        if run.captured is not None:
-            run_here(run.collect_result(), request.op)
-        if ledger.commit.adopted is not None:
-            driver.run(ledger.commit.merge_adopted())
-        if request.hand_over_to is not None:
-            run.hand_over(request.hand_over_to)
-        else:
-            if ledger.participants:
-                driver.run(_preparing_participants(run))
-            _commit_blocking(run, driver)
-            if ledger.participants:
-                driver.wait_for(settle(_take_participants(run), "commit"))
-            if ledger.has_user_code():
-                driver.run(ledger.after_commit())
+        for phase in _after_the_nodes(run):
+            if phase is _Wait.FOR_COMMIT:
+                _commit_blocking(run, driver)
+            elif phase is _Wait.FOR_PARTICIPANTS:
+                driver.wait_for(_telling_outcome(run))
+            else:
+                driver.run(phase)
         result = run.result
     except BaseException as error:
         try:
             driver.unwind()
-            if ledger.participants:
-                driver.wait_for(settle(_take_participants(run), "commit" if run.committed else "abort"))
+            if run.ledger.participants:
+                driver.wait_for(_telling_outcome(run))
         except Exception as later:
             add_note(error, f"telling a participant of the outcome failed with {later!r}")
         finally:
@@ -211,13 +223,13 @@ def _plan_blocking(run: Pass) -> Steps[None]:
 
 
 def _commit_blocking(run: Pass, driver: BlockingDriver) -> None:
-    attempts = 0
-    while not run.try_commit(HEAVY if attempts < _OPTIMISTIC_COMMITS else math.inf):
-        if attempts > _OPTIMISTIC_COMMITS:
-            time.sleep(0)  # only a write in progress on another thread is left to wait for
+    for attempts in itertools.count(1):
         driver.raise_if_stopped()
         driver.run(run.ledger.commit.prepare())
-        attempts += 1
+        if run.try_commit(HEAVY if attempts < _OPTIMISTIC_COMMITS else math.inf):
+            return
+        if attempts > _OPTIMISTIC_COMMITS:
+            time.sleep(0)  # only a write in progress on another thread is left to wait for
 
 
 def _stack_is_nearly_full() -> bool:

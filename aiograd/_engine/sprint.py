@@ -22,11 +22,29 @@ from aiograd._graph.steps import HEAVY, Place, Steps
 
 _COST_PER_NODE = 3_000
 _COST_PER_BREAK = 80_000
+_MOST_NODES_TO_CHECK = 256
+
+
+def leads_only_to(leaves: Sequence[Node], roots: Sequence[Node]) -> bool:
+    """Whether a graph is small, and a pass for just these leaves would leave none of it out."""
+    if len(leaves) > _MOST_NODES_TO_CHECK or any([leaf._edges for leaf in leaves]):
+        return False
+    seen: set[Node | None] = {None, *leaves}
+    unvisited: list[Node | None] = [*roots]
+    for node in unvisited:
+        if node not in seen:
+            edges = node._edges  # type: ignore[union-attr]
+            if len(unvisited) + len(edges) > _MOST_NODES_TO_CHECK or not any(edges):
+                return False
+            seen.add(node)
+            unvisited += edges
+    return True
 
 
 class Sprint:
+    node: Node | None = None  # the one that failed
+
     def __init__(self, home: Device) -> None:
-        self.node: Node | None = None  # the one that failed
         self._home = home
         self._heap: list[tuple[int, Node]] = []
         self._buffers: dict[Node, Array | None] = {}
@@ -44,7 +62,7 @@ class Sprint:
 
     def start(self, roots: Sequence[Node], grads: Sequence[Array | None]) -> bool:
         """False if a plan is needed from the start."""
-        return all([self._arrive(root, grad) for root, grad in zip(roots, grads)])
+        return all(list(map(self._arrive, roots, grads)))
 
     def run(self, freed: Freed | None, at_leaf: Callable[[Any, Array], None]) -> Steps[None]:
         """The engine's hottest loop, which is why the common case of `_arrive` is written out in it."""
@@ -87,6 +105,9 @@ class Sprint:
         except Exception:
             self.node = node
             raise
+
+    def is_over(self) -> bool:
+        return not self._buffers
 
     def take_frontier(self) -> tuple[list[Node], list[Array | None]]:
         buffers, self._buffers, self._heap = self._buffers, {}, []

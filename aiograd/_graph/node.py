@@ -48,8 +48,6 @@ class Extras:
         self.retained: weakref.ref[Tensor] | None = None
         self.metadata: dict[Any, Any] = {}
         self.call_site: str | None = None
-        self.outputs: Sequence[OutputSpec | None] = ()  # of a node with ports
-        self.ports: dict[int, weakref.ref[Port]] = {}
         # The extras of its ports, in the order of first use. The node keeps them, as it outlives an unused port.
         self.of_outputs: dict[int, Extras] = {}
 
@@ -78,6 +76,10 @@ class Node:
     _extras: Extras | None
     _kept: Any  # the saved values, or a `Freed`
     _guards: Any  # the versions of the saved values; None if there is nothing to free
+
+    # Of a node with ports, whose class makes room for them: its outputs, None where one takes no gradient.
+    _outputs: Sequence[OutputSpec | None] = ()
+    _ports: list[weakref.ref[Port] | None]  # weak, or node and port would form a cycle
 
     _needs_gradient = True
     _gives_gradient_to_user = False
@@ -167,42 +169,43 @@ class Node:
     def _as_output(self) -> tuple[Node, int]:
         return self, 0
 
-    def _declare_outputs(self, outputs: Sequence[OutputSpec | None]) -> None:
-        """Give this node ports. An output that takes no gradient is None."""
+    def _declare_outputs(self, outputs: Sequence[OutputSpec | None]) -> list[Port | None]:
+        """Give a new node its ports, and return them."""
         self._out_shape = self._out_dtype = None
-        self._ensure_extras().outputs = outputs
+        self._outputs, self._ports = outputs, [None] * len(outputs)
+        return [spec and self._open_port(index, spec) for index, spec in enumerate(outputs)]
 
-    def _outputs(self) -> Sequence[OutputSpec | None]:
-        return () if self._extras is None else self._extras.outputs
+    def _open_port(self, index: int, spec: OutputSpec) -> Port:
+        port = object.__new__(Port)
+        port._edges, port._order, port._index, port._cost = (self,), next_order(), index, 0
+        port._out_shape, port._out_dtype, port._out_device = spec
+        port._kept = port._guards = None
+        port._extras = None if self._extras is None else self._extras.of_outputs.get(index)
+        self._ports[index] = weakref.ref(port)
+        return port
 
     def _output_count(self) -> int:
-        return len(self._outputs()) or 1
+        return len(self._outputs) or 1
 
     def _edge_of_output(self, index: int) -> Node | None:
-        outputs = self._outputs()
-        if not outputs:
+        if not self._outputs:
             return self
-        extras = self._ensure_extras()
-        spec, ports = outputs[index], extras.ports
+        spec = self._outputs[index]
         if spec is None:
             return None
         with LOCK:
-            port = ports[index]() if index in ports else None
-            if port is None:
-                port = object.__new__(Port)
-                port._link((self,), *spec)
-                port._index, port._extras = index, extras.of_outputs.get(index)
-                ports[index] = weakref.ref(port)
-        return port
+            reference = self._ports[index]
+            return (reference and reference()) or self._open_port(index, spec)
 
     def _split(self, grad: Array | None) -> list[Array | None]:
         """This node's one gradient, as a gradient per output."""
-        if not self._outputs():
+        if not self._outputs:
             return [grad]
-        return [None if grad is None else grad.get(index) for index in range(self._output_count())]
+        count = len(self._outputs)
+        return [None] * count if grad is None else list(map(grad.get, range(count)))
 
     def _join(self, grads: Gradients) -> Array | None:
-        if not self._outputs():
+        if not self._outputs:
             return grads[0]
         return Pieces({index: grad for index, grad in enumerate(grads) if grad is not None}) or None
 

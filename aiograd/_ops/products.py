@@ -27,14 +27,9 @@ def transposed(matrices: Any) -> Any:
     return matrices.T if matrices.ndim == 2 else np.swapaxes(matrices, -1, -2)
 
 
-def _times(a: Any, b: Any) -> Any:
-    """`matrix_product`, without its dispatch where both operands are known to be bare."""
-    return product(a, b) if type(a) is type(b) is np.ndarray else matrix_product(a, b)
-
-
 def _right_operand_rule(g: Any, a: Any, by_columns: bool) -> Any:
     # In `x @ weight.T` the gradient is transposed back, and should then lie in memory as the weight does.
-    return _times(g.T, a).T if by_columns and g.ndim == 2 else _times(transposed(a), g)
+    return product(g.T, a).T if by_columns and g.ndim == 2 else product(transposed(a), g)
 
 
 def _matrix_product(name: str) -> Op:
@@ -42,7 +37,7 @@ def _matrix_product(name: str) -> Op:
         name,
         lambda a, b: (product(a, b), b.strides[-2] < b.strides[-1]),
         keeps=("by_columns",),
-        a=lambda g, b: _times(g, transposed(b)),
+        a=lambda g, b: product(g, transposed(b)),
         b=_right_operand_rule,
         cost=lambda a, b: product_cost(max(a.size * b.shape[-1], b.size * a.shape[-2]), a, b),
     )
@@ -124,14 +119,14 @@ def outer(input: Tensor, vec2: Tensor) -> Tensor:
     return unsqueeze(input, 1) * vec2
 
 
-def _added(op: str, input: Tensor, product: Tensor, beta: Number, alpha: Number) -> Tensor:
-    check_broadcasts(op, data_of(input, op).shape, product._data.shape)
-    check_same_dtype(op, input, product)
+def _added(op: str, input: Tensor, other: Tensor, beta: Number, alpha: Number) -> Tensor:
+    check_broadcasts(op, data_of(input, op).shape, other._data.shape)
+    check_same_dtype(op, input, other)
     if input.dtype.kind != "f":
         beta, alpha = int(beta), int(alpha)
     if beta == 0:  # then even a NaN in `input` is left out
-        return add(masked_fill(input, input.new_ones((), dtype=bool), 0), product, alpha=alpha)
-    return add(input if beta == 1 else input * beta, product, alpha=alpha)
+        return add(masked_fill(input, input.new_ones((), dtype=bool), 0), other, alpha=alpha)
+    return add(input if beta == 1 else input * beta, other, alpha=alpha)
 
 
 def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Number = 1, alpha: Number = 1) -> Tensor:
@@ -215,11 +210,11 @@ def _as_rows(shape: Shape) -> Shape:
 
 
 def _rows(array: Any) -> Any:
-    return array if array.ndim == 2 else np.reshape(array, _as_rows(array.shape))
+    return np.reshape(array, _as_rows(array.shape))
 
 
 def _affine(x: Array, weight: Array, bias: Array | None) -> Array:
-    result = product(_rows(x), weight.T)
+    result = product(x if x.ndim == 2 else _rows(x), weight.T)
     if x.ndim != 2:
         result = result.reshape(*x.shape[:-1], len(weight))
     if bias is not None:
@@ -227,9 +222,10 @@ def _affine(x: Array, weight: Array, bias: Array | None) -> Array:
     return result
 
 
-def _affine_input_rule(g: Any, weight: Any, x_shape: Shape) -> Any:
-    grad = _times(_rows(g), weight)
-    return grad if len(x_shape) == 2 else np.reshape(grad, x_shape)
+def _affine_input_rule(g: Any, weight: Any) -> Any:
+    if g.ndim == 2:
+        return product(g, weight)
+    return np.reshape(product(_rows(g), weight), (*g.shape[:-1], weight.shape[1]))
 
 
 _linear = Op(
@@ -237,7 +233,7 @@ _linear = Op(
     _affine,
     node="AddmmBackward0",
     x=_affine_input_rule,
-    weight=lambda g, x: _times(_rows(g).T, _rows(x)),
+    weight=lambda g, x: product(g.T, x) if g.ndim == 2 else product(_rows(g).T, _rows(x)),
     bias=lambda g: g,
     cost=lambda x, weight, bias: product_cost(x.size * len(weight), x, weight),
 )

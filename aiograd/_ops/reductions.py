@@ -18,6 +18,7 @@ from aiograd._ops.masking import dropped
 from aiograd._ops.operands import takes_axis
 from aiograd._ops.scans import accumulable, is_divisible, products_before
 from aiograd._ops.views import broadcast
+from aiograd._sums import row_sums
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
@@ -37,6 +38,8 @@ def _total(x: Array, dims: Shape, keepdim: bool) -> Array:
     if x.dtype == float16:
         return x.sum(dims, float32, keepdims=keepdim).astype(float16)
     if type(x) is np.ndarray:
+        if dims == (x.ndim - 1,) != (0,) and x.dtype.kind == "f" and x.flags.c_contiguous and x.size:
+            return row_sums(x.reshape(-1, x.shape[-1])).reshape(x.shape[:-1] + (1,) * bool(keepdim))
         return _add_along(x, dims, x.dtype, None, keepdim)
     return x.sum(dims, x.dtype, keepdims=keepdim)
 
@@ -70,11 +73,11 @@ def sum_to_size(input: Tensor, *size: int | Sequence[int]) -> Tensor:
 
 
 def _count(shape: Shape, dims: Shape) -> int:
-    return math.prod(shape[axis] for axis in dims)
+    return math.prod([shape[axis] for axis in dims])
 
 
 def _average(x: Array, dims: Shape, keepdim: bool) -> Array:
-    total = x.sum(dims, float32 if x.dtype == float16 else x.dtype, keepdims=keepdim)
+    total = x.sum(dims, float32, keepdims=keepdim) if x.dtype == float16 else _total(x, dims, keepdim)
     return (total / _count(x.shape, dims)).astype(x.dtype, copy=False)
 
 

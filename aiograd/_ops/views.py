@@ -248,8 +248,11 @@ def broadcast_tensors(*tensors: Tensor) -> tuple[Tensor, ...]:
     return tuple(broadcast(tensor, shape) for tensor in tensors)
 
 
-def _cut(x: Array, dim: int, sizes: Shape) -> tuple[Array, ...]:
-    return tuple(x[at_dim(dim, slice(end - size, end))] for size, end in zip(sizes, itertools.accumulate(sizes)))
+def _cut(x: Array, dim: int, sizes: Shape) -> list[Array]:
+    before, pieces, start = (slice(None),) * dim, [], 0
+    for size in sizes:
+        pieces.append(x[(*before, slice(start, start := start + size))])
+    return pieces
 
 
 def _zeros_beside(grads: Sequence[Any], shape: Shape) -> Any:
@@ -260,8 +263,8 @@ def _zeros_beside(grads: Sequence[Any], shape: Shape) -> Any:
 
 
 def _rejoin(g: Sequence[Any], x_shape: Shape, dim: int, sizes: Shape) -> Any:
-    shapes = [with_size(x_shape, dim, size) for size in sizes]
-    return concatenate(dim, *[_zeros_beside(g, shape) if part is None else part for part, shape in zip(g, shapes)])
+    parts = [_zeros_beside(g, with_size(x_shape, dim, size)) if part is None else part for part, size in zip(g, sizes)]
+    return concatenate(dim, *parts)
 
 
 _split = MultiViewOp("split", _cut, x=_rejoin)
@@ -271,7 +274,7 @@ _split = MultiViewOp("split", _cut, x=_rejoin)
 def split(input: Tensor, split_size_or_sections: Sizes, dim: int = 0) -> tuple[Tensor, ...]:
     """Views of consecutive pieces along `dim`: of one size (the last may be smaller), or of the listed sizes."""
     axis, length = _axis_to_cut(input, dim, "split")
-    if isinstance(split_size_or_sections, Sequence):
+    if type(split_size_or_sections) is not int and isinstance(split_size_or_sections, Sequence):
         sizes = as_ints((split_size_or_sections,), "split")
         if sum(sizes) != length or min(sizes, default=0) < 0:
             raise RuntimeError(f"split: sizes {sizes} must be non-negative and add up to the dimension's {length}")
@@ -279,7 +282,12 @@ def split(input: Tensor, split_size_or_sections: Sizes, dim: int = 0) -> tuple[T
     size = as_int(split_size_or_sections, "split", "split_size")
     if size < 0 or (size == 0 and length):
         raise RuntimeError(f"split: split_size must be positive for a dimension of size {length}, got {size}")
-    return _split(input, axis, tuple(min(size, length - start) for start in range(0, length, size or 1)) or (0,))
+    return _split(input, axis, _sizes_up_to(size, length) if length else (0,))
+
+
+def _sizes_up_to(size: int, length: int) -> Shape:
+    whole, rest = divmod(length, size)
+    return (size,) * whole + ((rest,) if rest else ())
 
 
 @takes_axis
@@ -292,9 +300,9 @@ def split_method(input: Tensor, split_size: Sizes, dim: int = 0) -> tuple[Tensor
 def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     """Views of at most `chunks` equal pieces along `dim`; the last may be smaller."""
     axis, length = _axis_to_cut(input, dim, "chunk")
-    if as_int(chunks, "chunk", "chunks") <= 0:
+    if (chunks := as_int(chunks, "chunk", "chunks")) <= 0:
         raise RuntimeError(f"chunk: chunks must be positive, got {chunks}")
-    return split(input, -(-length // chunks) if length else (0,) * chunks, axis)
+    return _split(input, axis, _sizes_up_to(-(-length // chunks), length) if length else (0,) * chunks)
 
 
 @takes_axis

@@ -9,7 +9,7 @@ import numpy as np
 
 from aiograd._base import TensorBase, edge_of, wrap
 from aiograd._device import CPU
-from aiograd._engine.backward_pass import Request
+from aiograd._engine.request import Request
 from aiograd._graph.node import Node, name_of
 from aiograd._graph.version import Version
 from aiograd._memory import place
@@ -119,7 +119,7 @@ def backward_request(
             if isinstance(each, TensorBase):
                 each.retain_grad()  # type: ignore[attr-defined]
     retain = create_graph if retain_graph is None else retain_graph
-    return Request(op, roots, grads, edges, True, bool(retain), bool(create_graph), priority)
+    return Request(op, roots, grads, edges, bool(retain), bool(create_graph), priority)
 
 
 def grad_request(
@@ -158,4 +158,4 @@ def grad_request(
         return filled if names is None else dict(zip(names, filled))
 
     retain = create_graph if retain_graph is None else retain_graph
-    return Request(op, roots, grads, edges, False, bool(retain), bool(create_graph), priority, make_result)
+    return Request(op, roots, grads, edges, bool(retain), bool(create_graph), priority, make_result)

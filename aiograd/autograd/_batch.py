@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from aiograd._engine.backward_pass import Request
+from aiograd._engine.request import Request
 from aiograd._mode import changed_mode
 from aiograd._ops.copies import stack
 from aiograd._tensor import Tensor

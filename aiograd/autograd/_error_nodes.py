@@ -16,7 +16,6 @@ from aiograd._tensor import Tensor
 class Error(Node):
     """Raises a `RuntimeError` when a pass reaches it."""
 
-    __slots__ = ("_message",)
     _message: str
     _error_type: type[Exception] = RuntimeError
 
@@ -31,14 +30,11 @@ class Error(Node):
 class NotImplemented(Error):
     """The node of an op that has no derivative. Raises when a pass reaches it."""
 
-    __slots__ = ()
     _error_type = NotImplementedError
 
 
 class UndefinedGradBackward(Node):
     """Passes on None, whatever gradient it gets."""
-
-    __slots__ = ()
 
     def _backward(self, grad: Array, needs: Edges) -> Gradients:
         return [None] * len(needs)
@@ -59,8 +55,8 @@ def attach_outputs(node: Node, edges: Edges, values: Sequence[Any]) -> list[Node
     if current_mode().anomaly:
         node._note_call_site()
     if len(values) > 1:
-        node._declare_outputs(specs)
-    return [node._edge_of_output(index) for index in range(len(values))]
+        return [*node._declare_outputs(specs)]
+    return [node]
 
 
 def behind_node(node: Node, edges: Edges, values: Sequence[Any]) -> tuple[Any, ...]:

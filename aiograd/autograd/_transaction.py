@@ -7,11 +7,12 @@ from contextlib import contextmanager
 from typing import NamedTuple, TypeVar, cast
 
 from aiograd._device import CPU
-from aiograd._engine.backward_pass import Pass, Request, current_pass
+from aiograd._engine.backward_pass import Pass, current_pass
 from aiograd._engine.commit import publish
 from aiograd._engine.ledger import Ledger
 from aiograd._engine.offload import open_work
 from aiograd._engine.participants import Participant, is_own_cancel, run_to_end, settle, tell_all
+from aiograd._engine.request import Request
 from aiograd._engine.run import drive, open_pass
 from aiograd._graph.steps import HEAVY, Steps, run_here
 from aiograd._lock import LOCK
@@ -127,7 +128,9 @@ class Transaction:
         self._require("commit", "open", "prepared")
         if self._commit_at_once():
             return
-        driver = open_pass(Request("commit", [], [], None, True, False, False, is_prepared=True))
+        request = Request("commit", [], [])
+        request.is_prepared = True
+        driver = open_pass(request)
         run = cast(Pass, driver.work)
         run.ledger, self._ledger, self._state = self._ledger, Ledger(), "over"
         try:

@@ -12,20 +12,21 @@ from aiograd._ops.core.tiles import blocks
 
 # All in multiply-adds.
 TILE = 1 << 28  # a few milliseconds
-_ONE_THREAD = 1 << 18  # up to here, OpenBLAS stays on the calling thread
-_SMALL = 4 * _ONE_THREAD  # up to here, a product may run on the loop
+_ONE_THREAD = (1 << 19) - 1  # up to here, OpenBLAS stays on the calling thread
+_SMALL = 1 << 20  # up to here, a product may run on the loop
 # How many BLAS does in the time that an elementwise op takes for one element. It has no float16 or narrow integers.
 _PER_ELEMENT, _PER_ELEMENT_WITHOUT_BLAS = 16, 0.2
 
 
 def product_cost(multiply_adds: int, first: Array, second: Array) -> float:
-    cost = multiply_adds / (_PER_ELEMENT if first.itemsize >= 4 else _PER_ELEMENT_WITHOUT_BLAS)
-    return max(cost, first.size, second.size, HEAVY + 1 if multiply_adds > _SMALL else 0)
+    if first.itemsize < 4:
+        return multiply_adds / _PER_ELEMENT_WITHOUT_BLAS
+    return max(multiply_adds / _PER_ELEMENT, first.size, second.size, HEAVY + 1 if multiply_adds > _SMALL else 0)
 
 
 def product(a: Array, b: Array) -> Array:
-    """`a @ b`, for arrays of at least two dimensions. Tiled only where a cancel can arrive, as tiles cost time."""
-    if type(a) is not np.ndarray or a.dtype is not b.dtype:
+    """`a @ b`, for arrays or Tensors of at least two dimensions. Tiled only where a cancel can arrive."""
+    if not type(a) is type(b) is np.ndarray or a.dtype is not b.dtype:
         return a @ b
     columns = b.shape[-1]
     work = a.size * columns
@@ -37,10 +38,8 @@ def product(a: Array, b: Array) -> Array:
         if this_thread.watch is None or work <= 2 * TILE:
             return np.matmul(a, b, out=host_array((len(a), columns), a.dtype))
     rows, inner = a.shape[-2:]
-    if (
-        max(a.size // (inner or 1) * columns, b.size // (inner or 1) * rows) * a.itemsize < SMALLEST
-        and max(work, b.size * rows) <= TILE
-    ):
+    results = max(a.size * columns, b.size * rows) // (inner or 1)  # at least
+    if results * a.itemsize < SMALLEST and results * inner <= TILE:
         return a @ b
     batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     result = host_array((*batch, rows, columns), a.dtype)

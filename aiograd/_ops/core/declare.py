@@ -119,11 +119,9 @@ class Op:
 
     @cached_property
     def node_class(self) -> type[OpNode]:
-        namespace = {"__slots__": (), "__module__": "aiograd.autograd.functions", "_op": self}
-        return type(self._node_name, (OpNode,), namespace | self._node_members())
-
-    def _node_members(self) -> dict[str, Any]:
-        return saved_attributes(self)
+        slots = ("_outputs", "_ports") if self.several else ()
+        namespace = {"__slots__": slots, "__module__": "aiograd.autograd.functions", "_op": self}
+        return type(self._node_name, (OpNode,), namespace | saved_attributes(self))
 
     def apply(self, args: Sequence[Any], device: Device | None = None) -> Any:
         """Run the kernel and record it. `device` is where the result goes, if not where the operands are.
@@ -289,9 +287,8 @@ def _link_pieces(node: OpNode, argument_count: int, ported_outputs: Sequence[Ten
     node._argument_count = argument_count
     node._cost += _COST_PER_PIECE * (argument_count + len(ported_outputs))
     if ported_outputs:
-        node._declare_outputs([_spec_of(output) for output in ported_outputs])
-    for index, output in enumerate(ported_outputs):
-        output._edge = node._edge_of_output(index)
+        for output, port in zip(ported_outputs, node._declare_outputs(list(map(_spec_of, ported_outputs)))):
+            output._edge = port
 
 
 def _spec_of(output: Tensor) -> OutputSpec | None:

@@ -41,9 +41,9 @@ class OpNode(Node):
         return op.layout(self._argument_count if op.variadic else len(op.parameters))
 
     def _backward(self, grad: Array, needs: Edges) -> Gradients:
-        kept = self._kept
-        if type(kept) is Freed:
-            raise kept.error(type(self).__name__)
+        kept = self._unfreed()
+        if self._outputs:
+            grad = self._split(grad)
         grads = self._op.differentiate(grad, needs, kept, self._layout(), True)
         self._check_unmodified(self._guards, kept)
         return grads
@@ -64,7 +64,7 @@ class OpNode(Node):
             return [None] * len(needs)
         values, guards = yield from self._unpack(kept, as_tensors)
         yield place_for(self._cost)
-        if self._outputs():
+        if self._outputs:
             grad = self._split(grad)
         grads = self._op.differentiate(grad, needs, values, self._layout(), not as_tensors)
         self._check_unmodified(guards, values)

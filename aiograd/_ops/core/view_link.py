@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from aiograd._base import TensorState, edge_of, new, requires_grad, set_history
@@ -136,7 +137,7 @@ class ViewOp(Op):
 
     is_view = True
 
-    def _link_views(self, source: Tensor, outputs: list[Tensor], mode: Mode) -> None:
+    def _link_views(self, source: Tensor, outputs: Sequence[Tensor], mode: Mode) -> None:
         restriction = restriction_of(mode, SEVERAL if self.several else None)
         for output in outputs:
             link_view(output, source, restriction)

@@ -19,10 +19,11 @@ from aiograd._ops.indexing import take
 from aiograd._ops.nn.checks import all_below
 from aiograd._ops.nn.precision import WideOp, widened
 from aiograd._ops.nn.reduction import as_reduction, reduced
-from aiograd._ops.nn.slabs import around, slabs
+from aiograd._ops.nn.slabs import around, empty, slabs
 from aiograd._ops.reductions import sum
 from aiograd._ops.softmax import log_softmax, softmax_op
 from aiograd._ops.views import reshape
+from aiograd._sums import row_sums
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
 
 def _labels(op: str, target: Tensor, classes: int, ignore_index: int) -> tuple[Tensor, Tensor | None]:
     """int64 labels with 0 for the ignored ones; and a mask of those that count, unless all do."""
-    if target._data.dtype != int64:
+    if target._data.dtype is not int64:
         if target._data.dtype.kind not in "iu":
             raise RuntimeError(f"{op}: class indices must be integers, got {target._data.dtype}; use target.long()")
         target = cast(target, int64)
@@ -96,19 +97,21 @@ _place: Op = Op(
 
 
 def _logit_loss(x: Array, labels: Array, counts: Array | None, reduction: str) -> tuple[Array, ...]:
-    count, every, odds = len(x), np.arange(len(x), like=x), None
-    peaks = x[every, x.argmax(1)]  # on short rows, quicker than `max`
+    count, classes = x.shape
+    x, starts, odds = x if x.flags.c_contiguous else x.copy(), np.arange(0, x.size, classes, like=x), None
+    labelled = starts + labels  # flat indices, which are the quickest
+    peaks = x.take(starts + x.argmax(1))  # on short rows, quicker than `max`
     if x.size <= BLOCK:
         odds = np.exp(x - peaks[:, None])
-        totals = odds.sum(1)
+        totals = row_sums(odds)
     else:
-        totals = np.concatenate([np.exp(x[rows] - peaks[rows, None]).sum(1) for rows in slabs(x)])
-    losses = np.log(totals) + (peaks - x[every, labels])
+        totals = np.concatenate([row_sums(np.exp(x[rows] - peaks[rows, None])) for rows in slabs(x)])
+    losses = np.log(totals) + (peaks - x.take(labelled))
     if counts is not None:
         losses, count = np.where(counts, losses, 0), int(counts.sum())
     if reduction != "none":
         losses = losses.sum() / count if reduction == "mean" else losses.sum()
-    return losses, (odds, peaks, totals, (every, labels)), 1 / max(count, 1) if reduction == "mean" else 1.0
+    return losses, (odds, peaks, totals, labelled), 1 / max(count, 1) if reduction == "mean" else 1.0
 
 
 def _row_grads(g: Any, counts: Any, scale: float) -> Any:
@@ -127,12 +130,12 @@ def _logit_loss_fused(g: Array, needs: Any, x: Array, counts: Array | None, part
     if odds is not None:
         result = odds * factors
     else:
-        result = np.empty_like(x)
+        result = empty(x, *x.shape)
         for rows in slabs(x):
             part = np.subtract(x[rows], peaks[rows, None], out=result[rows])
             np.exp(part, out=part)
             part *= factors[rows]
-    result[labelled] -= grads
+    result.ravel()[labelled] -= grads
     return (result,)
 
 

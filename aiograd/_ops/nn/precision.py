@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from aiograd._base import TensorBase
 from aiograd._dtypes import float16, float32
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.promotion import cast
@@ -21,6 +22,8 @@ class WideOp(Op):
     """An op whose kernel and rules never see float16. The result has the dtype of the first argument."""
 
     def __call__(self, *args: Any) -> Tensor:
+        if isinstance(args[0], TensorBase) and args[0]._data.itemsize != 2:
+            return self._recorder(*args)  # type: ignore[no-any-return]
         if args[0].dtype != float16:
-            return Op.__call__(self, *args)
+            return super().__call__(*args)
         return cast(self.apply([widened(arg) for arg in args]), float16)
