@@ -17,7 +17,7 @@ from aiograd._device import Device
 from aiograd._dtypes import Array, Shape
 from aiograd._graph.node import Node, name_of
 from aiograd._memory import current
-from aiograd._sums import column_sums
+from aiograd._rows import column_sums
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor

@@ -10,7 +10,7 @@ from aiograd._base import TensorBase
 from aiograd._dtypes import Array, Number, common_dtype
 from aiograd._ops.core.arguments import check_same_dtype, data_of
 from aiograd._ops.core.pointwise import PointwiseFunction, pointwise
-from aiograd._ops.core.promotion import Operand, cast, promote
+from aiograd._ops.core.promotion import OPERAND_TYPES, Operand, cast, promote
 from aiograd._ops.masking import dropped
 from aiograd._ops.nn.precision import widened
 from aiograd._ops.operands import promoted_tensors
@@ -58,6 +58,23 @@ def sub_operator(input: Tensor, other: Any) -> Tensor:
     except TypeError:
         _refuse_bools(input, other)
         raise
+
+
+# For a number on the left of an operator, where the usual ops would take the slow, general path.
+_from_number = pointwise("sub", lambda x, y: y - x, node="RsubBackward1", x=lambda g: -g)
+_into_number = pointwise("div", lambda x, y: y / x, to_float=True, x=lambda g, x, y: -g * (y / x / x))
+
+
+def rsub_operator(input: Tensor, other: Any) -> Any:
+    if type(other) is float or type(other) is int:
+        return _from_number(input, other)
+    return sub(other, input) if isinstance(other, OPERAND_TYPES) else NotImplemented
+
+
+def rdiv_operator(input: Tensor, other: Any) -> Any:
+    if type(other) is float or type(other) is int:
+        return _into_number(input, other)
+    return div(other, input) if isinstance(other, OPERAND_TYPES) else NotImplemented
 
 
 def rsub(input: Operand, other: Operand, *, alpha: Number = 1) -> Tensor:

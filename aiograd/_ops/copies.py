@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from aiograd._base import TensorBase, alias, requires_grad, wrap
+from aiograd._blocks import SMALLEST, host_array
 from aiograd._dtypes import Array, Shape
 from aiograd._memory import write_array
 from aiograd._mode import current_mode
@@ -49,7 +50,15 @@ def _uncat(g: Any, dim: int, tensors_shape: Sequence[Shape]) -> list[Any]:
     return [g[at_dim(dim, slice(end - shape[dim], end))] for shape, end in zip(tensors_shape, ends)]
 
 
-concatenate = Op("cat", lambda dim, *tensors: np.concatenate(tensors, dim), tensors=_uncat, linear=True)
+def _joined(dim: int, *tensors: Array) -> Array:
+    first = tensors[0]
+    if first.nbytes * len(tensors) < SMALLEST or type(first) is not np.ndarray:
+        return np.concatenate(tensors, dim)
+    length = sum([tensor.shape[dim] for tensor in tensors if tensor.ndim > dim])
+    return np.concatenate(tensors, dim, host_array(with_size(first.shape, dim, length), first.dtype))
+
+
+concatenate = Op("cat", _joined, tensors=_uncat, linear=True)
 
 
 def _promoted_sequence(tensors: Sequence[Tensor], op: str) -> list[Tensor]:

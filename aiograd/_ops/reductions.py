@@ -18,7 +18,7 @@ from aiograd._ops.masking import dropped
 from aiograd._ops.operands import takes_axis
 from aiograd._ops.scans import accumulable, is_divisible, products_before
 from aiograd._ops.views import broadcast
-from aiograd._sums import row_sums
+from aiograd._rows import row_sums
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor

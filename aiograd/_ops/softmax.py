@@ -14,6 +14,7 @@ from aiograd._ops.nn.precision import WideOp
 from aiograd._ops.nn.slabs import around, empty, slabs
 from aiograd._ops.operands import takes_axis
 from aiograd._ops.reductions import keep_dims
+from aiograd._rows import row_peaks, row_sums
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
@@ -29,19 +30,27 @@ def _along(step: Callable[..., None], axis: int, *arrays: Array) -> Array:
     return result
 
 
+def _peaks(slab: Array) -> Array:
+    return row_peaks(slab[..., 0])[:, None, None] if slab.shape[2] == 1 else slab.max(1, keepdims=True)
+
+
+def _sums(slab: Array) -> Array:
+    return row_sums(slab[..., 0])[:, None, None] if slab.shape[2] == 1 else slab.sum(1, keepdims=True)
+
+
 def _total(x: Any, axis: int) -> Any:
     return np.sum(x, axis, keepdims=True) if x.ndim else x
 
 
 def _softmax_into(out: Array, x: Array) -> None:
-    np.subtract(x, x.max(1, keepdims=True), out=out)
+    np.subtract(x, _peaks(x), out=out)
     np.exp(out, out=out)
-    out /= out.sum(1, keepdims=True)
+    out /= _sums(out)
 
 
 def _softmax_grad_into(grad: Array, g: Array, out: Array) -> None:
     np.multiply(g, out, out=grad)
-    np.subtract(g, grad.sum(1, keepdims=True), out=grad)
+    np.subtract(g, _sums(grad), out=grad)
     grad *= out
 
 
@@ -60,13 +69,13 @@ softmax_op = WideOp(
 
 
 def _log_softmax_into(out: Array, x: Array) -> None:
-    np.subtract(x, x.max(1, keepdims=True), out=out)
-    out -= np.log(np.exp(out).sum(1, keepdims=True))
+    np.subtract(x, _peaks(x), out=out)
+    out -= np.log(_sums(np.exp(out)))
 
 
 def _log_softmax_grad_into(grad: Array, g: Array, out: Array) -> None:
     np.exp(out, out=grad)
-    grad *= g.sum(1, keepdims=True)
+    grad *= _sums(g)
     np.subtract(g, grad, out=grad)
 
 

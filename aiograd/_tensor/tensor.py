@@ -103,8 +103,8 @@ class Tensor(Values):
     __setitem__ = indexing.setitem
     __add__ = __radd__ = arithmetic.add_operator
     __mul__ = __rmul__ = arithmetic.mul_operator
-    __sub__, __rsub__ = arithmetic.sub_operator, _reflected(arithmetic.sub)
-    __truediv__, __rtruediv__ = arithmetic.div_operator, _reflected(arithmetic.div)
+    __sub__, __rsub__ = arithmetic.sub_operator, arithmetic.rsub_operator
+    __truediv__, __rtruediv__ = arithmetic.div_operator, arithmetic.rdiv_operator
     __pow__, __rpow__ = arithmetic.pow_operator, _reflected(arithmetic.pow)
     __matmul__ = _operator(numpy_products.matmul_operator)
     __rmatmul__ = _reflected(numpy_products.matmul_operator)

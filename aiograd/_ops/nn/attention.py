@@ -23,10 +23,11 @@ from aiograd._ops.core.tiles import blocks
 from aiograd._ops.nn.checks import data_broadcasting_to
 from aiograd._ops.nn.dropout import dropout
 from aiograd._ops.nn.precision import WideOp, widened
-from aiograd._ops.nn.slabs import empty
+from aiograd._ops.nn.slabs import empty, zeros
 from aiograd._ops.products import matrix_product, transposed
 from aiograd._ops.softmax import softmax_rule
 from aiograd._ops.views import expand, reshape, unsqueeze
+from aiograd._rows import row_peaks
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
@@ -44,7 +45,8 @@ def _future(like: Array, rows: range, keys: int) -> Array:
 
 def _peaks(scores: Array) -> Array:
     """The largest score of each row, but finite, so that a row with every key hidden gets weights of 0."""
-    return np.maximum(scores.max(-1, keepdims=True), np.finfo(scores.dtype).min)
+    peaks = row_peaks(scores.reshape(-1, scores.shape[-1])).reshape(*scores.shape[:-1], 1)
+    return np.maximum(peaks, np.finfo(scores.dtype).min)
 
 
 def _shares(weights: Array) -> Array:
@@ -142,7 +144,7 @@ def _attend_fused(
     shares: Array,
 ) -> list[Array | None]:
     shapes = query.shape, key.shape, value.shape, (*query.shape[:-1], key.shape[-2])
-    grads = [np.zeros_like(g, shape=shape, order="C") if need else None for shape, need in zip(shapes, needs)]
+    grads = [zeros(g, *shape) if need else None for shape, need in zip(shapes, needs)]
     query_grad, key_grad, value_grad, mask_grad = grads
     for asking, seen, scaled, weights in _tiles(query, key, mask, causal, scale):
         weights -= peaks[asking]

@@ -23,7 +23,7 @@ from aiograd._ops.nn.slabs import around, empty, slabs
 from aiograd._ops.reductions import sum
 from aiograd._ops.softmax import log_softmax, softmax_op
 from aiograd._ops.views import reshape
-from aiograd._sums import row_sums
+from aiograd._rows import row_peaks, row_sums
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
@@ -98,9 +98,9 @@ _place: Op = Op(
 
 def _logit_loss(x: Array, labels: Array, counts: Array | None, reduction: str) -> tuple[Array, ...]:
     count, classes = x.shape
-    x, starts, odds = x if x.flags.c_contiguous else x.copy(), np.arange(0, x.size, classes, like=x), None
-    labelled = starts + labels  # flat indices, which are the quickest
-    peaks = x.take(starts + x.argmax(1))  # on short rows, quicker than `max`
+    x, odds = x if x.flags.c_contiguous else x.copy(), None
+    labelled = np.arange(0, x.size, classes, like=x) + labels  # flat indices, which are the quickest
+    peaks = row_peaks(x)
     if x.size <= BLOCK:
         odds = np.exp(x - peaks[:, None])
         totals = row_sums(odds)

@@ -20,14 +20,14 @@ from aiograd._ops.core.arguments import as_int, check_same_dtype, data_of
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.tiles import blocks
 from aiograd._ops.nn.precision import WideOp
-from aiograd._ops.nn.slabs import empty
+from aiograd._ops.nn.slabs import empty, zeros
 from aiograd._ops.nn.windows import Sizes, Windows, per_dimension, slide, spatial_size
 from aiograd._ops.views import squeeze, unsqueeze
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
 
-_HOST_PIECE, _DEVICE_PIECE = 1 << 19, 1 << 26  # elements
+_HOST_PIECE, _DEVICE_PIECE = 1 << 20, 1 << 26  # elements
 _ALL = slice(None)
 
 
@@ -107,18 +107,31 @@ def _add_columns(x: Array, columns: Array, windows: Windows) -> None:
                 column[outside] = 0
             target[..., in_data] += _flat(column)[..., in_windows]
     else:
-        frame = np.zeros_like(x, shape=(x.shape[1], len(x), *windows.span()), order="C")
+        frame = zeros(x, x.shape[1], len(x), *windows.span())
         for column, tap in zip(by_tap, windows.taps()):
             frame[tap] += column
         covered, in_frame = windows.overlap(x.shape[2:])
         x.swapaxes(0, 1)[covered] += frame[in_frame]
 
 
+def _by_channel(images: Array, groups: int) -> Array:
+    """(groups, channels, samples * positions)."""
+    if len(images) == 1:
+        return _grouped(images[0], groups)
+    moved = empty(images, images.shape[1], len(images), *images.shape[2:])
+    moved[...] = images.swapaxes(0, 1)
+    return _grouped(moved, groups)
+
+
+def _times(filters: Array, columns: Array) -> Array:
+    return np.matmul(filters, columns, out=empty(columns, *filters.shape[:2], columns.shape[2]))
+
+
 def _convolve(x: Array, weight: Array, bias: Array | None, groups: int, windows: Windows) -> Array:
     result, filters = empty(x, len(x), len(weight), *windows.count), _grouped(weight, groups)
     for index, part in _pieces(x, weight.shape, groups, windows):
         target = result[index].swapaxes(0, 1)
-        values = filters @ _columns(x[index[0]], groups, part)
+        values = _times(filters, _columns(x[index[0]], groups, part))
         if bias is not None:
             values += _grouped(bias, groups)
         target[...] = values.reshape(target.shape)
@@ -126,17 +139,19 @@ def _convolve(x: Array, weight: Array, bias: Array | None, groups: int, windows:
 
 
 def _convolve_transposed(grad: Array, weight: Array, shape: Shape, groups: int, windows: Windows) -> Array:
-    result, filters = np.zeros_like(grad, shape=shape, order="C"), _grouped(weight, groups).swapaxes(1, 2)
+    result, filters = zeros(grad, *shape), _grouped(weight, groups).swapaxes(1, 2)
     for index, part in _pieces(grad, weight.shape, groups, windows):
-        _add_columns(result[index[0]], filters @ _grouped(grad[index].swapaxes(0, 1), groups), part)
+        _add_columns(result[index[0]], _times(filters, _by_channel(grad[index], groups)), part)
     return result
 
 
 def _correlate(grad: Array, x: Array, shape: Shape, groups: int, windows: Windows) -> Array:
-    result = np.zeros_like(grad, shape=shape, order="C")
+    result = zeros(grad, *shape)
     filters = _grouped(result, groups)
     for index, part in _pieces(x, shape, groups, windows):
-        filters += _grouped(grad[index].swapaxes(0, 1), groups) @ _columns(x[index[0]], groups, part).swapaxes(1, 2)
+        # Transposed, because BLAS is quicker with the longer side on the left.
+        sums = _columns(x[index[0]], groups, part) @ _by_channel(grad[index], groups).swapaxes(1, 2)
+        filters += sums.swapaxes(1, 2)
     return result
 
 

@@ -20,18 +20,25 @@ from aiograd._ops.nn.precision import WideOp, widened
 from aiograd._ops.nn.slabs import empty, slabs
 from aiograd._ops.unary import sqrt
 from aiograd._ops.views import reshape
+from aiograd._rows import column_sums, row_sums
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
 
 
 def _count(shape: Shape, axes: Shape) -> int:
-    return math.prod(shape[axis] for axis in axes)
+    return math.prod([shape[axis] for axis in axes])
 
 
 def _summed(axes: Shape, *factors: Array) -> Array:
     """The sum of a product over `axes`, which stay with size 1. einsum needs no temporary for it."""
     shape, every = factors[0].shape, list(range(factors[0].ndim))
+    if len(factors) == 1:
+        if len(shape) == 2 and len(axes) == 1:
+            return row_sums(factors[0])[:, None] if axes[0] else column_sums(factors[0])[None]
+        return factors[0].sum(axes, keepdims=True)
+    if len(shape) == 2 and axes == (1,) and type(factors[0]) is np.ndarray:
+        return np.vecdot(*factors)[:, None]
     operands = [part for factor in factors for part in (factor, every)]
     total = np.einsum(*operands, [axis for axis in every if axis not in axes])
     return total.reshape([1 if axis in axes else size for axis, size in enumerate(shape)])
@@ -54,7 +61,7 @@ def _part(parameter: Array, x: Array, slab: tuple[slice, ...]) -> Array:
 def _center_into(out: Array, x: Array, axes: Shape, centered: bool) -> tuple[Array, Array]:
     """Writes `x` less its mean; gives the mean and the variance."""
     count = _count(x.shape, axes)
-    mean = x.sum(axes, keepdims=True) / count if centered else 0.0
+    mean = _summed(axes, x) / count if centered else 0.0
     np.subtract(x, mean, out=out)
     return mean, _summed(axes, out, out) / count
 

@@ -35,3 +35,8 @@ def around(x: Array, axis: int) -> Array:
 def empty(like: Array, *shape: int) -> Array:
     """A row-major array with the dtype of `like`, in the same kind of memory."""
     return new_like(like, shape)
+
+
+def zeros(like: Array, *shape: int) -> Array:
+    """`empty`, filled with zeros."""
+    return new_like(like, shape, zeroed=True)

@@ -1,4 +1,4 @@
-"""The sums of a matrix's rows or columns, which NumPy's `sum` is slow to start and slow to do for short rows."""
+"""Reductions of a matrix's rows or columns. NumPy's own are slow to start, and slow on short rows."""
 
 from __future__ import annotations
 
@@ -18,6 +18,13 @@ def row_sums(matrix: Array) -> Array:
     if type(matrix) is not np.ndarray or width > _SHORT or (ones := _ONES.get(matrix.dtype)) is None:
         return matrix.sum(1)
     return matrix.dot(ones[:width]) if matrix.size <= _FEW else np.einsum("ij->i", matrix)
+
+
+def row_peaks(matrix: Array) -> Array:
+    """The largest element of each row; NaN if there is one."""
+    if type(matrix) is not np.ndarray or matrix.shape[1] > _SHORT or len(matrix) < 32 or not matrix.flags.c_contiguous:
+        return matrix.max(1)
+    return matrix.take(np.arange(0, matrix.size, matrix.shape[1]) + matrix.argmax(1))
 
 
 def column_sums(matrix: Array) -> Array:
