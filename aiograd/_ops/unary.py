@@ -89,7 +89,7 @@ def cos(input: Tensor) -> Tensor:
     return _cos(input)
 
 
-_tanh = pointwise("tanh", np.tanh, to_float=True, x=lambda g, out: g * (1 - out * out))
+_tanh = pointwise("tanh", np.tanh, to_float=True, x=lambda g, out: g * (1.0 - out * out))
 
 
 def tanh(input: Tensor) -> Tensor:
@@ -101,7 +101,7 @@ def _logistic(x: Array, *, out: Array = None) -> Array:
     return np.divide(1.0, np.exp(-x) + 1.0, out)
 
 
-_sigmoid = pointwise("sigmoid", _logistic, to_float=True, x=lambda g, out: g * (out * (1 - out)))
+_sigmoid = pointwise("sigmoid", _logistic, to_float=True, x=lambda g, out: g * (out * (1.0 - out)))
 
 
 def sigmoid(input: Tensor) -> Tensor:

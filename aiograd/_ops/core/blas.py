@@ -36,7 +36,9 @@ def product(a: Array, b: Array) -> Array:
         if work <= _SMALL:
             return _on_this_thread(a, b, 2 if work <= 2 * _ONE_THREAD else 4)
         if this_thread.watch is None or work <= 2 * TILE:
-            return np.matmul(a, b, out=host_array((len(a), columns), a.dtype))
+            if len(a) * columns * a.itemsize < SMALLEST:
+                return a @ b
+            return np.matmul(a, b, host_array((len(a), columns), a.dtype))
     rows, inner = a.shape[-2:]
     results = max(a.size * columns, b.size * rows) // (inner or 1)  # at least
     if results * a.itemsize < SMALLEST and results * inner <= TILE:

@@ -99,8 +99,12 @@ class Op:
         for arg in args:
             if isinstance(arg, TensorBase):
                 return self.apply(args)  # type: ignore[no-any-return]
-        result = self.kernel(*args)  # as from a rule
-        return result[0] if self.keeps else result  # type: ignore[no-any-return]
+        return self._on_arrays(args)  # type: ignore[no-any-return]
+
+    def _on_arrays(self, args: Sequence[Any]) -> Any:
+        """As from a rule: there is nothing to record."""
+        result = self.kernel(*args)
+        return result[0] if self.keeps else result
 
     @cached_property
     def _recorder(self) -> Callable[..., Any]:
@@ -141,8 +145,7 @@ class Op:
                 elif arg._device is not home or arg._result_class is not result_class:
                     alike = False
         if first is None:
-            result = self.kernel(*args)
-            return result[0] if self.keeps else result
+            return self._on_arrays(args)
         if mode.watched:
             check_cancelled()
         if not alike:
@@ -180,7 +183,8 @@ class Op:
             output = new(result_class)
             output._data = np.asarray(array) if isinstance(array, np.generic) else array
             output._device = device or home
-            output._writes = INFERENCE if mode.inference else Version()
+            if not self.is_view:
+                output._writes = INFERENCE if mode.inference else Version()
             output._edge = output._state = None
             outputs.append(output)
             if required and carrier is None and array.dtype.kind == "f":
