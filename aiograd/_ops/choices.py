@@ -11,7 +11,8 @@ from aiograd._ops.core.arguments import data_of
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.pointwise import pointwise
 from aiograd._ops.core.promotion import Operand, promote
-from aiograd._ops.masking import dropped, masked
+from aiograd._ops.core.tiles import blockwise
+from aiograd._ops.masking import at_least, at_most, chosen, dropped, masked
 from aiograd._ops.operands import broadcast_shape
 from aiograd._ops.searching import nonzero
 
@@ -22,9 +23,9 @@ if TYPE_CHECKING:
 def _choosing(name: str) -> Op:
     return Op(
         name,
-        lambda condition, x, y: np.where(condition, x, y),
-        x=lambda g, condition: masked(g, condition),
-        y=lambda g, condition: dropped(g, condition),
+        lambda condition, x, y: blockwise(chosen, condition, x, y),
+        x=lambda g, condition: blockwise(masked, g, condition),
+        y=lambda g, condition: blockwise(dropped, g, condition),
         linear=True,
     )
 
@@ -103,7 +104,7 @@ def fmin(input: Tensor, other: Tensor) -> Tensor:
     return where((input <= other) | (other != other), input, other)
 
 
-_clamp_min = pointwise("clamp_min", np.maximum, x=lambda g, x, y: masked(g, x >= y), y=lambda g, x, y: masked(g, x < y))
+_clamp_min = pointwise("clamp_min", at_least, x=lambda g, x, y: masked(g, x >= y), y=lambda g, x, y: masked(g, x < y))
 
 
 def _bound(op: str, input: Tensor, bound: Any) -> Any:
@@ -119,7 +120,7 @@ def clamp_min(input: Tensor, min: Operand) -> Tensor:
     return _clamp_min(input, _bound("clamp_min", input, min))
 
 
-_clamp_max = pointwise("clamp_max", np.minimum, x=lambda g, x, y: masked(g, x <= y), y=lambda g, x, y: masked(g, x > y))
+_clamp_max = pointwise("clamp_max", at_most, x=lambda g, x, y: masked(g, x <= y), y=lambda g, x, y: masked(g, x > y))
 
 
 def clamp_max(input: Tensor, max: Operand) -> Tensor:
@@ -129,7 +130,7 @@ def clamp_max(input: Tensor, max: Operand) -> Tensor:
 
 _clamp = pointwise(
     "clamp",
-    lambda x, y, z: np.minimum(np.maximum(x, y), z),
+    lambda x, y, z: at_most(at_least(x, y), z),
     node="ClampBackward1",
     x=lambda g, x, y, z: masked(g, (x >= y) & (x <= z)),
     y=lambda g, x, y, z: masked(g, (x < y) & (y < z)),

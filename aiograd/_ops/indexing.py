@@ -14,9 +14,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from aiograd._base import TensorBase, requires_grad, wrap
+from aiograd._blocks import SMALLEST
 from aiograd._dtypes import Array, Shape, int64
-from aiograd._memory import combine_at, current, extremes, new_like
+from aiograd._memory import current, extremes, new_like
 from aiograd._mode import current_mode
+from aiograd._ops.adding_at import add_at
 from aiograd._ops.copies import as_source, check_broadcasts, move, overwrite
 from aiograd._ops.core.arguments import as_dim, as_int, check_same_dtype, data_of
 from aiograd._ops.core.declare import Op
@@ -55,48 +57,26 @@ def _key(pattern: tuple[bool, ...], indices: Sequence[Array]) -> tuple[Any, ...]
     return tuple(next(remaining) if is_index else _ALL for is_index in pattern)
 
 
-def add_at(target: Array, key: tuple[Any, ...], values: Array) -> None:
-    """`target[key] += values`, once for each time that an element is named. The indices must be in range."""
-    kinds = {"slice" if isinstance(entry, slice) else entry.dtype.kind for entry in key}
-    if kinds == {"b"} and len(key) == 1:
-        target[key] += values  # a mask names no element twice
-    elif kinds == {"i"} and target.ndim > 1 and target.size and target.flags.c_contiguous:
-        # `np.add.at` has a fast loop only for flat indices.
-        named, rest = target.shape[: len(key)], target.shape[len(key) :]
-        positions = key[0] % named[0]
-        for index, size in zip(key[1:], named[1:]):
-            positions = positions * size + index % size
-        flat = np.broadcast_to(values, (*positions.shape, *rest)).reshape(-1)
-        positions, width = positions.reshape(-1, 1), math.prod(rest)
-        positions = positions * width + np.arange(width, like=positions)
-        combine_at(np.add, target.reshape(-1), positions.reshape(-1), flat)
-    else:
-        combine_at(np.add, target, key, values)
-
-
 def _scatter_into_zeros(values: Array, shape: Shape, pattern: tuple[bool, ...], *indices: Array) -> Array:
     result = new_like(values, shape, zeroed=True)
-    whole_rows = pattern == (True,) and indices[0].dtype.kind == "i" and len(shape) > 1
-    # On a GPU no repeat of an index is sure to win whole.
-    if whole_rows and type(values) is np.ndarray and 64 <= indices[0].size <= 2 * shape[0]:
-        rows = indices[0].reshape(-1)
-        values = np.broadcast_to(values, (*indices[0].shape, *shape[1:])).reshape(len(rows), *shape[1:])
-        # Copying a row is many times quicker than `np.add.at`. Of repeated indices the last wins, so add the others.
-        result[rows] = values
-        order, winners = np.arange(len(rows)), np.empty(shape[0], int64)
-        winners[rows] = order
-        overwritten = (winners[rows] != order).nonzero()[0]
-        add_at(result, (rows[overwritten],), values[overwritten])
-    else:
-        add_at(result, _key(pattern, indices), values)
+    add_at(result, _key(pattern, indices), values, is_zero=True)
     return result
 
 
 def _gather(x: Array, pattern: tuple[bool, ...], *indices: Array) -> Array:
     if pattern == (True,) and indices[0].dtype.kind != "b" and indices[0].ndim:
-        return x.take(indices[0], axis=0)
+        return take_rows(x, indices[0])
     result = x[_key(pattern, indices)]
     return result if any(index.ndim for index in indices) else result.copy()
+
+
+def take_rows(x: Array, rows: Array) -> Array:
+    """For kernels: `x[rows]`."""
+    if type(x) is np.ndarray and x.size and rows.size * x.nbytes // len(x) >= SMALLEST:
+        least, greatest = extremes(rows)
+        if -len(x) <= least and greatest < len(x):  # to check them itself, NumPy would make a second copy
+            return x.take(rows, 0, new_like(x, rows.shape + x.shape[1:]), "wrap")
+    return x.take(rows, 0)
 
 
 def _most_selected(x: Array, pattern: tuple[bool, ...], indices: Sequence[Array]) -> int:
@@ -230,9 +210,16 @@ def _check_bounds(x: Tensor, pattern: tuple[bool, ...], indices: Sequence[Tensor
         axis += _dimensions_used(entry)
 
 
+def _is_plain_slice(entry: Any) -> bool:
+    return type(entry) is slice and entry.step is None
+
+
 def getitem(x: Tensor, key: Any) -> Tensor:
     if type(key) is int and x._data.ndim:
         return _select(x, (key, ...))
+    entries = key if type(key) is tuple else (key,)
+    if 0 < len(entries) <= x._data.ndim and all(map(_is_plain_slice, entries)):
+        return _slice(x, (*entries, ...))
     basic, pattern, indices = _split_key(x, key)
     viewed = _basic_view(x, basic, unless_whole=bool(indices))
     _check_bounds(viewed, pattern, indices)

@@ -1,4 +1,8 @@
-"""Zeroing parts of a gradient, for rules."""
+"""Choices between elements, for kernels and rules.
+
+`np.where` branches on each element, which on an unpredictable mask takes as long as twenty other operations. So on
+large host arrays these work on the bits of numbers, which is just as exact, also for infinities and NaN.
+"""
 
 from __future__ import annotations
 
@@ -6,20 +10,44 @@ from typing import Any
 
 import numpy as np
 
-_BITS = {2: np.int16, 4: np.int32, 8: np.int64}
-_WORTH_AVOIDING_BRANCHES = 1024  # elements
+_BITS = {1: np.int8, 2: np.int16, 4: np.int32, 8: np.int64}
+_MANY = 1024  # elements
 
 
 def masked(values: Any, keep: Any) -> Any:
-    """`values` where `keep` holds, else 0, even where they are infinite or NaN, which `values * keep` gets wrong."""
-    if type(values) is np.ndarray and values.size >= _WORTH_AVOIDING_BRANCHES:
-        # `np.where` branches on each element, and a mask is unpredictable. A float's bits times 0 or 1 are exact.
+    """`values` where `keep` holds, else 0."""
+    if type(values) is np.ndarray and values.size >= _MANY:
         return (values.view(_BITS[values.itemsize]) * keep).view(values.dtype)
     return np.where(keep, values, 0)
 
 
 def dropped(values: Any, drop: Any) -> Any:
     """`masked` with the opposite mask, so that a comparison with NaN keeps its value."""
-    if type(values) is np.ndarray and values.size >= _WORTH_AVOIDING_BRANCHES:
+    if type(values) is np.ndarray and values.size >= _MANY:
         return masked(values, ~drop)
     return np.where(drop, 0, values)
+
+
+def chosen(condition: Any, x: Any, y: Any) -> Any:
+    """`x` where `condition` holds, else `y`."""
+    if type(condition) is not np.ndarray or condition.size < 2 * _MANY:
+        return np.where(condition, x, y)
+    dtype = np.result_type(x, y)
+    x, y = (np.asarray(each, dtype).view(_BITS[dtype.itemsize]) for each in (x, y))
+    result = (x ^ y) * condition
+    result ^= y
+    return result.view(dtype)
+
+
+def at_least(x: Any, y: Any, *, out: Any = None) -> Any:
+    """For kernels: `np.maximum`, which is slow with a number. `clip` is quicker, but costs more to call."""
+    if type(y) is float and type(x) is np.ndarray and x.size > 4 * _MANY:
+        return x.clip(y, np.inf, out)
+    return np.maximum(x, y, out=out)
+
+
+def at_most(x: Any, y: Any, *, out: Any = None) -> Any:
+    """For kernels: `np.minimum`, in the same way."""
+    if type(y) is float and type(x) is np.ndarray and x.size > 4 * _MANY:
+        return x.clip(-np.inf, y, out)
+    return np.minimum(x, y, out=out)

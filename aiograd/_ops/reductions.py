@@ -14,6 +14,7 @@ from aiograd._ops.copies import check_broadcasts
 from aiograd._ops.core.arguments import Dims, as_dims, as_ints, data_of, float_data_of
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.promotion import cast
+from aiograd._ops.core.tiles import blockwise
 from aiograd._ops.masking import dropped
 from aiograd._ops.operands import takes_axis
 from aiograd._ops.scans import accumulable, is_divisible, products_before
@@ -143,13 +144,14 @@ def prod(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType
 
 def _variance(x: Array, dims: Shape, keepdim: bool, freedom: float) -> Array:
     wide = x.astype(float32) if x.dtype == float16 else x
-    deviation = wide - _average(wide, dims, True)
-    return (deviation * deviation).sum(dims, keepdims=keepdim) / freedom
+    deviation = blockwise(np.subtract, wide, _average(wide, dims, True))
+    deviation *= deviation
+    return _total(deviation, dims, keepdim) / freedom
 
 
 def _var_rule(g: Any, x: Any, dims: Shape, freedom: float) -> Any:
-    deviation = x - _mean_over(x, dims, True)
-    return keep_dims(g, x.shape, dims) * (2 / freedom if freedom else math.inf) * deviation
+    scale = keep_dims(g, x.shape, dims) * (2 / freedom if freedom else math.inf)
+    return blockwise(lambda x, mean, scale: (x - mean) * scale, x, _mean_over(x, dims, True), scale)
 
 
 def _std_rule(g: Any, x: Any, out: Any, dims: Shape, freedom: float) -> Any:

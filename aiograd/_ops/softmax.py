@@ -10,6 +10,7 @@ import numpy as np
 from aiograd._dtypes import Array, DTypeLike, Shape, as_dtype, get_default_dtype
 from aiograd._ops.core.arguments import Dims, as_dim, as_dims, data_of, float_data_of
 from aiograd._ops.core.promotion import cast
+from aiograd._ops.core.tiles import blockwise
 from aiograd._ops.nn.precision import WideOp
 from aiograd._ops.nn.slabs import around, empty, slabs
 from aiograd._ops.operands import takes_axis
@@ -112,14 +113,19 @@ def _log_of_summed_exp(x: Array, dims: Shape, keepdim: bool) -> Array:
     if x.size:
         peak = x.max(dims, keepdims=True)
         peak = np.where(np.isinf(peak), 0, peak)  # subtracting an infinity from itself would give NaN
-    result = np.log(np.exp(x - peak).sum(dims, keepdims=True)) + peak
+    result = np.log(blockwise(lambda x, peak: np.exp(x - peak), x, peak).sum(dims, keepdims=True)) + peak
     return result if keepdim else result.squeeze(dims)
+
+
+def _logsumexp_rule(g: Any, x: Any, out: Any, dims: Shape) -> Any:
+    g, out = keep_dims(g, x.shape, dims), keep_dims(out, x.shape, dims)
+    return blockwise(lambda g, x, out: g * np.exp(x - out), g, x, out)
 
 
 _logsumexp = WideOp(
     "logsumexp",
     _log_of_summed_exp,
-    x=lambda g, x, out, dims: keep_dims(g, x.shape, dims) * np.exp(x - keep_dims(out, x.shape, dims)),
+    x=_logsumexp_rule,
     cost=lambda x, dims, keepdim: 4 * x.size,
 )
 

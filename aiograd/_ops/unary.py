@@ -11,7 +11,7 @@ from aiograd._dtypes import Array
 from aiograd._ops.copies import clone
 from aiograd._ops.core.arguments import as_int, data_of
 from aiograd._ops.core.pointwise import PointwiseFunction, pointwise
-from aiograd._ops.masking import masked
+from aiograd._ops.masking import at_least, masked
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
@@ -112,8 +112,7 @@ def sigmoid(input: Tensor) -> Tensor:
 def _rectified(x: Array, *, out: Array = None) -> Array:
     if x.dtype.kind == "b":
         raise RuntimeError("relu: a bool tensor has no negative values to remove; convert it with .float()")
-    # `clip` costs more to call, and half as much for each float32 element.
-    return x.clip(0, np.inf, out) if x.size > 8192 and x.dtype == np.float32 else np.maximum(x, 0, out=out)
+    return at_least(x, 0.0 if x.dtype.kind == "f" else 0, out=out)
 
 
 _relu = pointwise("relu", _rectified, x=lambda g, out: masked(g, out != 0))

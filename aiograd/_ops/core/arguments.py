@@ -62,8 +62,12 @@ def as_dims(dims: Dims, ndim: int, op: str) -> Shape:
 
 def as_ints(values: tuple[Any, ...], op: str, argument: str = "size") -> Shape:
     """The integers of a `*size` parameter, given one by one or as one sequence."""
-    if len(values) == 1 and type(values[0]) is not int and isinstance(values[0], (tuple, list, Sequence)):
-        values = tuple(values[0])
+    if (
+        len(values) == 1
+        and type(first := values[0]) is not int
+        and (type(first) is tuple or isinstance(first, Sequence))
+    ):
+        values = tuple(first)
     try:
         return tuple(map(operator.index, values))
     except TypeError:

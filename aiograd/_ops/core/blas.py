@@ -31,15 +31,16 @@ def product(a: Array, b: Array) -> Array:
     columns = b.shape[-1]
     work = a.size * columns
     if a.ndim == b.ndim == 2:
-        if work <= _ONE_THREAD:
-            return a.dot(b)  # which starts quicker than `@`
-        if work <= _SMALL:
-            return _on_this_thread(a, b, 2 if work <= 2 * _ONE_THREAD else 4)
-        if this_thread.watch is None or work <= 2 * TILE:
-            if len(a) * columns * a.itemsize < SMALLEST:
-                return a @ b
-            return np.matmul(a, b, host_array((len(a), columns), a.dtype))
+        is_large = len(a) * columns * a.itemsize >= SMALLEST
+        if work <= _ONE_THREAD:  # `dot` starts quicker than `@`
+            return a.dot(b, host_array((len(a), columns), a.dtype)) if is_large else a.dot(b)
+        if work <= _SMALL and len(b) > 1:
+            return _on_this_thread(a, b, 2 if work <= 2 * _ONE_THREAD else 4, is_large)
+        if (this_thread.watch is None or work <= 2 * TILE) and len(b) > 1:
+            return np.matmul(a, b, host_array((len(a), columns), a.dtype)) if is_large else a @ b
     rows, inner = a.shape[-2:]
+    if inner == 1 and a.size > 16:
+        return _outer_products(a, b)
     results = max(a.size * columns, b.size * rows) // (inner or 1)  # at least
     if results * a.itemsize < SMALLEST and results * inner <= TILE:
         return a @ b
@@ -53,20 +54,33 @@ def product(a: Array, b: Array) -> Array:
     return result
 
 
-def _on_this_thread(a: Array, b: Array, pieces: int) -> Array:
+def _on_this_thread(a: Array, b: Array, pieces: int, is_large: bool) -> Array:
     """A small product, as a batch of pieces that BLAS will not share out.
 
     Waking its threads gains a few microseconds at best, and holds the loop for 10 ms or more when cores are busy.
     """
     (rows, inner), columns = a.shape, b.shape[1]
-    if pieces > 2 and columns > rows and not columns % pieces:
-        result = np.empty((rows, columns), a.dtype)
-        np.matmul(a, b.reshape(inner, pieces, -1).swapaxes(0, 1), out=result.reshape(rows, pieces, -1).swapaxes(0, 1))
-        return result
-    if not rows % pieces:
+    if not (rows % pieces or is_large or (pieces > 2 and columns > rows)):
         return (a.reshape(pieces, -1, inner) @ b).reshape(rows, columns)
-    step = -(-rows // pieces)
-    return np.concatenate([a[start : start + step] @ b for start in range(0, rows, step)])
+    result = host_array((rows, columns), a.dtype)
+    if columns > rows:
+        step = -(-columns // pieces)
+        for start in range(0, columns, step):
+            np.matmul(a, b[:, start : start + step], result[:, start : start + step])
+    else:
+        step = -(-rows // pieces)
+        for start in range(0, rows, step):
+            a[start : start + step].dot(b, result[start : start + step])
+    return result
+
+
+def _outer_products(a: Array, b: Array) -> Array:
+    """As for a batch of one sample. `matmul` would not call BLAS, and take ten times as long."""
+    shape = np.broadcast_shapes(a.shape, b.shape)
+    result, a, b = host_array(shape, a.dtype), np.broadcast_to(a, (*shape[:-1], 1)), np.broadcast_to(b, shape)
+    for rows in blocks(shape[:-1], max(1, TILE // 64 // max(1, shape[-1]))):
+        np.einsum("...i,...j->...j", a[rows], b[rows], out=result[rows])
+    return result
 
 
 def _product_into(result: Array, a: Array, b: Array) -> None:

@@ -15,6 +15,7 @@ from aiograd._ops import unary
 from aiograd._ops.core.arguments import as_dim, data_of, float_data_of
 from aiograd._ops.core.inplace import update
 from aiograd._ops.core.pointwise import pointwise
+from aiograd._ops.masking import at_least, chosen, dropped, masked
 from aiograd._ops.views import chunk
 
 if TYPE_CHECKING:
@@ -31,12 +32,12 @@ def _activate(op: str, function: Callable[..., Tensor], inplace: bool, input: Te
 
 def logistic(x: Any) -> Any:
     """For rules: the sigmoid of an array or a Tensor."""
-    return unary.sigmoid(x) if isinstance(x, TensorBase) else 1 / (1 + np.exp(-x))  # type: ignore[arg-type]
+    return unary.sigmoid(x) if isinstance(x, TensorBase) else 1.0 / (1.0 + np.exp(-x))  # type: ignore[arg-type]
 
 
 def soft_ramp(x: Array) -> Array:
     """For kernels: `log(1 + exp(x))`, without overflow."""
-    return np.maximum(x, 0) + np.log1p(np.exp(-np.absolute(x)))
+    return at_least(x, 0.0) + np.log1p(np.exp(-np.absolute(x)))
 
 
 def relu(input: Tensor, inplace: bool = False) -> Tensor:
@@ -46,8 +47,8 @@ def relu(input: Tensor, inplace: bool = False) -> Tensor:
 
 _leaky_relu = pointwise(
     "leaky_relu",
-    lambda x, slope: np.maximum(x, x * slope) if 0 < slope <= 1 else np.where(x > 0, x, x * slope),
-    x=lambda g, x, slope: np.where(x > 0, g, g * slope),
+    lambda x, slope: np.maximum(x, x * slope) if 0 < slope <= 1 else chosen(x > 0, x, x * slope),
+    x=lambda g, x, slope: chosen(x > 0, g, g * slope),
 )
 
 
@@ -58,10 +59,11 @@ def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = Fals
 
 def _elu_rule(g: Any, x: Any, alpha: float, scale: float) -> Any:
     positive = x > 0
-    return g * np.where(positive, scale, np.exp(np.where(positive, 0, x)) * (alpha * scale))
+    slope = np.exp(dropped(x, positive))  # which is 1 where x is positive
+    return g * (slope if alpha == scale == 1 else chosen(positive, scale, slope * (alpha * scale)))
 
 
-_elu = pointwise("elu", lambda x, alpha, scale: np.where(x > 0, x, alpha * np.expm1(x)) * scale, x=_elu_rule)
+_elu = pointwise("elu", lambda x, alpha, scale: chosen(x > 0, x, alpha * np.expm1(x)) * scale, x=_elu_rule)
 
 
 def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
@@ -77,7 +79,7 @@ def selu(input: Tensor, inplace: bool = False) -> Tensor:
 _hardtanh = pointwise(
     "hardtanh",
     lambda x, low, high: np.clip(x, low, high).astype(x.dtype, copy=False),
-    x=lambda g, x, low, high: np.where((x <= low) | (x >= high), 0, g),
+    x=lambda g, x, low, high: dropped(g, (x <= low) | (x >= high)),
 )
 
 
@@ -99,7 +101,7 @@ def _hard_gate(x: Array) -> Array:
     return np.clip(x + 3, 0, 6) / 6
 
 
-_hardsigmoid = pointwise("hardsigmoid", _hard_gate, x=lambda g, x: np.where((x > -3) & (x < 3), g / 6, 0))
+_hardsigmoid = pointwise("hardsigmoid", _hard_gate, x=lambda g, x: masked(g / 6, (x > -3) & (x < 3)))
 
 
 def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
@@ -132,10 +134,20 @@ def silu(input: Tensor, inplace: bool = False) -> Tensor:
     return _activate("silu", _silu, inplace, input)
 
 
+def _smoothed(x: Array, beta: float, threshold: float) -> Array:
+    scaled = x if beta == 1 else x * beta
+    return chosen(scaled > threshold, x, soft_ramp(x) if beta == 1 else soft_ramp(scaled) / beta)
+
+
+def _softplus_rule(g: Any, x: Any, beta: float, threshold: float) -> Any:
+    scaled = x if beta == 1 else x * beta
+    return chosen(scaled > threshold, g, g * logistic(scaled))
+
+
 _softplus = pointwise(
     "softplus",
-    lambda x, beta, threshold: np.where(x * beta > threshold, x, soft_ramp(x * beta) / beta),
-    x=lambda g, x, beta, threshold: np.where(x * beta > threshold, g, g * logistic(x * beta)),
+    _smoothed,
+    x=_softplus_rule,
 )
 
 

@@ -12,7 +12,7 @@ from aiograd._ops.copies import detach
 from aiograd._ops.core.arguments import as_int, data_of
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.promotion import cast
-from aiograd._ops.indexing import scatter_into_zeros, setitem, take
+from aiograd._ops.indexing import scatter_into_zeros, setitem, take, take_rows
 from aiograd._ops.linalg.norms import vector_norm
 from aiograd._ops.masking import dropped
 from aiograd._ops.nn.checks import all_below
@@ -35,7 +35,7 @@ def _lookup_rule(g: Any, table_shape: Any, indices: Any, padding: int | None, by
 
 _lookup = Op(
     "embedding",
-    lambda table, indices, padding, by_frequency: table.take(indices, 0),
+    lambda table, indices, padding, by_frequency: take_rows(table, indices),
     table=_lookup_rule,
     cost=lambda table, indices, *_: table.size + 4 * indices.size * table.shape[1],
 )

@@ -12,6 +12,7 @@ from aiograd._memory import extremes
 from aiograd._ops.core.arguments import check_same_dtype, data_of, float_data_of
 from aiograd._ops.core.pointwise import pointwise
 from aiograd._ops.core.promotion import cast
+from aiograd._ops.masking import chosen
 from aiograd._ops.nn.activations import logistic, logsigmoid, soft_ramp
 from aiograd._ops.nn.checks import data_broadcasting_to
 from aiograd._ops.nn.precision import widened
@@ -90,14 +91,14 @@ def l1_loss(
 
 def _rounded_ramp(x: Array, width: float, slope: float) -> Array:
     size = np.absolute(x)
-    return np.where(size < width, size / width * size * 0.5, size - 0.5 * width) * slope
+    return chosen(size < width, size / width * size * 0.5, size - 0.5 * width) * slope
 
 
 # A parabola within `width` of 0, continued by straight lines.
 _huber = pointwise(
     "huber_loss",
     _rounded_ramp,
-    x=lambda g, x, width, slope: g * (np.where(np.absolute(x) >= width, np.sign(x), x / width) * slope),
+    x=lambda g, x, width, slope: g * (chosen(np.absolute(x) >= width, np.sign(x), x / width) * slope),
 )
 
 

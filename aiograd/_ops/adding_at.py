@@ -1,0 +1,73 @@
+"""`target[key] += values`, once for each time that an element is named. `np.add.at` alone is slow at it."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from aiograd._dtypes import Array
+from aiograd._memory import combine_at
+from aiograd._ops.core.tiles import blocks
+
+_WORTH_SORTING = 1 << 16  # elements
+_NARROWEST_ROW = 16
+_PIECE = 1 << 16
+
+
+def add_at(target: Array, key: tuple[Any, ...], values: Array, *, is_zero: bool = False) -> None:
+    """The indices must be in range. `is_zero` promises that `target` holds only zeros."""
+    kinds = ["slice" if isinstance(entry, slice) else entry.dtype.kind for entry in key]
+    if kinds == ["b"]:
+        target[key] += values  # a mask names no element twice
+    elif set(kinds) == {"i"} and target.ndim > 1 and target.size and target.flags.c_contiguous:
+        named, rest = target.shape[: len(key)], target.shape[len(key) :]
+        rows = key[0] % named[0]
+        for index, size in zip(key[1:], named[1:]):
+            rows = rows * size + index % size
+        values = np.broadcast_to(values, (*rows.shape, *rest)).reshape(rows.size, math.prod(rest))
+        _add_rows(target.reshape(-1, values.shape[1]), rows.reshape(-1), values, is_zero)
+    elif set(kinds[:-1]) == {"slice"} and kinds[-1] == "i" and key[-1].size and target.flags.c_contiguous:
+        # Each of the leading slices becomes an index too.
+        leading = target.shape[: len(key) - 1]
+        starts = np.arange(math.prod(leading), like=target).reshape(*leading, *(1,) * key[-1].ndim)
+        merged = target.reshape(math.prod(target.shape[: len(key)]), *target.shape[len(key) :], 1)
+        length, values = target.shape[len(leading)], np.asarray(values, like=target)
+        add_at(merged, (starts * length + key[-1] % length,), values[..., None], is_zero=is_zero)
+    else:
+        combine_at(np.add, target, key, values)
+
+
+def _add_rows(target: Array, rows: Array, values: Array, is_zero: bool) -> None:
+    width = target.shape[1]
+    if type(target) is np.ndarray and values.size >= _WORTH_SORTING and width >= _NARROWEST_ROW:
+        _add_rows_in_rounds(target, rows, values, is_zero)
+        return
+    # `np.add.at` has a fast loop only for flat indices.
+    positions = rows if width == 1 else (rows[:, None] * width + np.arange(width, like=rows)).reshape(-1)
+    combine_at(np.add, target.reshape(-1), positions, values.reshape(-1))
+
+
+def _add_rows_in_rounds(target: Array, rows: Array, values: Array, is_zero: bool) -> None:
+    """Moving whole rows is many times quicker. Round n adds each row's nth mention, so none comes twice in a round."""
+    count, width = values.shape
+    shift = count.bit_length()
+    keys = np.sort(rows << shift | np.arange(count))  # a stable sort, by the quickest means
+    sources, ordered = keys & ((1 << shift) - 1), keys >> shift
+    starts = np.flatnonzero(np.concatenate([[True], ordered[1:] != ordered[:-1]]))
+    mentions = np.diff(starts, append=count)
+    commonest_first = np.argsort(-mentions)
+    for piece in blocks(starts.shape, max(1, _PIECE // width)):
+        first, left = starts[commonest_first[piece]], mentions[commonest_first[piece]]
+        sums = values.take(sources[first], 0).astype(target.dtype, copy=False)
+        # The commonest rows are summed one by one, as many of them as makes for the fewest calls.
+        alone = int((np.arange(len(left) + 1) + np.append(left, 1)).argmin())
+        for row in range(alone):
+            sums[row] += values.take(sources[first[row] + 1 : first[row] + left[row]], 0).sum(0)
+        for done in range(1, left[alone:].max(initial=1)):
+            active = slice(alone, np.count_nonzero(left > done))
+            sums[active] += values.take(sources[first[active] + done], 0)
+        if not is_zero:
+            sums += target.take(ordered[first], 0)
+        target[ordered[first]] = sums
