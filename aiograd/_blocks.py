@@ -129,7 +129,7 @@ def owns_its_memory(array: Array) -> bool:
     if holders != 1 + (id(base) in _shelves.ids) or type(base) is not np.ndarray or base.base is not None:
         return False
     most = array.nbytes if array.nbytes < SMALLEST else _with_slack(_capacity_for(array.nbytes))
-    return base.nbytes <= most and array.flags.forc  # type: ignore[no-any-return]
+    return base.nbytes <= most and array.flags.forc
 
 
 def _after_fork_in_child() -> None:

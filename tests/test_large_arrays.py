@@ -1,12 +1,12 @@
-"""The paths that products and new arrays take at the sizes where they are split or aligned."""
+"""The other paths that kernels take at large sizes give what plain NumPy does."""
 
 import numpy as np
 import pytest
 
 import aiograd as ag
-from aiograd._blocks import HUGE_PAGE, host_array
 
 SIZES = [(32, 128, 128), (31, 129, 127), (32, 128, 512), (512, 32, 128), (3, 700, 701), (1, 1024, 1024), (800, 8, 800)]
+SIZES += [(256, 1, 256), (900, 1, 900), (1500, 1, 1500), (301, 3, 700), (700, 3, 301)]
 
 
 @pytest.mark.parametrize(("rows", "inner", "columns"), SIZES)
@@ -22,16 +22,96 @@ def test_split_products_agree_with_numpy(rows, inner, columns, transposed):
         np.testing.assert_allclose(found.numpy(), expected, atol=1e-9)
 
 
-@pytest.mark.parametrize("pages", [1, 1.24, 1.26, 1.74, 1.76, 2.25, 3])
-def test_a_large_array_is_aligned_zeroed_and_in_a_block_of_bounded_size(pages):
-    array = host_array((int(pages * HUGE_PAGE) // 4,), ag.float32, zeroed=True)
-    assert array.ctypes.data % HUGE_PAGE == 0 and not array.any() and array.flags.writeable
-    assert array.base.nbytes <= array.nbytes + 2.5 * HUGE_PAGE
+@pytest.mark.parametrize(
+    ("left", "right"), [((3, 40, 1), (3, 1, 50)), ((40, 1), (2, 3, 1, 50)), ((5, 200, 8), (8, 90))]
+)
+def test_batched_products_agree_with_numpy(left, right):
+    a, b = (np.random.default_rng(0).standard_normal(shape) for shape in (left, right))
+    np.testing.assert_allclose((ag.tensor(a) @ ag.tensor(b)).numpy(), a @ b, atol=1e-12)
 
 
-def test_an_aligned_grad_is_still_seen_through_its_views():
-    table, rows = ag.ones(20_000, 64, requires_grad=True), ag.arange(100)
-    table[rows].sum().backward()
-    seen = table.grad[0]
-    table[rows].sum().backward()
-    assert seen[0].item() == 2 and table.grad.sum().item() == 2 * 100 * 64
+INDICES = {
+    "distinct": lambda rng: rng.permutation(3000),
+    "repeated": lambda rng: rng.integers(-3000, 3000, 9000),
+    "a few very common": lambda rng: np.minimum(rng.zipf(1.3, (90, 100)), 3000) - 1,
+    "all one": lambda rng: np.full(5000, 7),
+}
+
+
+@pytest.mark.parametrize("indices", INDICES)
+@pytest.mark.parametrize("shape", [(3000,), (3000, 3), (3000, 8, 5)])
+@pytest.mark.parametrize("leading", [(), (2,), (2, 3)])
+def test_rows_are_taken_and_added_once_for_each_mention(indices, shape, leading):
+    rng = np.random.default_rng(0)
+    index, start = INDICES[indices](rng), rng.integers(9, size=leading + shape).astype(float)
+    key, x = (*[slice(None)] * len(leading), index), ag.tensor(start, requires_grad=True)
+    values, expected = rng.integers(9, size=start[key].shape).astype(float), np.zeros_like(start)
+    np.add.at(expected, key, values)
+    taken = x[key]
+    taken.backward(ag.tensor(values))
+    assert np.array_equal(taken.detach().numpy(), start[key]) and np.array_equal(x.grad.numpy(), expected)
+    if not leading:
+        added = x.detach().index_put((ag.tensor(index),), ag.tensor(values), accumulate=True)
+        assert np.array_equal(added.numpy(), start + expected)
+
+
+def test_an_index_out_of_range_is_refused_among_many():
+    with pytest.raises(IndexError, match="out of bounds"):
+        ag.ones(100, 64)[ag.arange(5000) % 101]
+
+
+def with_oddities(dtype, size):
+    values = np.random.default_rng(size).standard_normal(size).astype(dtype)
+    values[:10] = [np.nan, np.inf, -np.inf, -0.0, 0.0] * 2
+    return values
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+@pytest.mark.parametrize("size", [3_000, 70_000])
+def test_choices_keep_every_bit(dtype, size):
+    x, y, mask = with_oddities(dtype, size), with_oddities(dtype, size)[::-1].copy(), np.arange(size) % 3 > 0
+    for other in (y, 2.5):
+        found = ag.where(ag.tensor(mask), ag.tensor(x), other if other is not y else ag.tensor(y)).numpy()
+        assert found.tobytes() == np.where(mask, x, other).tobytes()
+    np.testing.assert_array_equal(ag.tensor(x).clamp(-0.5, 1.0).numpy(), x.clip(-0.5, 1.0), strict=True)
+
+
+ELEMENTWISE = [
+    "relu",
+    "leaky_relu",
+    "elu",
+    "selu",
+    "softplus",
+    "silu",
+    "mish",
+    "hardtanh",
+    "hardsigmoid",
+    "sigmoid",
+    "tanh",
+    "logsigmoid",
+]
+
+
+@pytest.mark.parametrize("name", ELEMENTWISE)
+def test_an_activation_gives_the_same_at_once_as_in_small_parts(name):
+    function, values = getattr(ag.nn.functional, name), with_oddities(np.float32, 70_000)
+    whole, parts = (ag.tensor(values, requires_grad=True) for _ in range(2))
+    results = function(whole), ag.cat([function(part) for part in parts.split(700)])
+    ag.autograd.backward([result.sum() for result in results])
+    np.testing.assert_allclose(*(result.detach().numpy() for result in results), rtol=1e-6, strict=True)
+    np.testing.assert_allclose(whole.grad.numpy(), parts.grad.numpy(), rtol=1e-6, strict=True)
+
+
+def test_a_large_result_follows_its_operands_order_in_memory():
+    x = ag.ones(400, 500)
+    assert (x * 2).is_contiguous() and (x.T * 2).stride() == x.T.stride()
+
+
+@pytest.mark.parametrize("shape", [(40, 10), (500, 200), (40, 300)])
+def test_reductions_of_rows_agree_with_numpy(shape):
+    values = with_oddities(np.float64, shape[0] * shape[1]).reshape(shape)
+    values[1, 3], values[2, 0] = np.inf, -np.inf
+    with np.errstate(invalid="ignore"):
+        odds = np.exp(values - values.max(1, keepdims=True))
+        np.testing.assert_allclose(ag.tensor(values).softmax(1).numpy(), odds / odds.sum(1, keepdims=True))
+        np.testing.assert_allclose(ag.tensor(values).sum(1).numpy(), values.sum(1))

@@ -281,6 +281,8 @@ class PassLane(Lane):
     def _run_nodes(self, place: Place, deadline: float) -> Place | None:
         """The engine's hot loop. Built-in nodes without hooks run here, with no steps and no objects made."""
         run, here = self.work, self.state
+        if not run.planned:
+            return None
         state, ready, inbox, freed = run.state, here.ready, here.inbox, run.freed
         step_by_step, captured, skips_edges = run.step_by_step, run.captured, state.skips_edges
         while not run.halted:

@@ -58,15 +58,16 @@ class BlockingDriver:
         work.lanes[0].begin(steps)
         while not work.stopped:
             awaiting = self._is_awaiting()
-            lane = next((lane for lane in work.lanes if lane.has_work()), None)
-            if lane is not None:
-                lane.run(Place.USER_THREAD, math.inf if watch is None else perf_counter() + BREATH_SECONDS)
-                if watch is not None:
-                    watch.breathe()
-            elif awaiting:
-                self._sleep()
+            for lane in work.lanes:
+                if lane.has_work():
+                    lane.run(Place.USER_THREAD, math.inf if watch is None else perf_counter() + BREATH_SECONDS)
+                    if watch is not None:
+                        watch.breathe()
+                    break
             else:
-                return
+                if not awaiting:
+                    return
+                self._sleep()
         self.raise_if_stopped()
 
     def raise_if_stopped(self) -> None:

@@ -14,7 +14,7 @@ import numpy as np
 from aiograd._base import TensorBase, wrap
 from aiograd._blocks import owns_its_memory
 from aiograd._device import Device
-from aiograd._dtypes import Array, Shape
+from aiograd._dtypes import Array
 from aiograd._graph.node import Node, name_of
 from aiograd._memory import current
 from aiograd._rows import column_sums
@@ -31,21 +31,18 @@ def conform(grad: Array, edge: Node, producer: Node, index: int) -> Array:
     if shape is not None and len(shape) == 1 and grad.shape[1:] == shape:  # as for a bias
         grad = column_sums(grad)
     elif shape is not None and grad.shape != shape:
-        if not _broadcasts(shape, grad.shape):
+        added = grad.ndim - len(shape)
+        stretched = [axis for axis, size in enumerate(shape, added) if axis < 0 or size != grad.shape[axis]]
+        if added < 0 or any([shape[axis - added] != 1 for axis in stretched]):
             raise RuntimeError(
                 f"{name_of(producer)} returned an invalid gradient at index {index}: its shape is "
                 f"{tuple(grad.shape)}, but that input has shape {shape}. Return a gradient of the input's shape."
             )
-        added = grad.ndim - len(shape)
-        stretched = [added + axis for axis, size in enumerate(shape) if size != grad.shape[added + axis]]
-        grad = grad.sum((*range(added), *stretched)).reshape(shape)
+        axes = (*range(added), *stretched)
+        grad = (np.add.reduce(grad, axes) if type(grad) is np.ndarray else grad.sum(axes)).reshape(shape)
     if dtype is not None and grad.dtype != dtype:
         grad = grad.to(dtype) if isinstance(grad, TensorBase) else grad.astype(dtype)  # type: ignore[attr-defined]
     return grad
-
-
-def _broadcasts(shape: Shape, target: Shape) -> bool:
-    return len(shape) <= len(target) and all(a in (1, b) for a, b in zip(reversed(shape), reversed(target)))
 
 
 def add_to(buffers: dict[Any, Array], key: object, grad: Array) -> Array:

@@ -44,12 +44,14 @@ async def outlast_cancels(
 ) -> asyncio.CancelledError | None:
     """Await `wait()` until `is_over()`. Returns the cancel that arrived, if any, which the caller must raise."""
     cancel: asyncio.CancelledError | None = None
+    shielded = False
     while not is_over():
         # A cancelled anyio scope cancels again on every turn, which would spin a core. The shield is put up only
-        # once a cancel has come, because anyio's first use imports its backend and stalls the loop.
-        with contextlib.nullcontext() if cancel is None else anyio.CancelScope(shield=True):
+        # against such a cancel, because anyio's first use imports its backend and stalls the loop.
+        with anyio.CancelScope(shield=True) if shielded else contextlib.nullcontext():
             try:
                 await wait()
             except asyncio.CancelledError as arrived:
+                shielded |= _is_from_anyio(arrived)
                 cancel = arrived if cancel is None else prevailing(cancel, arrived)
     return cancel

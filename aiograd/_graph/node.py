@@ -172,7 +172,7 @@ class Node:
     def _declare_outputs(self, outputs: Sequence[OutputSpec | None]) -> list[Port | None]:
         """Give a new node its ports, and return them."""
         self._out_shape = self._out_dtype = None
-        self._outputs, self._ports = outputs, [None] * len(outputs)
+        self._outputs, self._ports = outputs, [None] * len(outputs)  # type: ignore[misc]
         return [spec and self._open_port(index, spec) for index, spec in enumerate(outputs)]
 
     def _open_port(self, index: int, spec: OutputSpec) -> Port:

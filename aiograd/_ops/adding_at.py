@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from aiograd._dtypes import Array
-from aiograd._memory import combine_at
+from aiograd._memory import combine_at, new_like
 from aiograd._ops.core.tiles import blocks
 
 _WORTH_SORTING = 1 << 16  # elements
@@ -26,8 +26,11 @@ def add_at(target: Array, key: tuple[Any, ...], values: Array, *, is_zero: bool 
         rows = key[0] % named[0]
         for index, size in zip(key[1:], named[1:]):
             rows = rows * size + index % size
-        values = np.broadcast_to(values, (*rows.shape, *rest)).reshape(rows.size, math.prod(rest))
-        _add_rows(target.reshape(-1, values.shape[1]), rows.reshape(-1), values, is_zero)
+        shape, width = (*rows.shape, *rest), math.prod(rest)
+        if np.shape(values) != shape or not values.flags.c_contiguous:
+            given, values = values, new_like(target, shape)
+            values[...] = given
+        _add_rows(target.reshape(-1, width), rows.reshape(-1), values.reshape(-1, width), is_zero)
     elif set(kinds[:-1]) == {"slice"} and kinds[-1] == "i" and key[-1].size and target.flags.c_contiguous:
         # Each of the leading slices becomes an index too.
         leading = target.shape[: len(key) - 1]

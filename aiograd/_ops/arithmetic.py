@@ -65,16 +65,20 @@ _from_number = pointwise("sub", lambda x, y: y - x, node="RsubBackward1", x=lamb
 _into_number = pointwise("div", lambda x, y: y / x, to_float=True, x=lambda g, x, y: -g * (y / x / x))
 
 
+def _is_operand(value: object) -> bool:
+    return isinstance(value, OPERAND_TYPES)
+
+
 def rsub_operator(input: Tensor, other: Any) -> Any:
     if type(other) is float or type(other) is int:
         return _from_number(input, other)
-    return sub(other, input) if isinstance(other, OPERAND_TYPES) else NotImplemented
+    return sub(other, input) if _is_operand(other) else NotImplemented
 
 
 def rdiv_operator(input: Tensor, other: Any) -> Any:
     if type(other) is float or type(other) is int:
         return _into_number(input, other)
-    return div(other, input) if isinstance(other, OPERAND_TYPES) else NotImplemented
+    return div(other, input) if _is_operand(other) else NotImplemented
 
 
 def rsub(input: Operand, other: Operand, *, alpha: Number = 1) -> Tensor:

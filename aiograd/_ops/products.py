@@ -210,7 +210,7 @@ def _as_rows(shape: Shape) -> Shape:
 
 
 def _rows(array: Any) -> Any:
-    return np.reshape(array, _as_rows(array.shape))
+    return array.reshape(_as_rows(array.shape))
 
 
 def _affine(x: Array, weight: Array, bias: Array | None) -> Array:
@@ -225,7 +225,7 @@ def _affine(x: Array, weight: Array, bias: Array | None) -> Array:
 def _affine_input_rule(g: Any, weight: Any) -> Any:
     if g.ndim == 2:
         return product(g, weight)
-    return np.reshape(product(_rows(g), weight), (*g.shape[:-1], weight.shape[1]))
+    return product(_rows(g), weight).reshape((*g.shape[:-1], weight.shape[1]))
 
 
 _linear = Op(

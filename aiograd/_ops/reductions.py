@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from aiograd._dtypes import Array, DTypeLike, Shape, as_dtype, float16, float32, uint8
+from aiograd._memory import is_host
 from aiograd._ops.choices import masked_fill
 from aiograd._ops.copies import check_broadcasts
 from aiograd._ops.core.arguments import Dims, as_dims, as_ints, data_of, float_data_of
@@ -46,8 +47,8 @@ def _total(x: Array, dims: Shape, keepdim: bool) -> Array:
 
 
 def _spread(g: Any, x_shape: Shape, dims: Shape) -> Any:
-    if type(g) is np.ndarray and not g.ndim:  # the start of most passes
-        return np.ndarray(x_shape, g.dtype, g, 0, (0,) * len(x_shape))
+    if not g.ndim and is_host(g):  # the start of most passes
+        return np.ndarray(x_shape, g.dtype, np.asarray(g), 0, (0,) * len(x_shape))
     return broadcast(keep_dims(g, x_shape, dims), x_shape)
 
 
@@ -78,12 +79,13 @@ def _count(shape: Shape, dims: Shape) -> int:
 
 
 def _average(x: Array, dims: Shape, keepdim: bool) -> Array:
-    total = x.sum(dims, float32, keepdims=keepdim) if x.dtype == float16 else _total(x, dims, keepdim)
-    return (total / _count(x.shape, dims)).astype(x.dtype, copy=False)
+    if x.dtype == float16:
+        return _average(x.astype(float32), dims, keepdim).astype(float16)
+    return _total(x, dims, keepdim) / _count(x.shape, dims)
 
 
 def _spread_evenly(g: Any, x_shape: Shape, dims: Shape) -> Any:
-    return _spread(g * (1 / max(_count(x_shape, dims), 1)), x_shape, dims)
+    return _spread(g * (1 / (_count(x_shape, dims) or 1)), x_shape, dims)
 
 
 _mean = Op("mean", _average, x=_spread_evenly, linear=True)

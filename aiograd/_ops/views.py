@@ -25,7 +25,7 @@ Sizes = int | Sequence[int]
 
 
 def _reshaping(name: str, node: str | None = None) -> ViewOp:
-    return ViewOp(name, lambda x, shape: x.reshape(shape), node=node, x=lambda g, x_shape: np.reshape(g, x_shape))
+    return ViewOp(name, lambda x, shape: x.reshape(shape), node=node, x=lambda g, x_shape: g.reshape(x_shape))
 
 
 _view, _squeeze, _unsqueeze = _reshaping("view"), _reshaping("squeeze"), _reshaping("unsqueeze")

@@ -1,8 +1,10 @@
 """The promises of docs/promises.md, seen from outside. Order is forced with events, never with timing."""
 
 import asyncio
+import contextlib
 import contextvars
 import threading
+import time
 
 import anyio
 import numpy as np
@@ -177,6 +179,18 @@ async def by_task_cancel(loss, gate):
     task.cancel()
     with pytest.raises(asyncio.CancelledError):
         await task
+
+
+@pytest.mark.parametrize("deadline", [asyncio.timeout, anyio.fail_after])
+async def test_a_deadline_that_passed_during_the_forward_pass_stops_even_a_tiny_backward(deadline):
+    x = leaf(1.0)
+    async with contextlib.AsyncExitStack() as stack:
+        stack.enter_context(pytest.raises(TimeoutError))
+        scope = deadline(0.002)
+        await stack.enter_async_context(scope) if deadline is asyncio.timeout else stack.enter_context(scope)
+        time.sleep(0.01)  # as a long forward pass would
+        await (x * 2).sum().backward_async()
+    assert x.grad is None
 
 
 async def by_asyncio_timeout(loss, gate):

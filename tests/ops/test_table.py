@@ -8,6 +8,7 @@ import pytest
 
 import aiograd
 from aiograd._engine import gradients as engine_gradients
+from aiograd._ops.core.op_node import OpNode, each_guard
 from aiograd.autograd import forward_ad
 from tests.ops.table import all_rows, resolve
 from tests.ops.trial import (
@@ -179,3 +180,25 @@ def test_numpy_dispatch(row):
     plain, dispatched = Trial(row), Trial(replace(row, kwargs={}, then=None), function=row.reference)
     assert all(isinstance(output, aiograd.Tensor) for output in dispatched.outputs)
     assert_all_close(dispatched.values() + dispatched.gradients(), plain.values() + plain.gradients(), 1e-9)
+
+
+def recording_of(output):
+    node = output.grad_fn
+    if not isinstance(node, OpNode):
+        return type(node)
+    guarded = [position for _, _, position in each_guard(node._guards)]
+    kept = [position for position, value in enumerate(node._kept) if value is not None]
+    return type(node), kept, guarded, node._guards is None, node._cost, [edge is None for edge in node._edges]
+
+
+@for_rows(lambda row: leaf_arrays(row))
+@pytest.mark.parametrize("constant", [None, 0, 1])
+def test_unrolled_code_records_as_the_general_code_does(row, constant):
+    def trial():
+        return Trial(row, prepare=lambda leaf, at: leaf.detach() if at == constant else leaf)
+
+    unrolled = trial()
+    with aiograd.autograd.set_detect_anomaly(True):  # any mode that is not plain takes the general code
+        general = trial()
+    assert list(map(recording_of, unrolled.differentiable)) == list(map(recording_of, general.differentiable))
+    assert_all_close(unrolled.values() + unrolled.gradients(), general.values() + general.gradients(), 1e-12)

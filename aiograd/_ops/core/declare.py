@@ -11,8 +11,9 @@ A rule's first parameter is the output's gradient. The names of its others say w
   differentiated, so a rule may use only those that are constant near the input; `fused` may use any.
 
 One rule serves every order. It gets bare arrays, or Tensors when the pass is recorded, so it uses only operators,
-`np.*` functions and other ops, never methods. An op called on bare arrays just runs its kernel. A rule may return a
-broadcast gradient of any float dtype: the engine fits it to its edge. It never writes to its arguments.
+`np.*` functions and other ops. Of methods, only `.T` and `.reshape` mean the same on both. An op called on bare arrays
+just runs its kernel. A rule may return a broadcast gradient of any float dtype: the engine fits it to its edge. It
+never writes to its arguments.
 """
 
 from __future__ import annotations

@@ -6,6 +6,7 @@ that a node holds grows with the length of the sequence and not with its square.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from aiograd._base import wrap
-from aiograd._dtypes import Array, Shape, float32
+from aiograd._dtypes import Array, DType, Shape, float32
 from aiograd._ops.choices import where
 from aiograd._ops.core.arguments import check_same_dtype, float_data_of
 from aiograd._ops.core.blas import product_cost
@@ -37,10 +38,17 @@ _FEWEST_ROWS = 64  # below this, products are slow
 _ALL = slice(None)
 
 
-def _future(like: Array, rows: range, keys: int) -> Array:
-    """What hides from each of these queries the keys that come after it."""
-    hidden = np.arange(keys, like=like) > np.arange(rows.start, rows.stop, like=like)[:, None]
+def _future(like: Array, queries: int, keys: int) -> Array:
+    """What hides from each query the keys that come after it. It may be shared, so it is never written to."""
+    if type(like) is np.ndarray and queries * keys <= _HOST_TILE:
+        return _small_future(like.dtype, queries, keys)
+    hidden = np.arange(keys, like=like) > np.arange(queries, like=like)[:, None]
     return np.where(hidden, like.dtype.type(-np.inf), like.dtype.type(0))
+
+
+@functools.lru_cache(8)
+def _small_future(dtype: DType, queries: int, keys: int) -> Array:
+    return np.triu(np.full((queries, keys), -np.inf, dtype), 1)
 
 
 def _peaks(scores: Array) -> Array:
@@ -58,7 +66,7 @@ def _weigh(scores: Array, causal: bool) -> Array:
     if not scores.size:
         return scores.copy()
     if causal:
-        scores = scores + _future(scores, range(scores.shape[-2]), scores.shape[-1])
+        scores = scores + _future(scores, *scores.shape[-2:])
     weights = np.exp(scores - _peaks(scores))
     weights *= _shares(weights)
     return weights
@@ -98,7 +106,7 @@ def _tiles(query: Array, key: Array, mask: Array | None, causal: bool, scale: fl
         if causal and numbers.start < visible.stop:
             shape = len(numbers), visible.stop - numbers.start  # earlier keys are visible to the whole tile
             if shape != future_shape:
-                future, future_shape = _future(query, range(shape[0]), shape[1]), shape
+                future, future_shape = _future(query, *shape), shape
             scores[..., numbers.start :] += future
         yield asking, seen, scaled, scores
 

@@ -17,7 +17,7 @@ from aiograd._ops.core.declare import Op
 from aiograd._ops.core.inplace import check_writable
 from aiograd._ops.core.promotion import cast
 from aiograd._ops.nn.precision import WideOp, widened
-from aiograd._ops.nn.slabs import empty, slabs
+from aiograd._ops.nn.slabs import empty, slabs, zeros
 from aiograd._ops.unary import sqrt
 from aiograd._ops.views import reshape
 from aiograd._rows import column_sums, row_sums
@@ -101,7 +101,7 @@ def _normalize_fused(
     count, shape = _count(x.shape, axes), bias_shape if weight is None else weight.shape
     shared = () if shape is None else (0, *(axis for axis, size in enumerate(shape, 1) if size == 1))
     x_grad = empty(x, *x.shape) if needs[0] else None
-    weight_grad, bias_grad = (np.zeros_like(x, shape=shape, order="C") if need else None for need in needs[1:])
+    weight_grad, bias_grad = (zeros(x, *shape) if need else None for need in needs[1:])
     for slab in _slabs(x, axes):
         upstream, unit = g[slab], x[slab] - means[slab]
         unit *= scales[slab]
