@@ -203,6 +203,7 @@ from aiograd._ops.searching import argwhere, bucketize, isin, nonzero, searchsor
 from aiograd._ops.softmax import log_softmax, logsumexp, softmax
 from aiograd._ops.special import digamma, erf, erfc, erfinv, lgamma, polygamma
 from aiograd._ops.statistics import bincount, corrcoef, cov, quantile, unique
+from aiograd._ops.strided_views import as_strided, diag, diag_embed, diagflat, diagonal, trace
 from aiograd._ops.unary import (
     abs,
     acos,
@@ -262,7 +263,6 @@ from aiograd._ops.views import (
     unflatten,
     unsqueeze,
 )
-from aiograd._ops.windows import as_strided, diag, diag_embed, diagflat, diagonal, trace
 from aiograd._tensor import Tensor
 from aiograd._tensor.typed_constructors import (
     BoolTensor,

@@ -16,10 +16,10 @@ from aiograd._mode import current_mode
 from aiograd._ops.core.arguments import as_dim, data_of
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.inplace import check_writable, store, writing
+from aiograd._ops.core.operands import at_dim, takes_axis, with_size
 from aiograd._ops.core.promotion import Operand, cast, promote
 from aiograd._ops.core.transfer import move as move
 from aiograd._ops.core.view_link import retyped
-from aiograd._ops.operands import at_dim, takes_axis, with_size
 from aiograd._quiet import quiet
 
 if TYPE_CHECKING:

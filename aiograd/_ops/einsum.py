@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from aiograd._ops.core.arguments import data_of
 from aiograd._ops.core.promotion import promote
 from aiograd._ops.products import grouped, matmul
+from aiograd._ops.strided_views import diagonal
 from aiograd._ops.views import permute, reshape, squeeze
-from aiograd._ops.windows import diagonal
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor

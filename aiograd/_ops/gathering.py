@@ -15,9 +15,9 @@ from aiograd._ops.choices import check_mask
 from aiograd._ops.copies import as_scalar, cat
 from aiograd._ops.core.arguments import as_dim, check_same_dtype, data_of
 from aiograd._ops.core.declare import MultiOp, Op
+from aiograd._ops.core.operands import broadcast_shape, dim_and_length, takes_axis, with_size
+from aiograd._ops.core.precision import widened
 from aiograd._ops.core.promotion import Operand, cast
-from aiograd._ops.nn.precision import widened
-from aiograd._ops.operands import broadcast_shape, dim_and_length, takes_axis, with_size
 from aiograd._ops.views import broadcast, reshape, view
 
 if TYPE_CHECKING:

@@ -18,14 +18,14 @@ from aiograd._blocks import SMALLEST
 from aiograd._dtypes import Array, Shape, int64
 from aiograd._memory import current, extremes, new_like
 from aiograd._mode import current_mode
-from aiograd._ops.adding_at import add_at
 from aiograd._ops.copies import as_source, check_broadcasts, move, overwrite
+from aiograd._ops.core.adding_at import add_at
 from aiograd._ops.core.arguments import as_dim, as_int, check_same_dtype, data_of
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.inplace import check_writable, update, writing
+from aiograd._ops.core.operands import at_dim, dim_and_length
 from aiograd._ops.core.promotion import cast
 from aiograd._ops.core.view_link import ViewOp
-from aiograd._ops.operands import at_dim, dim_and_length
 from aiograd._ops.views import view
 from aiograd._quiet import quiet
 

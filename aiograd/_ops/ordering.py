@@ -12,10 +12,10 @@ from aiograd._dtypes import Array, Shape, int64
 from aiograd._ops.choices import maximum, minimum
 from aiograd._ops.core.arguments import Dims, as_dims, as_int, data_of
 from aiograd._ops.core.declare import Op
+from aiograd._ops.core.masking import masked
+from aiograd._ops.core.operands import at_dim, dim_and_length, takes_axis, with_size
+from aiograd._ops.core.precision import widened
 from aiograd._ops.gathering import gathering, with_a_dim
-from aiograd._ops.masking import masked
-from aiograd._ops.nn.precision import widened
-from aiograd._ops.operands import at_dim, dim_and_length, takes_axis, with_size
 from aiograd._ops.reductions import keep_dims
 from aiograd._ops.scans import accumulate
 from aiograd._ops.views import reshape

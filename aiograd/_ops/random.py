@@ -14,8 +14,8 @@ from aiograd._ops.copies import overwrite
 from aiograd._ops.core.arguments import as_int, data_of, float_data_of
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.generator import Generator, default_generator, draw
+from aiograd._ops.core.operands import broadcast_shape, promoted_tensors
 from aiograd._ops.factories import Options, dtype_option, finish, like, shape_option
-from aiograd._ops.operands import broadcast_shape, promoted_tensors
 from aiograd._ops.searching import searchsorted
 from aiograd._quiet import quiet
 

@@ -13,9 +13,9 @@ from aiograd._memory import extremes
 from aiograd._ops.copies import cat, clone
 from aiograd._ops.core.arguments import as_dim, as_dims, as_int, as_ints, data_of
 from aiograd._ops.core.declare import Op
+from aiograd._ops.core.operands import matrices_of, takes_axis, with_size
 from aiograd._ops.factories import arange
 from aiograd._ops.gathering import index_select
-from aiograd._ops.operands import matrices_of, takes_axis, with_size
 from aiograd._ops.views import Sizes, broadcast, broadcast_tensors, reshape, transpose, unsqueeze, view
 
 if TYPE_CHECKING:

@@ -14,10 +14,10 @@ from aiograd._ops.choices import masked_fill
 from aiograd._ops.copies import check_broadcasts
 from aiograd._ops.core.arguments import Dims, as_dims, as_ints, data_of, float_data_of
 from aiograd._ops.core.declare import Op
+from aiograd._ops.core.masking import dropped
+from aiograd._ops.core.operands import takes_axis
 from aiograd._ops.core.promotion import cast
 from aiograd._ops.core.tiles import blockwise
-from aiograd._ops.masking import dropped
-from aiograd._ops.operands import takes_axis
 from aiograd._ops.scans import accumulable, is_divisible, products_before
 from aiograd._ops.views import broadcast
 from aiograd._rows import row_sums

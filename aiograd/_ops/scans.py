@@ -11,9 +11,9 @@ from aiograd._memory import is_host
 from aiograd._ops.copies import cat, clone
 from aiograd._ops.core.arguments import as_dim, as_int, data_of, float_data_of
 from aiograd._ops.core.declare import Op
+from aiograd._ops.core.operands import at_dim, takes_axis
+from aiograd._ops.core.precision import WideOp
 from aiograd._ops.core.promotion import cast
-from aiograd._ops.nn.precision import WideOp
-from aiograd._ops.operands import at_dim, takes_axis
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor

@@ -9,8 +9,8 @@ import numpy as np
 from aiograd._dtypes import Array, int32, int64
 from aiograd._ops.core.arguments import data_of
 from aiograd._ops.core.declare import MultiOp, Op
+from aiograd._ops.core.operands import promoted_tensors
 from aiograd._ops.core.promotion import Operand, cast
-from aiograd._ops.operands import promoted_tensors
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor

@@ -11,9 +11,9 @@ from aiograd._dtypes import Array, float32, float64, int64
 from aiograd._memory import extremes
 from aiograd._ops.core.arguments import as_dim, as_int, data_of, float_data_of
 from aiograd._ops.core.declare import MultiOp
+from aiograd._ops.core.operands import takes_axis, with_size
 from aiograd._ops.factories import as_tensor
 from aiograd._ops.gathering import index_add, index_select, with_a_dim
-from aiograd._ops.operands import takes_axis, with_size
 from aiograd._ops.ordering import sort
 
 if TYPE_CHECKING:

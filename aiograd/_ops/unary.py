@@ -10,8 +10,8 @@ import numpy as np
 from aiograd._dtypes import Array
 from aiograd._ops.copies import clone
 from aiograd._ops.core.arguments import as_int, data_of
+from aiograd._ops.core.masking import at_least, masked
 from aiograd._ops.core.pointwise import PointwiseFunction, pointwise
-from aiograd._ops.masking import at_least, masked
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor

@@ -15,8 +15,8 @@ from aiograd._memory import compute
 from aiograd._mode import current_mode
 from aiograd._ops.copies import concatenate, contiguous, detach
 from aiograd._ops.core.arguments import as_dim, as_dims, as_int, as_ints, data_of
+from aiograd._ops.core.operands import at_dim, broadcast_shape, matrices_of, takes_axis, with_size
 from aiograd._ops.core.view_link import MultiViewOp, ViewOp
-from aiograd._ops.operands import at_dim, broadcast_shape, matrices_of, takes_axis, with_size
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor

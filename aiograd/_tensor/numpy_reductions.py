@@ -9,7 +9,7 @@ import numpy as np
 
 from aiograd._ops import copies, ordering, reductions, scans, softmax, statistics
 from aiograd._ops.core.arguments import as_dim, as_dims
-from aiograd._ops.operands import at_dim, promoted_tensors, with_size
+from aiograd._ops.core.operands import at_dim, promoted_tensors, with_size
 from aiograd._ops.products import grouped
 from aiograd._tensor.numpy_dispatch import ADAPTERS, WITHOUT_GRADIENT, as_floats, as_operands, as_tensors, implements
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from aiograd._base import TensorBase, wrap
 from aiograd._memory import compute, on_host
-from aiograd._ops import copies, gathering, rearranging, reductions, views, windows
+from aiograd._ops import copies, gathering, rearranging, reductions, strided_views, views
 from aiograd._ops.core.arguments import as_dim
-from aiograd._ops.operands import at_dim, with_size
+from aiograd._ops.core.operands import at_dim, with_size
 from aiograd._tensor.numpy_dispatch import ADAPTERS, WITHOUT_GRADIENT, as_tensors, implements
 
 WITHOUT_GRADIENT.update(
@@ -78,10 +78,12 @@ ADAPTERS.update(
         np.tile: lambda A, reps: rearranging.tile(as_tensors(A)[0], np.asarray(_plain(reps)).tolist()),
         np.tril: _triangle(rearranging.tril),
         np.triu: _triangle(rearranging.triu),
-        np.diag: lambda v, k=0: windows.diag(v, k),
-        np.diagflat: lambda v, k=0: windows.diagflat(v, k),
-        np.diagonal: lambda a, offset=0, axis1=0, axis2=1: windows.diagonal(a, offset, axis1, axis2),
-        np.trace: lambda a, offset=0, axis1=0, axis2=1: reductions.sum(windows.diagonal(a, offset, axis1, axis2), -1),
+        np.diag: lambda v, k=0: strided_views.diag(v, k),
+        np.diagflat: lambda v, k=0: strided_views.diagflat(v, k),
+        np.diagonal: lambda a, offset=0, axis1=0, axis2=1: strided_views.diagonal(a, offset, axis1, axis2),
+        np.trace: lambda a, offset=0, axis1=0, axis2=1: reductions.sum(
+            strided_views.diagonal(a, offset, axis1, axis2), -1
+        ),
     }
 )
 

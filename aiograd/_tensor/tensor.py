@@ -29,9 +29,9 @@ from aiograd._ops import (
     searching,
     special,
     statistics,
+    strided_views,
     unary,
     views,
-    windows,
 )
 from aiograd._ops import softmax as softmax_ops
 from aiograd._ops.core.inplace import inplace
@@ -295,14 +295,14 @@ class Tensor(Values):
     view = views.view
     view_as = views.view_as
 
-    as_strided = windows.as_strided
-    diag = windows.diag
-    diag_embed = windows.diag_embed
-    diagflat = windows.diagflat
-    diagonal = windows.diagonal
-    fill_diagonal_ = windows.fill_diagonal_
-    trace = windows.trace
-    unfold = windows.unfold
+    as_strided = strided_views.as_strided
+    diag = strided_views.diag
+    diag_embed = strided_views.diag_embed
+    diagflat = strided_views.diagflat
+    diagonal = strided_views.diagonal
+    fill_diagonal_ = strided_views.fill_diagonal_
+    trace = strided_views.trace
+    unfold = strided_views.unfold
 
     flip = rearranging.flip
     fliplr = rearranging.fliplr

@@ -8,7 +8,7 @@ import numpy as np
 
 from aiograd._ops.core.arguments import as_dim, check_same_dtype, data_of
 from aiograd._ops.core.declare import Op
-from aiograd._ops.operands import broadcast_shape, takes_axis
+from aiograd._ops.core.operands import broadcast_shape, takes_axis
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor

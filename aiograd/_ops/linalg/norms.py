@@ -10,11 +10,11 @@ import numpy as np
 
 from aiograd._dtypes import Array, DTypeLike, Shape, as_dtype
 from aiograd._ops.core.arguments import Dims, as_dim, as_dims, as_ints, float_data_of
+from aiograd._ops.core.masking import dropped
+from aiograd._ops.core.operands import takes_axis
+from aiograd._ops.core.precision import WideOp
 from aiograd._ops.core.promotion import cast
 from aiograd._ops.linalg.spectra import svdvals
-from aiograd._ops.masking import dropped
-from aiograd._ops.nn.precision import WideOp
-from aiograd._ops.operands import takes_axis
 from aiograd._ops.ordering import amax, amin
 from aiograd._ops.reductions import keep_dims, sum
 from aiograd._ops.unary import abs

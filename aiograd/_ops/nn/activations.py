@@ -14,8 +14,8 @@ from aiograd._ops import softmax as softmaxes
 from aiograd._ops import unary
 from aiograd._ops.core.arguments import as_dim, data_of, float_data_of
 from aiograd._ops.core.inplace import update
+from aiograd._ops.core.masking import at_least, chosen, dropped, masked
 from aiograd._ops.core.pointwise import pointwise
-from aiograd._ops.masking import at_least, chosen, dropped, masked
 from aiograd._ops.views import chunk
 
 if TYPE_CHECKING:

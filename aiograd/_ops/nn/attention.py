@@ -19,12 +19,12 @@ from aiograd._ops.choices import where
 from aiograd._ops.core.arguments import check_same_dtype, float_data_of
 from aiograd._ops.core.blas import product_cost
 from aiograd._ops.core.declare import Op
+from aiograd._ops.core.precision import WideOp, widened
 from aiograd._ops.core.promotion import cast
+from aiograd._ops.core.slabs import empty, zeros
 from aiograd._ops.core.tiles import blocks
 from aiograd._ops.nn.checks import data_broadcasting_to
 from aiograd._ops.nn.dropout import dropout
-from aiograd._ops.nn.precision import WideOp, widened
-from aiograd._ops.nn.slabs import empty, zeros
 from aiograd._ops.products import matrix_product, transposed
 from aiograd._ops.softmax import softmax_rule
 from aiograd._ops.views import expand, reshape, unsqueeze

@@ -13,13 +13,13 @@ from aiograd._mode import current_mode
 from aiograd._ops.choices import where
 from aiograd._ops.core.arguments import as_int, check_same_dtype, data_of, float_data_of
 from aiograd._ops.core.declare import Op
+from aiograd._ops.core.precision import WideOp, widened
 from aiograd._ops.core.promotion import cast
+from aiograd._ops.core.slabs import around, empty, slabs
 from aiograd._ops.core.tiles import BLOCK
 from aiograd._ops.indexing import take
 from aiograd._ops.nn.checks import all_below
-from aiograd._ops.nn.precision import WideOp, widened
 from aiograd._ops.nn.reduction import as_reduction, reduced
-from aiograd._ops.nn.slabs import around, empty, slabs
 from aiograd._ops.reductions import sum
 from aiograd._ops.softmax import log_softmax, softmax_op
 from aiograd._ops.views import reshape

@@ -18,9 +18,9 @@ from aiograd._dtypes import Array, Shape
 from aiograd._ops.core import blas
 from aiograd._ops.core.arguments import as_int, check_same_dtype, data_of
 from aiograd._ops.core.declare import Op
+from aiograd._ops.core.precision import WideOp
+from aiograd._ops.core.slabs import empty, zeros
 from aiograd._ops.core.tiles import blocks
-from aiograd._ops.nn.precision import WideOp
-from aiograd._ops.nn.slabs import empty, zeros
 from aiograd._ops.nn.windows import Sizes, Windows, per_dimension, slide, spatial_size
 from aiograd._ops.views import squeeze, unsqueeze
 

@@ -9,9 +9,9 @@ import numpy as np
 from aiograd._ops.choices import clamp_min
 from aiograd._ops.core.arguments import Dims, data_of
 from aiograd._ops.core.pointwise import pointwise
+from aiograd._ops.core.precision import widened
 from aiograd._ops.core.promotion import cast, promote
 from aiograd._ops.linalg.norms import vector_norm
-from aiograd._ops.nn.precision import widened
 from aiograd._ops.reductions import sum
 from aiograd._ops.views import broadcast_tensors
 

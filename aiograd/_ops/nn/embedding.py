@@ -11,10 +11,10 @@ from aiograd._memory import extremes
 from aiograd._ops.copies import detach
 from aiograd._ops.core.arguments import as_int, data_of
 from aiograd._ops.core.declare import Op
+from aiograd._ops.core.masking import dropped
 from aiograd._ops.core.promotion import cast
 from aiograd._ops.indexing import scatter_into_zeros, setitem, take, take_rows
 from aiograd._ops.linalg.norms import vector_norm
-from aiograd._ops.masking import dropped
 from aiograd._ops.nn.checks import all_below
 from aiograd._ops.views import reshape
 

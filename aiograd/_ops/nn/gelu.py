@@ -13,9 +13,9 @@ from aiograd._dtypes import Array, float32
 from aiograd._mode import current_mode
 from aiograd._ops.core.arguments import float_data_of
 from aiograd._ops.core.declare import Op
+from aiograd._ops.core.precision import WideOp
+from aiograd._ops.core.slabs import empty, slabs
 from aiograd._ops.nn.activations import logistic
-from aiograd._ops.nn.precision import WideOp
-from aiograd._ops.nn.slabs import empty, slabs
 from aiograd._ops.special_kernels import erfc
 
 if TYPE_CHECKING:

@@ -10,12 +10,12 @@ import numpy as np
 from aiograd._dtypes import Array
 from aiograd._memory import extremes
 from aiograd._ops.core.arguments import check_same_dtype, data_of, float_data_of
+from aiograd._ops.core.masking import chosen
 from aiograd._ops.core.pointwise import pointwise
+from aiograd._ops.core.precision import widened
 from aiograd._ops.core.promotion import cast
-from aiograd._ops.masking import chosen
 from aiograd._ops.nn.activations import logistic, logsigmoid, soft_ramp
 from aiograd._ops.nn.checks import data_broadcasting_to
-from aiograd._ops.nn.precision import widened
 from aiograd._ops.nn.reduction import as_reduction, reduced
 from aiograd._ops.reductions import sum
 from aiograd._ops.unary import abs, exp

@@ -12,8 +12,8 @@ from numpy.lib import stride_tricks
 
 from aiograd._dtypes import Array, Shape
 from aiograd._ops.core.declare import Op
+from aiograd._ops.core.slabs import empty, slabs
 from aiograd._ops.core.tiles import BLOCK
-from aiograd._ops.nn.slabs import empty, slabs
 from aiograd._ops.nn.windows import Sizes, Windows, pooling_windows
 
 if TYPE_CHECKING:

@@ -15,9 +15,9 @@ from aiograd._ops.copies import clone, detach, overwrite
 from aiograd._ops.core.arguments import as_int, as_ints, check_same_dtype, data_of, float_data_of
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.inplace import check_writable
+from aiograd._ops.core.precision import WideOp, widened
 from aiograd._ops.core.promotion import cast
-from aiograd._ops.nn.precision import WideOp, widened
-from aiograd._ops.nn.slabs import empty, slabs, zeros
+from aiograd._ops.core.slabs import empty, slabs, zeros
 from aiograd._ops.unary import sqrt
 from aiograd._ops.views import reshape
 from aiograd._rows import column_sums, row_sums
