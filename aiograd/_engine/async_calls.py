@@ -8,7 +8,8 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from aiograd._engine.work import Strand, Work
+from aiograd._engine.lane import Strand
+from aiograd._engine.work import Work
 from aiograd._graph.steps import UserCall, abandon
 
 _CALLS_PER_TURN = 32

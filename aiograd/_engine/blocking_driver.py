@@ -13,8 +13,9 @@ from time import perf_counter
 from typing import Any
 
 from aiograd._engine.async_calls import AsyncCalls, call_on
+from aiograd._engine.lane import Strand
 from aiograd._engine.waiting import resolve
-from aiograd._engine.work import Strand, Work
+from aiograd._engine.work import Work
 from aiograd._errors import Cancelled
 from aiograd._graph.steps import Place, Steps, UserCall, abandon
 from aiograd._interrupt import BREATH_SECONDS, this_thread

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from aiograd._device import Device
 from aiograd._engine.fair_queue import FairQueue
-from aiograd._engine.work import Lane
+from aiograd._engine.lane import Lane
 from aiograd._lock import LOCK
 
 if TYPE_CHECKING:

@@ -11,9 +11,10 @@ from typing import Any
 
 from aiograd._engine.async_calls import AsyncCalls, call_on
 from aiograd._engine.executor import scheduler_of
+from aiograd._engine.lane import Lane, Strand
 from aiograd._engine.threads import Job, ThreadPool
 from aiograd._engine.waiting import outlast_cancels, prevailing, resolve
-from aiograd._engine.work import Lane, Strand, Work
+from aiograd._engine.work import Work
 from aiograd._graph.steps import Place, Steps, UserCall
 from aiograd._interrupt import BREATH_SECONDS, Watch, watching
 from aiograd._lock import LOCK

@@ -18,7 +18,8 @@ from aiograd._graph.steps import Place, Steps, UserCall, place_for
 from aiograd._memory import compute, current_for, is_host
 
 if TYPE_CHECKING:
-    from aiograd._engine.backward_pass import Pass, PassLane
+    from aiograd._engine.backward_pass import Pass
+    from aiograd._engine.pass_lane import PassLane
     from aiograd._tensor import Tensor
 
 _NO_EXTRAS = Extras()

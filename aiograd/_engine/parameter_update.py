@@ -12,28 +12,27 @@ import itertools
 import math
 import operator
 import time
-import weakref
-from collections import Counter
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from aiograd._base import TensorBase, state_of, wrap
 from aiograd._device import CPU, Device
 from aiograd._dtypes import Array
 from aiograd._engine.async_calls import call_on
-from aiograd._engine.commit import Action, Commit, counting_writes, publish
-from aiograd._engine.fair_queue import FairQueue
+from aiograd._engine.commit import Action, Commit, publish
 from aiograd._engine.gradients import as_array
+from aiograd._engine.joint_writes import overwriting, replacing
 from aiograd._engine.loop_driver import LoopDriver
 from aiograd._engine.offload import open_work
+from aiograd._engine.seen import Seen
 from aiograd._engine.threads import Job
-from aiograd._engine.waiting import outlast_cancels, resolve
+from aiograd._engine.turns import turn
+from aiograd._engine.waiting import outlast_cancels
 from aiograd._graph.steps import HEAVY, Place, Steps, place_for, run_here
 from aiograd._graph.version import Version
 from aiograd._interrupt import uninterrupted
 from aiograd._lock import LOCK
-from aiograd._memory import calls_on, current, finish
-from aiograd._mode import current_mode
+from aiograd._memory import current, finish
 from aiograd._quiet import quiet
 
 if TYPE_CHECKING:
@@ -53,27 +52,6 @@ _COST_PER_CALL = 1_000
 def state_device(parameter: Tensor, name: str) -> Device:
     """Rules read the step count as a number, which on a GPU would mean a wait for each parameter."""
     return CPU if name == "step" and parameter._device.is_cuda else parameter._device
-
-
-class Seen(NamedTuple):
-    """A tensor's memory at one moment."""
-
-    tensor: Tensor
-    array: Array
-    writes: Version
-    ended: int
-
-    @classmethod
-    def now(cls, tensor: Tensor) -> Seen:
-        with LOCK:
-            writes = tensor._writes
-            return cls(tensor, tensor._data, writes, writes.begun and writes.ended)  # inference tensors have no `ended`
-
-    def is_current(self) -> bool:
-        return self.tensor._data is self.array and self.tensor._writes is self.writes and self.is_unwritten()
-
-    def is_unwritten(self) -> bool:
-        return self.writes.begun == self.ended
 
 
 class _Proposal:
@@ -130,7 +108,7 @@ class Step:
                 with LOCK if attempt >= _OPTIMISTIC_ATTEMPTS else contextlib.nullcontext():
                     self._use(self._current_grads())
                     self._compute_here()
-                    if self._try_publish(_overwriting):
+                    if self._try_publish(overwriting):
                         return
                 time.sleep(0)
 
@@ -140,7 +118,7 @@ class Step:
         async with open_work(self._op, device, priority) as driver:
             try:
                 self._use(self._take_grads() if grads is None else grads)
-                async with _turn(self._states, driver):
+                async with turn(self._states, driver):
                     await self._compute_and_publish(driver)
             except GeneratorExit:  # the loop was closed under the step
                 self._give_back(self._owed())
@@ -159,11 +137,11 @@ class Step:
             with LOCK:
                 driver.raise_if_stopped()
                 self._check_grads_unwritten()
-                if self._try_publish(_replacing):
+                if self._try_publish(replacing):
                     return
                 if attempt >= _OPTIMISTIC_ATTEMPTS:
                     self._compute_here()
-                    if self._try_publish(_replacing):
+                    if self._try_publish(replacing):
                         return
 
     def _use(self, grads: dict[Tensor, Tensor]) -> None:
@@ -287,86 +265,3 @@ class Step:
 
 def _gpus_of(tensors: Iterable[Tensor]) -> set[Device]:
     return {tensor._device for tensor in tensors if tensor._device.is_cuda}
-
-
-def clear_grads(parameters: Iterable[Tensor], set_to_none: bool) -> None:
-    """Drop every `.grad`, or zero it. A pass that commits meanwhile does so wholly before or after."""
-    states = [state_of(parameter) for parameter in parameters]
-    with uninterrupted(), LOCK:
-        grads = [state.grad for state in states if state.grad is not None]  # also keeps their freeing out of the lock
-        if set_to_none:
-            publish([(setattr, state, "grad", None) for state in states])
-            return
-        for grad in grads:
-            (grad if grad._is_view() else grad.detach_()).detach().zero_()
-
-
-def overwrite_together(values: Sequence[tuple[Tensor, Array]]) -> None:
-    """Write each array into its tensor, which has been checked to take it. Nothing can come between the writes."""
-    with LOCK:
-        publish(_overwriting(values))
-
-
-def _overwriting(values: Sequence[tuple[Tensor, Array]]) -> list[Action]:
-    written = Counter(tensor._writes for tensor, _ in values if not tensor.is_inference())
-    own_writes = current_mode().own_writes
-    if own_writes is not None:
-        own_writes.extend(written)
-    copies: list[Action] = []
-    for tensor, array in values:
-        copies += calls_on(tensor._device, (operator.setitem, tensor._data, ..., array))
-    return counting_writes(copies, written)
-
-
-def _replacing(values: Sequence[tuple[Tensor, Array]]) -> list[Action]:
-    actions: list[Action] = []
-    for tensor, array in values:
-        # A counter of its own, because graphs and views that have the old memory go on with the old one.
-        writes = Version()
-        writes.begun = writes.ended = tensor._writes.begun + 1
-        # Ops read the array and then the counter without a lock. In this order none can guard the new array with
-        # the old counter, and so miss a later write to it.
-        actions += [(setattr, tensor, "_writes", writes), (setattr, tensor, "_data", array)]
-        actions.append((setattr, state_of(tensor), "view", None))
-    return actions
-
-
-class _Waiter(NamedTuple):
-    priority: float
-    granted: asyncio.Future[None]
-
-
-class _Line:
-    """The steps of one optimizer on one loop, which would otherwise keep redoing each other's work."""
-
-    def __init__(self) -> None:
-        self.waiting: FairQueue[_Waiter] = FairQueue()
-        self.first: _Waiter | None = None
-
-    def advance(self) -> None:
-        self.first = self.waiting.popleft() if self.waiting else None
-        if self.first is not None and not self.first.granted.get_loop().is_closed():
-            resolve(self.first.granted)
-
-
-# A line lives as long as a step is in it, and that step keeps alive the two objects whose ids are the key.
-_lines: weakref.WeakValueDictionary[tuple[int, int], _Line] = weakref.WeakValueDictionary()
-
-
-@contextlib.asynccontextmanager
-async def _turn(owner: object, driver: LoopDriver) -> AsyncIterator[None]:
-    with LOCK:
-        line = _lines.setdefault((id(owner), id(driver.loop)), _Line())
-    waiter = _Waiter(driver.work.priority, driver.loop.create_future())
-    try:
-        if line.first is None:
-            line.first = waiter
-        else:
-            line.waiting.append(waiter)
-            await driver.wait_for(waiter.granted)
-        yield
-    finally:
-        if line.first is waiter:
-            line.advance()
-        else:
-            line.waiting.remove(waiter)

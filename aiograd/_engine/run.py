@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 from aiograd._engine.backward_pass import Pass
 from aiograd._engine.blocking_driver import BlockingDriver, async_code_error
+from aiograd._engine.failures import add_note
 from aiograd._engine.gradients import size_of
 from aiograd._engine.ledger import Ledger
 from aiograd._engine.loop_driver import LoopDriver
@@ -22,7 +23,7 @@ from aiograd._engine.participants import settle, tell_all
 from aiograd._engine.request import Request
 from aiograd._engine.threads import Job
 from aiograd._engine.waiting import running_loop
-from aiograd._engine.work import add_note, current_work
+from aiograd._engine.work import current_work
 from aiograd._graph.steps import HEAVY, Place, Steps, UserCall, is_async, run_here
 from aiograd._interrupt import check_cancelled, this_thread, watching
 

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 
 from aiograd._device import CPU, DeviceLike
 from aiograd._dtypes import DTypeLike, float16, float32, float64
-from aiograd._engine.parameter_update import clear_grads
+from aiograd._engine.joint_writes import clear_grads
 from aiograd._graph.hooks import Hooks, RemovableHandle
 from aiograd._interrupt import uninterrupted
 from aiograd._lock import LOCK

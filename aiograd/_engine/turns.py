@@ -1,0 +1,58 @@
+"""Steps of one optimizer on one loop take turns, or they would keep redoing each other's work."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import weakref
+from collections.abc import AsyncIterator
+from typing import TYPE_CHECKING, NamedTuple
+
+from aiograd._engine.fair_queue import FairQueue
+from aiograd._engine.loop_driver import LoopDriver
+from aiograd._engine.waiting import resolve
+from aiograd._lock import LOCK
+
+if TYPE_CHECKING:
+    pass
+
+
+class _Waiter(NamedTuple):
+    priority: float
+    granted: asyncio.Future[None]
+
+
+class _Line:
+    """The steps of one optimizer on one loop, which would otherwise keep redoing each other's work."""
+
+    def __init__(self) -> None:
+        self.waiting: FairQueue[_Waiter] = FairQueue()
+        self.first: _Waiter | None = None
+
+    def advance(self) -> None:
+        self.first = self.waiting.popleft() if self.waiting else None
+        if self.first is not None and not self.first.granted.get_loop().is_closed():
+            resolve(self.first.granted)
+
+
+# A line lives as long as a step is in it, and that step keeps alive the two objects whose ids are the key.
+_lines: weakref.WeakValueDictionary[tuple[int, int], _Line] = weakref.WeakValueDictionary()
+
+
+@contextlib.asynccontextmanager
+async def turn(owner: object, driver: LoopDriver) -> AsyncIterator[None]:
+    with LOCK:
+        line = _lines.setdefault((id(owner), id(driver.loop)), _Line())
+    waiter = _Waiter(driver.work.priority, driver.loop.create_future())
+    try:
+        if line.first is None:
+            line.first = waiter
+        else:
+            line.waiting.append(waiter)
+            await driver.wait_for(waiter.granted)
+        yield
+    finally:
+        if line.first is waiter:
+            line.advance()
+        else:
+            line.waiting.remove(waiter)
