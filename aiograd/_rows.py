@@ -1,22 +1,51 @@
-"""Reductions of a matrix's rows or columns. NumPy's own are slow to start, and slow on short rows."""
+"""Sums and maxima of arrays. NumPy's own are slow to start, slow on short rows, and inexact down long columns."""
 
 from __future__ import annotations
 
+import math
+from typing import Any
+
 import numpy as np
 
-from aiograd._dtypes import Array, float32, float64
+from aiograd._dtypes import Array, Shape, float16, float32, float64
 
 # Elements up to which a product with ones is quickest, and no version of OpenBLAS wakes its threads for it.
 _FEW = 9_000
 # Up to this length, adding in order is as exact as NumPy's adding in pairs.
 _SHORT = 256
 _ONES = {dtype: np.ones(_SHORT, dtype) for dtype in (float32, float64)}
+# Terms that may be added one after the other. In float32, so many lose two digits at worst.
+MOST_IN_ORDER = 2048
+_add_along: Any = np.add.reduce  # what the method calls, but through a wrapper in Python
+
+
+def sums(x: Array, dims: Shape, keepdim: bool = False) -> Array:
+    """In the dtype of `x`. NumPy adds in pairs only along neighbours in memory, so other long axes are halved here."""
+    dtype = float32 if x.dtype == float16 else x.dtype
+    if type(x) is not np.ndarray:
+        total = x.sum(dims, dtype, keepdims=keepdim)
+    elif dims == (x.ndim - 1,) != (0,) and 0 < x.shape[-1] <= _SHORT and x.dtype in _ONES and x.flags.c_contiguous:
+        total = row_sums(x.reshape(-1, x.shape[-1])).reshape(x.shape[:-1] + (1,) * bool(keepdim))
+    elif x.size <= MOST_IN_ORDER or dtype != float32 or (len(dims) == x.ndim and x.flags.forc):
+        total = _add_along(x, dims, dtype, None, keepdim)
+    else:
+        total = _sums_by_halves(x, dims, [axis for axis in dims if abs(x.strides[axis]) != x.itemsize], keepdim)
+    return total if dtype is x.dtype else total.astype(x.dtype)
+
+
+def _sums_by_halves(x: Array, dims: Shape, in_order: list[int], keepdim: bool) -> Array:
+    if math.prod([x.shape[axis] for axis in in_order]) <= MOST_IN_ORDER:
+        return _add_along(x, dims, float32, None, keepdim)
+    axis = max(in_order, key=x.shape.__getitem__)
+    before, half = (slice(None),) * axis, x.shape[axis] // 2
+    first, second = x[(*before, slice(half))], x[(*before, slice(half, None))]
+    return _sums_by_halves(first, dims, in_order, keepdim) + _sums_by_halves(second, dims, in_order, keepdim)
 
 
 def row_sums(matrix: Array) -> Array:
     width = matrix.shape[1]
     if type(matrix) is not np.ndarray or width > _SHORT or (ones := _ONES.get(matrix.dtype)) is None:
-        return matrix.sum(1)
+        return sums(matrix, (1,))
     return matrix.dot(ones[:width]) if matrix.size <= _FEW else np.einsum("ij->i", matrix)
 
 
@@ -32,5 +61,5 @@ def column_sums(matrix: Array) -> Array:
     if type(matrix) is not np.ndarray:
         return matrix.sum(0)
     if matrix.size > _FEW or len(matrix) > _SHORT or (ones := _ONES.get(matrix.dtype)) is None:
-        return np.add.reduce(matrix)
+        return sums(matrix, (0,))
     return ones[: len(matrix)].dot(matrix)

@@ -115,3 +115,24 @@ def test_reductions_of_rows_agree_with_numpy(shape):
         odds = np.exp(values - values.max(1, keepdims=True))
         np.testing.assert_allclose(ag.tensor(values).softmax(1).numpy(), odds / odds.sum(1, keepdims=True))
         np.testing.assert_allclose(ag.tensor(values).sum(1).numpy(), values.sum(1))
+
+
+@pytest.mark.parametrize("function", [ag.relu, ag.sigmoid, ag.rsqrt, lambda x: 1 - x, lambda x: x.lerp(x[0], 0.2)])
+@pytest.mark.parametrize("order", [(2, 0, 1), (1, 2, 0), (0, 2, 1)])
+def test_a_result_made_in_pieces_follows_that_order_too(function, order):
+    x = ag.tensor(np.random.default_rng(0).random((40, 50, 60))).permute(order)
+    result = function(x)
+    assert result.stride() == x.stride()
+    assert ag.equal(result, function(x.contiguous()))
+
+
+def test_many_bools_are_added_to_one_row():
+    added = ag.zeros(2, 16).bool().index_add(0, ag.zeros(5000).long(), ag.ones(5000, 16).bool())
+    assert added.tolist() == [[True] * 16, [False] * 16]
+
+
+def test_rows_added_to_their_own_tensor_are_read_before_any_is_written():
+    values = np.arange(9000.0 * 16).reshape(9000, 16)
+    x = ag.tensor(values)
+    x.index_put_((ag.arange(8999, -1, -1),), x, accumulate=True)
+    assert np.array_equal(x.numpy(), values + values[::-1])

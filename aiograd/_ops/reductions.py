@@ -1,4 +1,4 @@
-"""Sums, products, means, spreads and truth over dimensions."""
+"""Sums, products, means, variances and truth over dimensions."""
 
 from __future__ import annotations
 
@@ -16,11 +16,12 @@ from aiograd._ops.core.arguments import Dims, as_dims, as_ints, data_of, float_d
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.masking import dropped
 from aiograd._ops.core.operands import takes_axis
+from aiograd._ops.core.precision import widened
 from aiograd._ops.core.promotion import cast
 from aiograd._ops.core.tiles import blockwise
 from aiograd._ops.scans import accumulable, is_divisible, products_before
 from aiograd._ops.views import broadcast
-from aiograd._rows import row_sums
+from aiograd._rows import sums
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
@@ -33,27 +34,14 @@ def keep_dims(reduced: Any, shape: Shape, dims: Shape) -> Any:
     return np.reshape(reduced, tuple(1 if axis in dims else size for axis, size in enumerate(shape)))
 
 
-_add_along: Any = np.add.reduce  # what the method calls, but through a wrapper in Python
-
-
-def _total(x: Array, dims: Shape, keepdim: bool) -> Array:
-    if x.dtype == float16:
-        return x.sum(dims, float32, keepdims=keepdim).astype(float16)
-    if type(x) is np.ndarray:
-        if dims == (x.ndim - 1,) != (0,) and x.dtype.kind == "f" and x.flags.c_contiguous and x.size:
-            return row_sums(x.reshape(-1, x.shape[-1])).reshape(x.shape[:-1] + (1,) * bool(keepdim))
-        return _add_along(x, dims, x.dtype, None, keepdim)
-    return x.sum(dims, x.dtype, keepdims=keepdim)
-
-
 def _spread(g: Any, x_shape: Shape, dims: Shape) -> Any:
     if not g.ndim and is_host(g):  # the start of most passes
         return np.ndarray(x_shape, g.dtype, np.asarray(g), 0, (0,) * len(x_shape))
     return broadcast(keep_dims(g, x_shape, dims), x_shape)
 
 
-_sum = Op("sum", _total, x=_spread, linear=True)
-_sum_over = Op("sum", _total, node="SumBackward1", x=_spread, linear=True)
+_sum = Op("sum", sums, x=_spread, linear=True)
+_sum_over = Op("sum", sums, node="SumBackward1", x=_spread, linear=True)
 
 
 @takes_axis
@@ -81,11 +69,12 @@ def _count(shape: Shape, dims: Shape) -> int:
 def _average(x: Array, dims: Shape, keepdim: bool) -> Array:
     if x.dtype == float16:
         return _average(x.astype(float32), dims, keepdim).astype(float16)
-    return _total(x, dims, keepdim) / _count(x.shape, dims)
+    return sums(x, dims, keepdim) / _count(x.shape, dims)
 
 
 def _spread_evenly(g: Any, x_shape: Shape, dims: Shape) -> Any:
-    return _spread(g * (1 / (_count(x_shape, dims) or 1)), x_shape, dims)
+    share = 1 / (_count(x_shape, dims) or 1)  # which float16 may be too coarse to hold
+    return _spread(cast(widened(g) * share, float16) if g.dtype == float16 else g * share, x_shape, dims)
 
 
 _mean = Op("mean", _average, x=_spread_evenly, linear=True)
@@ -148,11 +137,11 @@ def _variance(x: Array, dims: Shape, keepdim: bool, freedom: float) -> Array:
     wide = x.astype(float32) if x.dtype == float16 else x
     deviation = blockwise(np.subtract, wide, _average(wide, dims, True))
     deviation *= deviation
-    return _total(deviation, dims, keepdim) / freedom
+    return sums(deviation, dims, keepdim) / freedom
 
 
 def _var_rule(g: Any, x: Any, dims: Shape, freedom: float) -> Any:
-    scale = keep_dims(g, x.shape, dims) * (2 / freedom if freedom else math.inf)
+    scale = keep_dims(widened(g), x.shape, dims) * (2 / freedom if freedom else math.inf)
     return blockwise(lambda x, mean, scale: (x - mean) * scale, x, _mean_over(x, dims, True), scale)
 
 
@@ -173,7 +162,7 @@ _std = Op(
 )
 
 
-def _spread_of(
+def _dispersion(
     op: Op, input: Tensor, dim: Dims, unbiased: bool | None, keepdim: bool, correction: float | None
 ) -> Tensor:
     shape = float_data_of(input, op.name).shape
@@ -196,7 +185,7 @@ def var(
     correction: float | None = None,
 ) -> Tensor:
     """The variance: squared deviations summed, over the count less `correction` (1 by default)."""
-    return _spread_of(_var, input, dim, unbiased, keepdim, correction)
+    return _dispersion(_var, input, dim, unbiased, keepdim, correction)
 
 
 @takes_axis
@@ -209,7 +198,7 @@ def std(
     correction: float | None = None,
 ) -> Tensor:
     """The square root of `var`."""
-    return _spread_of(_std, input, dim, unbiased, keepdim, correction)
+    return _dispersion(_std, input, dim, unbiased, keepdim, correction)
 
 
 @takes_axis

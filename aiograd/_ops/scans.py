@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from aiograd._dtypes import Array, DTypeLike, as_dtype, float16, float32, float64, int64
+from aiograd._dtypes import Array, DTypeLike, as_dtype, float32, float64, int64
 from aiograd._memory import is_host
 from aiograd._ops.copies import cat, clone
 from aiograd._ops.core.arguments import as_dim, as_int, data_of, float_data_of
@@ -14,6 +14,7 @@ from aiograd._ops.core.declare import Op
 from aiograd._ops.core.operands import at_dim, takes_axis
 from aiograd._ops.core.precision import WideOp
 from aiograd._ops.core.promotion import cast
+from aiograd._rows import MOST_IN_ORDER
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
@@ -35,7 +36,10 @@ def _tail(x: Any, dim: int, start: int) -> Any:
 
 
 def _running(function: Any, x: Array, dim: int) -> Array:
-    return function(x, dim, float32 if x.dtype == float16 else x.dtype).astype(x.dtype, copy=False)
+    dtype = x.dtype
+    if dtype.kind == "f":
+        dtype = float64 if x.shape[dim] > MOST_IN_ORDER else np.promote_types(dtype, float32)
+    return function(x, dim, dtype).astype(x.dtype, copy=False)
 
 
 def accumulate(ufunc: np.ufunc, x: Array, dim: int) -> Array:

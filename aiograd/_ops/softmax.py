@@ -15,7 +15,7 @@ from aiograd._ops.core.promotion import cast
 from aiograd._ops.core.slabs import around, empty, slabs
 from aiograd._ops.core.tiles import blockwise
 from aiograd._ops.reductions import keep_dims
-from aiograd._rows import row_peaks, row_sums
+from aiograd._rows import row_peaks, row_sums, sums
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
@@ -36,7 +36,7 @@ def _peaks(slab: Array) -> Array:
 
 
 def _sums(slab: Array) -> Array:
-    return row_sums(slab[..., 0])[:, None, None] if slab.shape[2] == 1 else slab.sum(1, keepdims=True)
+    return row_sums(slab[..., 0])[:, None, None] if slab.shape[2] == 1 else sums(slab, (1,), True)
 
 
 def _total(x: Any, axis: int) -> Any:
@@ -113,7 +113,7 @@ def _log_of_summed_exp(x: Array, dims: Shape, keepdim: bool) -> Array:
     if x.size:
         peak = x.max(dims, keepdims=True)
         peak = np.where(np.isinf(peak), 0, peak)  # subtracting an infinity from itself would give NaN
-    result = np.log(blockwise(lambda x, peak: np.exp(x - peak), x, peak).sum(dims, keepdims=True)) + peak
+    result = np.log(sums(blockwise(lambda x, peak: np.exp(x - peak), x, peak), dims, True)) + peak
     return result if keepdim else result.squeeze(dims)
 
 

@@ -295,7 +295,8 @@ def logit(input: Tensor, eps: float | None = None) -> Tensor:
     return _logit(input, None if eps is None or eps < 0 else float(eps))
 
 
-def _finite(x: Array, nan: float, posinf: float | None, neginf: float | None) -> Array:
+def _finite(x: Array, replacements: tuple[float, float | None, float | None]) -> Array:
+    nan, posinf, neginf = replacements  # as plain numbers they could widen float16, and so change its extremes
     return np.nan_to_num(x, nan=nan, posinf=posinf, neginf=neginf)
 
 
@@ -306,7 +307,7 @@ def nan_to_num(
     input: Tensor, nan: float | None = 0.0, posinf: float | None = None, neginf: float | None = None
 ) -> Tensor:
     """Replace NaN, and the infinities: by default with the dtype's extremes."""
-    return _nan_to_num(input, nan or 0.0, posinf, neginf)
+    return _nan_to_num(input, (nan or 0.0, posinf, neginf))
 
 
 def _rounded(name: str, op: PointwiseFunction, input: Tensor) -> Tensor:

@@ -64,3 +64,29 @@ def test_negative_zero_keeps_its_sign():
 def test_refusals(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("odd", [math.nan, math.inf])
+def test_a_matrix_of_one_zero_does_not_hide_what_is_not_finite(odd):
+    column, zero = tensor([[odd], [1.0]]), aiograd.zeros(1, 1)
+    for result in (column @ zero, zero @ column.T, functional.linear(column, zero)):
+        np.testing.assert_array_equal(result.view(-1).numpy(), [math.nan, 0])
+
+
+@pytest.mark.parametrize(
+    ("function", "value", "slope"),
+    [
+        (lambda x: functional.leaky_relu(x, 2.0**17), -128, math.inf),
+        (lambda x: functional.softplus(-x, 2.0**17), 2.0**-10, -1),
+        (lambda x: functional.huber_loss(x * 1024, x.new_zeros(1), delta=2.0**17), 0.5, -1024),
+    ],
+)
+def test_an_option_is_not_rounded_to_float16(function, value, slope):
+    x = tensor([-(2.0**-10)], dtype=aiograd.float16, requires_grad=True)
+    result = function(x)
+    result.backward()
+    assert (result.dtype, result.item(), x.grad.item()) == (aiograd.float16, value, slope)
+
+
+def test_nan_to_num_keeps_the_extremes_of_float16():
+    assert tensor([math.inf, math.nan]).half().nan_to_num(0.1).tolist() == [65504, float(np.float16(0.1))]

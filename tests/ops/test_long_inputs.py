@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import aiograd
+import aiograd.nn.functional as F
 from aiograd import tensor
 
 
@@ -101,3 +102,52 @@ def test_uniform_never_reaches_its_upper_end(dtype, low):
     x = aiograd.empty(100_000, dtype=dtype).uniform_(low, low + 1, generator=aiograd.Generator().manual_seed(0))
     assert low <= x.min().item() < x.max().item() < low + 1
     assert x.uniform_(3, 3).unique().tolist() == [3]
+
+
+def bias_gradient(g):
+    bias = g.new_zeros(g.shape[1]).requires_grad_()
+    return aiograd.autograd.grad(aiograd.zeros_like(g) + bias, bias, g)[0]
+
+
+COLUMN_SUMS = {
+    "sum": lambda x: x.sum(0),
+    "sum of two dimensions": lambda x: x.view(1000, -1, 2).sum((0, 1)),
+    "mean": lambda x: x.mean(0) * len(x),
+    "cumsum": lambda x: x.cumsum(0)[-1],
+    "norm": lambda x: x.sqrt().norm(dim=0) ** 2,
+    "var": lambda x: aiograd.cat([x.sqrt(), -x.sqrt()]).var(0) * len(x),
+    "logsumexp": lambda x: aiograd.cat([x[:1] * 0, x.log()]).logsumexp(0).exp() - 1,
+    "softmax": lambda x: 1 / aiograd.cat([x[:1] * 0, x.log()]).softmax(0)[0] - 1,
+    "gradient of a bias": bias_gradient,
+}
+
+
+@pytest.mark.parametrize("name", COLUMN_SUMS)
+def test_float32_sums_down_long_columns_keep_their_digits(name):
+    assert COLUMN_SUMS[name](aiograd.full((200_000, 2), 0.1)).tolist() == pytest.approx([20_000] * 2, rel=5e-5)
+
+
+def test_batch_norm_centres_a_long_batch():
+    x = tensor(np.random.default_rng(0).random((400_000, 2), np.float32) + 100)
+    result = F.batch_norm(x, None, None, training=True, eps=1e-12).double()
+    assert result.mean(0).tolist() == pytest.approx([0, 0], abs=1e-3)
+    assert result.std(0).tolist() == pytest.approx([1, 1], abs=1e-4)
+
+
+def test_a_float16_bias_gets_the_gradient_of_every_row():
+    assert bias_gradient(aiograd.ones(4096, 2).half()).tolist() == [4096, 4096]
+
+
+@pytest.mark.parametrize(("reduce", "slope"), [(aiograd.mean, 1), (aiograd.var, 2)])
+def test_a_scaled_float16_loss_is_shared_out_exactly_among_many(reduce, slope):
+    x = tensor(np.resize(np.float16([1, -1]), 1_000_000), requires_grad=True)
+    reduce(x).backward(tensor(10_000.0).half())
+    assert x.grad[0].item() == pytest.approx(slope / 100, rel=1e-3)
+
+
+def test_float16_dropout_takes_a_scale_that_float16_cannot_hold():
+    x = aiograd.full((1_000_000,), 2.0**-10, dtype=aiograd.float16, requires_grad=True)
+    aiograd.manual_seed(0)
+    result = F.dropout(x, 1 - 2.0**-17)
+    result.backward(x.detach())
+    assert result.unique().tolist() == x.grad.unique().tolist() == [0, 128]

@@ -10,6 +10,7 @@ import numpy as np
 from aiograd._dtypes import Array
 from aiograd._memory import combine_at, new_like
 from aiograd._ops.core.tiles import blocks
+from aiograd._rows import sums
 
 _WORTH_SORTING = 1 << 16  # elements
 _NARROWEST_ROW = 16
@@ -45,7 +46,7 @@ def add_at(target: Array, key: tuple[Any, ...], values: Array, *, is_zero: bool 
 def _add_rows(target: Array, rows: Array, values: Array, is_zero: bool) -> None:
     width = target.shape[1]
     if type(target) is np.ndarray and values.size >= _WORTH_SORTING and width >= _NARROWEST_ROW:
-        _add_rows_in_rounds(target, rows, values, is_zero)
+        _add_rows_in_rounds(target, rows, values.copy() if np.may_share_memory(target, values) else values, is_zero)
         return
     # `np.add.at` has a fast loop only for flat indices.
     positions = rows if width == 1 else (rows[:, None] * width + np.arange(width, like=rows)).reshape(-1)
@@ -63,14 +64,14 @@ def _add_rows_in_rounds(target: Array, rows: Array, values: Array, is_zero: bool
     commonest_first = np.argsort(-mentions)
     for piece in blocks(starts.shape, max(1, _PIECE // width)):
         first, left = starts[commonest_first[piece]], mentions[commonest_first[piece]]
-        sums = values.take(sources[first], 0).astype(target.dtype, copy=False)
+        totals = values.take(sources[first], 0).astype(target.dtype, copy=False)
         # The commonest rows are summed one by one, as many of them as makes for the fewest calls.
         alone = int((np.arange(len(left) + 1) + np.append(left, 1)).argmin())
         for row in range(alone):
-            sums[row] += values.take(sources[first[row] + 1 : first[row] + left[row]], 0).sum(0)
+            totals[row] += sums(values.take(sources[first[row] + 1 : first[row] + left[row]], 0), (0,))
         for done in range(1, left[alone:].max(initial=1)):
             active = slice(alone, np.count_nonzero(left > done))
-            sums[active] += values.take(sources[first[active] + done], 0)
+            totals[active] += values.take(sources[first[active] + done], 0)
         if not is_zero:
-            sums += target.take(ordered[first], 0)
-        target[ordered[first]] = sums
+            totals += target.take(ordered[first], 0)
+        target[ordered[first]] = totals

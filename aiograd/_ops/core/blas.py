@@ -32,7 +32,8 @@ def product(a: Array, b: Array) -> Array:
     work = a.size * columns
     if a.ndim == b.ndim == 2:
         is_large = len(a) * columns * a.itemsize >= SMALLEST
-        if work <= _ONE_THREAD:  # `dot` starts quicker than `@`
+        # `dot` starts quicker than `@`, but takes a lone 0 times anything for 0, even NaN.
+        if work <= _ONE_THREAD and a.size != 1 != b.size:
             return a.dot(b, host_array((len(a), columns), a.dtype)) if is_large else a.dot(b)
         if work <= _SMALL and len(b) > 1:
             return _on_this_thread(a, b, 2 if work <= 2 * _ONE_THREAD else 4, is_large)

@@ -52,10 +52,11 @@ class PointwiseOp(Op):
         if count == 1:
             data_of(args[0], self.name)
         operands = promote(self.name, *args[:count], to_float=self.to_float, exact_numbers=not self.rules)
-        if count > 1 and self.rules and _rounds_a_number(operands):
-            wide = [cast(each, float32) if isinstance(each, TensorBase) else each for each in operands]
-            return cast(self.apply((*wide, *args[count:])), float16)
-        return self.apply((*operands, *args[count:]))
+        args = (*operands, *args[count:])
+        if len(args) > 1 and self.rules and _rounds_a_number(args):
+            wide = [cast(each, float32) if isinstance(each, TensorBase) else each for each in args]
+            return cast(self.apply(wide), float16)
+        return self.apply(args)
 
     def as_operator(self, x: Tensor, y: Any) -> Any:
         return self.promoted(x, y) if isinstance(y, OPERAND_TYPES) else NotImplemented
@@ -102,11 +103,11 @@ def pointwise(
     return function  # type: ignore[no-any-return]
 
 
-def _rounds_a_number(operands: Sequence[Any]) -> bool:
+def _rounds_a_number(args: Sequence[Any]) -> bool:
     """NumPy rounds a number to float16 before using it, which would turn a loss scale of 1e5 into inf."""
-    if not any(isinstance(each, TensorBase) and each._data.dtype == float16 for each in operands):
+    if not any(isinstance(each, TensorBase) and each._data.dtype == float16 for each in args):
         return False
-    return any(type(each) is float and float(quiet().run(np.float16, each)) != each for each in operands)
+    return any(type(each) is float and float(quiet().run(np.float16, each)) != each for each in args)
 
 
 def _elements_in(values: Sequence[Any]) -> int:

@@ -33,7 +33,7 @@ def blocks(shape: Shape, elements: int) -> Iterator[tuple[Any, ...]]:
 
 
 def blockwise(function: Callable[..., Array], *operands: Any, elements: int = BLOCK) -> Array:
-    """An elementwise function of arrays and numbers, computed piece by piece."""
+    """An elementwise function of arrays and numbers, computed piece by piece, and laid out as if it were not."""
     arrays = [operand for operand in operands if type(operand) is np.ndarray and operand.ndim]
     size = max([array.size for array in arrays], default=0)
     if size <= 2 * elements:
@@ -41,9 +41,13 @@ def blockwise(function: Callable[..., Array], *operands: Any, elements: int = BL
     shape = arrays[0].shape if len(arrays) == 1 else np.broadcast(*arrays).shape
     is_ufunc = type(function) is np.ufunc
     is_whole = is_ufunc and (this_thread.watch is None or size <= 2 * _UFUNC_BLOCK)
-    if 0 in shape or (is_whole and not all(map(_is_in_row_order, arrays))):
+    in_row_order = all(map(_is_in_row_order, arrays))
+    if 0 in shape or (is_whole and not in_row_order):
         return function(*operands)  # which follows the operands' order in memory
     cut = [type(operand) is np.ndarray and operand.ndim > 0 for operand in operands]
+    if not in_row_order and (axes := _common_order(arrays, shape)):
+        moved = [np.broadcast_to(x, shape).transpose(axes) if is_cut else x for x, is_cut in zip(operands, cut)]
+        return blockwise(function, *moved, elements=elements).transpose(np.argsort(axes))
     result = None
     if takes_out := is_ufunc or "out" in (function.__kwdefaults__ or ()):
         nothing = [np.empty(0, operand.dtype) if is_cut else operand for operand, is_cut in zip(operands, cut)]
@@ -64,6 +68,15 @@ def blockwise(function: Callable[..., Array], *operands: Any, elements: int = BL
             result = host_array(shape, piece.dtype)
         result[block] = piece
     return result
+
+
+def _common_order(arrays: list[Array], shape: Shape) -> list[int] | None:
+    """The axes from outermost in memory to innermost, if one array has them all and the others agree."""
+    full = next((array for array in arrays if array.shape == shape and min(array.strides) > 0), None)
+    if full is None:
+        return None
+    axes = sorted(range(len(shape)), key=lambda axis: -full.strides[axis])
+    return axes if all(_is_in_row_order(np.broadcast_to(array, shape).transpose(axes)) for array in arrays) else None
 
 
 def _is_in_row_order(array: Array) -> bool:

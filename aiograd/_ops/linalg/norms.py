@@ -19,6 +19,7 @@ from aiograd._ops.ordering import amax, amin
 from aiograd._ops.reductions import keep_dims, sum
 from aiograd._ops.unary import abs
 from aiograd._ops.views import movedim, reshape
+from aiograd._rows import sums
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
@@ -26,10 +27,10 @@ if TYPE_CHECKING:
 
 def _power_norm(x: Array, order: float, dims: Shape, keepdim: bool) -> Array:
     if order == 0:
-        return (x != 0).sum(dims, x.dtype, keepdims=keepdim)
+        return (x != 0).sum(dims, keepdims=keepdim).astype(x.dtype)
     if order == 2:
-        return np.sqrt(np.square(x).sum(dims, keepdims=keepdim))
-    return (np.absolute(x) ** order).sum(dims, keepdims=keepdim) ** (1 / order)
+        return np.sqrt(sums(np.square(x), dims, keepdim))
+    return sums(np.absolute(x) ** order, dims, keepdim) ** (1 / order)
 
 
 def _power_norm_rule(g: Any, x: Any, out: Any, order: float, dims: Shape) -> Any:

@@ -8,6 +8,7 @@ from aiograd._dtypes import Array, float32
 from aiograd._ops.core.arguments import data_of, float_data_of
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.inplace import update
+from aiograd._ops.core.precision import WideOp
 from aiograd._ops.random import rand
 
 if TYPE_CHECKING:
@@ -20,7 +21,7 @@ def _scale_survivors(x: Array, survives: Array, scale: float) -> Array:
     return result
 
 
-_thin: Op = Op("dropout", _scale_survivors, x=lambda g, survives, scale: _thin(g, survives, scale), linear=True)
+_thin: Op = WideOp("dropout", _scale_survivors, x=lambda g, survives, scale: _thin(g, survives, scale), linear=True)
 
 
 def _drop(op: str, input: Tensor, p: float, training: bool, inplace: bool, shared_dims: int) -> Tensor:

@@ -20,7 +20,7 @@ from aiograd._ops.core.promotion import cast
 from aiograd._ops.core.slabs import empty, slabs, zeros
 from aiograd._ops.unary import sqrt
 from aiograd._ops.views import reshape
-from aiograd._rows import column_sums, row_sums
+from aiograd._rows import MOST_IN_ORDER, column_sums, row_sums, sums
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
@@ -31,14 +31,17 @@ def _count(shape: Shape, axes: Shape) -> int:
 
 
 def _summed(axes: Shape, *factors: Array) -> Array:
-    """The sum of a product over `axes`, which stay with size 1. einsum needs no temporary for it."""
+    """The sum of one array or of a product of two, over `axes`, which stay with size 1."""
     shape, every = factors[0].shape, list(range(factors[0].ndim))
     if len(factors) == 1:
         if len(shape) == 2 and len(axes) == 1:
             return row_sums(factors[0])[:, None] if axes[0] else column_sums(factors[0])[None]
-        return factors[0].sum(axes, keepdims=True)
+        return sums(factors[0], axes, True)
+    if 0 in axes and shape[0] > MOST_IN_ORDER:
+        return sums(np.multiply(*factors), axes, True)
     if len(shape) == 2 and axes == (1,) and type(factors[0]) is np.ndarray:
         return np.vecdot(*factors)[:, None]
+    # einsum needs no temporary for the product, but adds in order.
     operands = [part for factor in factors for part in (factor, every)]
     total = np.einsum(*operands, [axis for axis in every if axis not in axes])
     return total.reshape([1 if axis in axes else size for axis, size in enumerate(shape)])
