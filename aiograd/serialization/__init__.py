@@ -2,52 +2,67 @@
 
 from __future__ import annotations
 
-from typing import Any
+import os
+from pathlib import Path
+from typing import IO, Any
 
 from aiograd._device import DeviceLike, as_device
 from aiograd._engine.offload import offload
 from aiograd._engine.waiting import running_loop
-from aiograd.serialization._library import PathLike, as_path
+from aiograd.serialization._library import PathLike
 from aiograd.serialization._reading import read_file
+from aiograd.serialization._streams import Addition, as_stream, read_stream
 from aiograd.serialization._structure import Snapshot, rebuild
 from aiograd.serialization._writing import Replacement
 
 __all__ = ["load", "load_async", "save", "save_async"]
 
 
-def save(obj: Any, f: PathLike) -> None:
-    """Write a state dict, or dicts, lists and tuples of tensors and plain values, to the path `f`.
+def save(obj: Any, f: PathLike | IO[bytes]) -> None:
+    """Write a state dict, or dicts, lists and tuples of tensors and plain values, to a path or a binary file object.
 
-    The file is replaced in one step, so a crash leaves the old one whole.
+    A path's file is replaced in one step, so a crash leaves the old one whole. A file object is written from its
+    position, once all the bytes are ready, and stays open.
     """
     snapshot = Snapshot("save", obj)
-    with Replacement("save", as_path("save", f)) as replacement:
+    if not isinstance(f, str | os.PathLike):
+        Addition("save", as_stream("save", f, "write")).write(snapshot)
+        return
+    with Replacement("save", Path(f)) as replacement:
         replacement.write(snapshot)
         replacement.take_effect()
 
 
-async def save_async(obj: Any, f: PathLike, *, priority: float = 0) -> None:
+async def save_async(obj: Any, f: PathLike | IO[bytes], *, priority: float = 0) -> None:
     """`save`, off the loop. It writes the values as they are when it starts, whatever `step_async` does meanwhile.
 
-    If it fails or is cancelled, the old file is still there.
+    If it fails or is cancelled, a path's old file is still there, and a file object that can seek has its old length.
     """
     running_loop("save_async")
     snapshot = Snapshot("save_async", obj)
-    with Replacement("save_async", as_path("save_async", f), cleans_up_aside=True) as replacement:
+    if not isinstance(f, str | os.PathLike):
+        with Addition("save_async", as_stream("save_async", f, "write")) as addition:
+            await offload(addition.write, snapshot, priority=priority)
+        return
+    with Replacement("save_async", Path(f), cleans_up_aside=True) as replacement:
         await offload(replacement.write, snapshot, priority=priority)
         replacement.take_effect()  # here and not on the thread, so that no cancel can come after it
 
 
-def load(f: PathLike, map_location: DeviceLike | None = None, *, weights_only: bool = True) -> Any:
+def load(f: PathLike | IO[bytes], map_location: DeviceLike | None = None, *, weights_only: bool = True) -> Any:
     """What `save` wrote, or the tensors by name of any other safetensors file. bfloat16 becomes float32.
 
+    A binary file object is read from its position to the end of what one save wrote, and stays open.
     Tensors go to the device `map_location`. `weights_only` is accepted and changes nothing: no file can run code.
     """
-    path = as_path("load", f)
     device = as_device(map_location)
-    return rebuild(f"load: {str(path)!r}", *read_file(path), device)
+    if isinstance(f, str | os.PathLike):
+        subject = f"load: {os.fspath(f)!r}"
+        return rebuild(subject, *read_file(subject, Path(f)), device)
+    subject = f"load: the {type(f).__name__}"
+    return rebuild(subject, *read_stream(subject, as_stream("load", f, "read")), device)
 
 
-async def load_async(f: PathLike, map_location: DeviceLike | None = None, *, priority: float = 0) -> Any:
+async def load_async(f: PathLike | IO[bytes], map_location: DeviceLike | None = None, *, priority: float = 0) -> Any:
     """`load`, off the loop."""
     return await offload(load, f, map_location, priority=priority)

@@ -1,13 +1,14 @@
-"""What reading and writing share: the optional library, and the path argument."""
+"""What reading and writing share: the optional library, and facts of the format."""
 
 from __future__ import annotations
 
 import importlib
 import os
-from pathlib import Path
 from typing import Any, TypeAlias
 
 PathLike: TypeAlias = str | os.PathLike[str]
+LENGTH_BYTES = 8  # a file starts with the length of its header
+CHUNK_BYTES = 1 << 22  # read or written between two checks for a cancel
 
 
 def safetensors(op: str) -> Any:
@@ -19,9 +20,3 @@ def safetensors(op: str) -> Any:
             f"{op} needs the safetensors package; in aiograd's source folder, run: pip install '.[safetensors]'"
         ) from error
     return importlib.import_module("safetensors")
-
-
-def as_path(op: str, path: PathLike) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"{op}: f must be the path of a file, got a {type(path).__name__}")
-    return Path(path)

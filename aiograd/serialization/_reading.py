@@ -15,15 +15,14 @@ import numpy as np
 
 from aiograd._dtypes import Array, as_dtype
 from aiograd._interrupt import check_cancelled
-from aiograd.serialization._library import safetensors
+from aiograd.serialization._library import CHUNK_BYTES, LENGTH_BYTES, safetensors
 
 _DTYPES = {"BOOL": "?", "BF16": "<u2"} | {
     f"{kind.upper()}{8 * size}": f"<{kind}{size}"
     for kind, sizes in (("f", (2, 4, 8)), ("i", (1, 2, 4, 8)), ("u", (1, 2, 4, 8)))
     for size in sizes
 }
-_LENGTH_BYTES = 8  # the file starts with the length of its header
-_CHUNK_BYTES = 1 << 22
+START_BYTES = 32  # enough to tell other formats by
 _CONVERT = "where PyTorch is installed, convert it with safetensors.torch.save_file(torch.load(path), new_path)"
 _TORCH_ARCHIVE = "a zip archive, such as torch.save writes (.pt, .pth, .bin)"
 _OTHER_FORMATS = {
@@ -35,8 +34,8 @@ _OTHER_FORMATS = {
 }
 
 
-def read_file(path: Path) -> tuple[dict[str, Array], dict[str, str]]:
-    """The arrays by name, and the metadata."""
+def read_file(subject: str, path: Path) -> tuple[dict[str, Array], dict[str, str]]:
+    """The arrays by name, and the metadata. Errors start with `subject`."""
     library = safetensors("load")
     while True:
         with path.open("rb") as file:
@@ -46,37 +45,35 @@ def read_file(path: Path) -> tuple[dict[str, Array], dict[str, str]]:
                     layout = {name: (part.get_dtype(), part.get_shape()) for name, part in parts.items()}
                     metadata = header.metadata() or {}
             except library.SafetensorError as error:
-                raise RuntimeError(f"load: {str(path)!r} {_diagnosis(file.read(32), error)}") from None
+                raise RuntimeError(f"{subject} {_diagnosis(file.read(START_BYTES), error)}") from None
             if not os.path.samestat(os.fstat(file.fileno()), path.stat()):
                 continue  # a save replaced the file between the two openings
-            file.seek(_LENGTH_BYTES + int.from_bytes(file.read(_LENGTH_BYTES), "little"))
+            file.seek(LENGTH_BYTES + int.from_bytes(file.read(LENGTH_BYTES), "little"))
             # The format allows no gaps, so in the order of their offsets the tensors follow each other.
-            return {name: _read_array(file, name, *entry) for name, entry in layout.items()}, metadata
+            return {name: _read_array(subject, file, name, *entry) for name, entry in layout.items()}, metadata
 
 
 def _diagnosis(start: bytes, error: Exception) -> str:
-    if start[_LENGTH_BYTES : _LENGTH_BYTES + 2] == b'{"':
+    if start[LENGTH_BYTES : LENGTH_BYTES + 2] == b'{"':
         return f"is truncated or damaged ({error}); download or copy it again"
     for signatures, problem in _OTHER_FORMATS.items():
         if start.startswith(signatures):
             return problem
-    if len(start) < _LENGTH_BYTES + 2:
+    if len(start) < LENGTH_BYTES + 2:
         return f"is empty or truncated, with only {len(start)} bytes; download or copy it again"
     return f"is not a safetensors file, or is damaged: it starts with {start[:16]!r}"
 
 
-def _read_array(file: io.BufferedReader, name: str, dtype: str, shape: list[int]) -> Array:
+def _read_array(subject: str, file: io.BufferedReader, name: str, dtype: str, shape: list[int]) -> Array:
     if dtype not in _DTYPES:
-        raise RuntimeError(
-            f"load: {name!r} in {str(file.name)!r} has dtype {dtype}, which aiograd lacks; convert it to float32"
-        )
+        raise RuntimeError(f"{subject} holds {name!r} as {dtype}, a dtype that aiograd lacks; convert it to float32")
     array: Any = np.empty(shape, _DTYPES[dtype])
     memory = array.reshape(-1).view(np.uint8)
-    for start in range(0, memory.size, _CHUNK_BYTES):
+    for start in range(0, memory.size, CHUNK_BYTES):
         check_cancelled()
-        chunk = memory[start : start + _CHUNK_BYTES]
+        chunk = memory[start : start + CHUNK_BYTES]
         if file.readinto(chunk) < chunk.size:
-            raise RuntimeError(f"load: {str(file.name)!r} was truncated while it was read; wait until it is complete")
+            raise RuntimeError(f"{subject} was truncated while it was read; wait until it is complete")
     if dtype == "BF16":  # the upper half of a float32
         array = array.astype(np.uint32)
         array <<= 16

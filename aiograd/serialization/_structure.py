@@ -6,6 +6,7 @@ In the outline, None, bools, numbers, strings and lists stand for themselves. Th
 
 from __future__ import annotations
 
+import inspect
 import json
 import time
 from collections.abc import Mapping
@@ -16,7 +17,7 @@ import numpy as np
 from aiograd._base import wrap
 from aiograd._device import CPU, Device
 from aiograd._dtypes import Array
-from aiograd._engine.parameter_update import Seen
+from aiograd._engine.seen import Seen
 from aiograd._graph.steps import HEAVY
 from aiograd._interrupt import check_cancelled
 from aiograd._lock import LOCK
@@ -81,6 +82,8 @@ class Snapshot:
         if isinstance(value, list | tuple):
             items = [self._outline_of(item, (*path, index)) for index, item in enumerate(value)]
             return items if isinstance(value, list) else {"tuple": items}
+        if inspect.isawaitable(value):
+            raise self._refusal(path, f"is a {type(value).__name__}; await it, and save its result")
         kinds = "tensors, numbers, strings and None, in dicts, lists and tuples"
         remedy = "its .state_dict()" if hasattr(value, "state_dict") else kinds
         raise self._refusal(path, f"is a {type(value).__name__}, which only pickle could store; save {remedy}")
@@ -119,7 +122,7 @@ class Snapshot:
         for name, seen in self._tensors.items():
             if not seen.is_unwritten():
                 raise RuntimeError(
-                    f"{self._op}: {name!r} was modified in place while it was being saved, so the old file was kept; "
+                    f"{self._op}: {name!r} was modified in place while it was being saved, so nothing was saved; "
                     "update weights with step_async, or wait for the save before calling step()"
                 )
 

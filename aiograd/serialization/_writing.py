@@ -15,6 +15,15 @@ from aiograd.serialization._library import safetensors
 from aiograd.serialization._structure import Snapshot
 
 
+def write_file(op: str, snapshot: Snapshot, path: Path, named: Path) -> None:
+    """Write to `path`, which an error calls `named`. The caller then checks that the snapshot still holds."""
+    library = safetensors(op)
+    try:
+        library.numpy.save_file(snapshot.arrays(), path, snapshot.metadata())
+    except library.SafetensorError as error:
+        raise OSError(f"{op}: could not write {str(named)!r}: {error}") from None
+
+
 class Replacement:
     """A new file that is to take the place of `path`. Leaving the block removes it, unless it has.
 
@@ -33,16 +42,12 @@ class Replacement:
         return self
 
     def write(self, snapshot: Snapshot) -> None:
-        library = safetensors(self._op)
         self._path = Path(os.path.realpath(self._path))  # a symbolic link stays one
         self._check_target()
         draft = self._draft = self._path.with_name(f".{self._path.name[:40]}.{os.urandom(6).hex()}.tmp")
         draft.touch(exist_ok=False)
         permissions = stat.S_IMODE((self._path if self._path.exists() else draft).stat().st_mode)
-        try:
-            library.numpy.save_file(snapshot.arrays(), draft, snapshot.metadata())
-        except library.SafetensorError as error:
-            raise OSError(f"{self._op}: could not write {str(self._path)!r}: {error}") from None
+        write_file(self._op, snapshot, draft, self._path)
         self._hold(draft)
         snapshot.check_unwritten()
         check_cancelled()
