@@ -69,6 +69,11 @@ def test_typed_constructors():
     assert x.type(aiograd.FloatTensor).dtype == x.type("torch.FloatTensor").dtype == float32
 
 
+def test_new_keeps_the_dtype_on_another_device():
+    for made in (SMALL.new([1, 2], device="cpu:1"), SMALL.new(2, device="cpu:1"), SMALL.to("cpu:1").new(2)):
+        assert (made.dtype, made.shape, str(made.device)) == (int8, (2,), "cpu:1")
+
+
 def test_questions():
     assert aiograd.is_tensor(SMALL) and not aiograd.is_tensor(np.zeros(1))
     assert (aiograd.numel(SMALL), aiograd.is_floating_point(SMALL), SMALL.is_complex()) == (2, False, False)

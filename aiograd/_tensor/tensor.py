@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import builtins
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any, Self
 
 from aiograd import _dtypes
 from aiograd._base import TensorBase
+from aiograd._device import DeviceLike
 from aiograd._dtypes import DType
 from aiograd._ops import (
     arithmetic,
@@ -47,6 +49,7 @@ from aiograd._tensor import (  # noqa: F401  (importing a module of adapters reg
     numpy_reductions,
     numpy_shapes,
 )
+from aiograd._tensor.history import Differentiable
 from aiograd._tensor.typed_constructors import construct, convert_type
 from aiograd._tensor.values import Values
 
@@ -429,9 +432,9 @@ class Tensor(Values):
         """The bytes that the elements take."""
         return self.numel() * self.element_size()
 
-    def new(self, *args: Any) -> Tensor:
-        """A tensor of this dtype and device, from data or, with unset values, from sizes."""
-        return construct("new", args, self.dtype, self._device)
+    def new(self, *args: Any, device: DeviceLike | None = None) -> Tensor:
+        """A tensor of this dtype and by default this device, from data or, with unset values, from sizes."""
+        return construct("new", args, self.dtype, self._device if device is None else device)
 
     def __contains__(self, element: Any) -> builtins.bool:
         return builtins.bool(comparison.eq(self, element).any())
@@ -461,3 +464,14 @@ class Tensor(Values):
 
 
 TensorBase._result_class = Tensor
+
+
+def _name_after_tensor(*bases: type) -> None:
+    """Python's own messages, as for a wrong keyword or a coroutine never awaited, then name no private class."""
+    for base in bases:
+        for name, method in vars(base).items():
+            if isinstance(method, FunctionType) and method.__qualname__ == f"{base.__name__}.{name}":
+                method.__module__, method.__qualname__ = "aiograd", f"Tensor.{name}"  # pickle finds it by both
+
+
+_name_after_tensor(Differentiable, Values)

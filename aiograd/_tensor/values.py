@@ -169,8 +169,8 @@ class Values(Differentiable):
         """`to("cpu")`."""
         return copies.move(self, CPU)
 
-    def cuda(self: Any, device: DeviceLike | int | None = None) -> Tensor:
-        """`to("cuda:N")`."""
+    def cuda(self: Any, device: DeviceLike | int | None = None, non_blocking: bool = False) -> Tensor:
+        """`to("cuda:N")`. As there, `non_blocking` is accepted and changes nothing."""
         return copies.move(self, as_gpu("cuda", device))
 
     @property

@@ -24,6 +24,7 @@ def test_printing_and_python_values(gpu):
 def test_a_gpu_is_chosen_by_name_or_number(gpu):
     x = ag.ones(2)
     moved = [x.cuda(gpu), x.cuda(str(gpu)), x.cuda(gpu.index), x.to(gpu.index), ag.Tensor([1], device=gpu)]
+    moved += [x.cuda(gpu, non_blocking=True), x.new([1], device=gpu), x.cuda(gpu).new(2)]
     assert {each.device for each in moved} == {gpu}
     for choice in (None, gpu.index):
         ag.cuda.synchronize(choice)
