@@ -352,6 +352,23 @@ async def test_bad_arguments_are_refused(client):
         copy.deepcopy(stage)
 
 
+async def test_handles_say_what_to_use_instead(client):
+    stage = await remote(Scale(), client)
+    optimizer = await stage.optimizer(optim.SGD, lr=0.1)
+    for handle, name, words in (
+        (stage, "parameters", "optimizer"),
+        (optimizer, "step", "step_async"),
+        (stage, "weight", "run"),
+    ):
+        with pytest.raises(AttributeError, match=rf"has no '{name}'; use `await handle\.{words}\("):
+            getattr(handle, name)
+    for handle in (stage, optimizer):
+        pending = handle.state_dict()
+        with pytest.raises(TypeError, match="await it"):
+            await handle.load_state_dict(pending)
+        await handle.load_state_dict(await pending)
+
+
 class BadShape(ValueError):
     def __init__(self, wanted, got):
         super().__init__(f"wanted {wanted}, got {got}")

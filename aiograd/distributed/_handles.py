@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 from operator import methodcaller
-from typing import Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self
 
 from distributed import Client
 
 from aiograd import Tensor, nn, offload
+from aiograd._tensor.arguments import check_awaited
 from aiograd.autograd._transaction import run_to_end
 from aiograd.distributed._call import call
 from aiograd.distributed._host import Usage
@@ -52,6 +53,7 @@ def check_module(op: str, module: object) -> None:
 class _Handle:
     _link: Link
     _optimizer_id: str | None = None
+    _instead: ClassVar[dict[str, str]] = {}  # for members of the local object, what to use on a handle
 
     @property
     def worker(self) -> str:
@@ -60,6 +62,13 @@ class _Handle:
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} of {self._link.locator}>"
+
+    if not TYPE_CHECKING:  # so that type checkers still report a name that does not exist
+
+        def __getattr__(self, name: str) -> NoReturn:
+            remedy = self._instead.get(name, f"`await handle.run(lambda it: it.{name})` to read the remote object's")
+            message = f"{type(self).__name__} is a handle on a worker's object, and has no {name!r}; use {remedy}"
+            raise AttributeError(message, name=name, obj=self)
 
     def __deepcopy__(self, memo: object) -> NoReturn:
         raise TypeError(f"deepcopy: a copy of {self!r} would share its state; use state_dict() and `remote` instead")
@@ -91,6 +100,11 @@ class _Handle:
 class RemoteModule(_Handle):
     """What `remote` returns. It can be pickled, so other remote modules may hold it and call it."""
 
+    _instead: ClassVar[dict[str, str]] = dict.fromkeys(
+        ["parameters", "named_parameters"],
+        "`await handle.optimizer(optim.SGD, lr=...)` to train it, or `await handle.state_dict()` for its weights",
+    ) | {"forward": "`await handle(...)`"}
+
     def __init__(self, link: Link) -> None:
         self._link = link
 
@@ -104,6 +118,7 @@ class RemoteModule(_Handle):
 
     async def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Any:
         """`load_state_dict` on the worker. If any of it does not fit, nothing changes."""
+        check_awaited("RemoteModule.load_state_dict", "state_dict", state_dict)
         return await self._change(methodcaller("load_state_dict", state_dict, strict))
 
     async def train(self, mode: bool = True) -> Self:
@@ -144,6 +159,11 @@ class RemoteModule(_Handle):
 class RemoteOptimizer(_Handle):
     """What `RemoteModule.optimizer` returns. The worker keeps the optimizer until this is collected."""
 
+    _instead: ClassVar[dict[str, str]] = {
+        "step": "`await handle.step_async()`",
+        "param_groups": "`await handle.configure(lr=...)` to change settings, or `await handle.state_dict()`",
+    }
+
     def __init__(self, lease: Lease) -> None:
         self._lease, self._link, self._optimizer_id = lease, lease.link, lease.id
 
@@ -160,6 +180,7 @@ class RemoteOptimizer(_Handle):
 
     async def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """`load_state_dict` on the worker."""
+        check_awaited("RemoteOptimizer.load_state_dict", "state_dict", state_dict)
         await self._change(methodcaller("load_state_dict", state_dict))
 
 

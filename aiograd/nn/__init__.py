@@ -24,7 +24,7 @@ from aiograd.nn._activations import (
 )
 from aiograd.nn._attention import MultiheadAttention, TransformerEncoder, TransformerEncoderLayer
 from aiograd.nn._basic import Dropout, Dropout1d, Dropout2d, Embedding, Flatten, Identity, Linear, Unflatten
-from aiograd.nn._containers import ModuleDict, ModuleList, ParameterList, Sequential
+from aiograd.nn._containers import ModuleDict, ModuleList, ParameterDict, ParameterList, Sequential
 from aiograd.nn._losses import (
     BCELoss,
     BCEWithLogitsLoss,
@@ -38,7 +38,7 @@ from aiograd.nn._losses import (
 )
 from aiograd.nn._module import Module
 from aiograd.nn._normalization import BatchNorm1d, BatchNorm2d, GroupNorm, LayerNorm, RMSNorm
-from aiograd.nn._recurrent import GRU, LSTM, GRUCell, LSTMCell
+from aiograd.nn._recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
 from aiograd.nn._spatial import (
     AdaptiveAvgPool1d,
     AdaptiveAvgPool2d,
@@ -58,8 +58,8 @@ __all__ = [
     "Flatten", "GELU", "GLU", "GRU", "GRUCell", "GroupNorm", "Hardsigmoid", "Hardswish", "Hardtanh", "HuberLoss",
     "Identity", "KLDivLoss", "L1Loss", "LSTM", "LSTMCell", "LayerNorm", "LeakyReLU", "Linear", "LogSigmoid",
     "LogSoftmax", "MSELoss", "MaxPool1d", "MaxPool2d", "Mish", "Module", "ModuleDict", "ModuleList",
-    "MultiheadAttention", "NLLLoss", "Parameter", "ParameterList", "RMSNorm", "ReLU", "ReLU6", "SELU", "Sequential",
-    "SiLU", "Sigmoid", "SmoothL1Loss", "Softmax", "Softplus", "Softsign", "Tanh", "TransformerEncoder",
-    "TransformerEncoderLayer", "Unflatten", "functional", "init", "parameter", "utils",
+    "MultiheadAttention", "NLLLoss", "Parameter", "ParameterDict", "ParameterList", "RMSNorm", "RNN", "RNNCell", "ReLU",
+    "ReLU6", "SELU", "Sequential", "SiLU", "Sigmoid", "SmoothL1Loss", "Softmax", "Softplus", "Softsign", "Tanh",
+    "TransformerEncoder", "TransformerEncoderLayer", "Unflatten", "functional", "init", "parameter", "utils",
 ]
 # fmt: on

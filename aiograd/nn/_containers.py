@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import inspect
 import operator
+from collections import OrderedDict
 from collections.abc import Awaitable, ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
-from typing import Any, ClassVar, Generic, Self, TypeVar, overload
+from typing import Any, ClassVar, Generic, Self, TypeAlias, TypeVar, overload
 
 from aiograd._tensor import Tensor
 from aiograd.nn._module import Module
 from aiograd.nn.parameter import Parameter
 
 T = TypeVar("T")
+NamedTensors: TypeAlias = "Mapping[str, Tensor | None] | Iterable[tuple[str, Tensor | None]] | ParameterDict"
 
 
 class _List(Module, Generic[T]):
@@ -142,6 +144,17 @@ class ModuleList(_List[Module]):
         self.extend(() if modules is None else modules)
 
 
+def _as_parameter(item: Any) -> Parameter | None:
+    return item if item is None or isinstance(item, Parameter) else Parameter(item)
+
+
+def _described(parameters: Mapping[str, Parameter | None]) -> str:
+    return "\n".join(
+        f"({key}): " + ("None" if item is None else f"{item.dtype} of shape {tuple(item.shape)}")
+        for key, item in parameters.items()
+    )
+
+
 class ParameterList(_List[Parameter]):
     """A list of parameters. A plain tensor put in it becomes a `Parameter`."""
 
@@ -152,63 +165,126 @@ class ParameterList(_List[Parameter]):
         self.extend(() if values is None else values)  # type: ignore[arg-type]
 
     def _checked(self, item: Any) -> Parameter | None:
-        return item if item is None or isinstance(item, Parameter) else Parameter(item)
+        return _as_parameter(item)
 
     def extra_repr(self) -> str:
-        return "\n".join(
-            f"({key}): " + ("None" if item is None else f"{item.dtype} of shape {tuple(item.shape)}")
-            for key, item in self._parameters.items()
-        )
+        return _described(self._parameters)
 
 
-class ModuleDict(Module):
+class _Dict(Module, Generic[T]):
+    """A dict whose items are registered under their keys."""
+
+    _table: ClassVar[str] = "_modules"
+
+    @property
+    def _items(self) -> dict[str, T]:
+        return vars(self)[self._table]  # type: ignore[no-any-return]
+
+    def __getitem__(self, key: str) -> T:
+        return self._items[key]
+
+    def __delitem__(self, key: str) -> None:
+        del self._items[key]
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._items)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._items
+
+    def keys(self) -> KeysView[str]:
+        """The names."""
+        return self._items.keys()
+
+    def values(self) -> ValuesView[T]:
+        """The items."""
+        return self._items.values()
+
+    def items(self) -> ItemsView[str, T]:
+        """The names with their items."""
+        return self._items.items()
+
+    def pop(self, key: str) -> T:
+        """Remove an item and return it."""
+        return self._items.pop(key)
+
+    def clear(self) -> None:
+        """Remove all items."""
+        self._items.clear()
+
+
+class ModuleDict(_Dict[Module]):
     """A dict of modules, which unlike a plain dict registers them."""
-
-    _modules: dict[str, Module]  # type: ignore[assignment]
 
     def __init__(self, modules: Mapping[str, Module] | Iterable[tuple[str, Module]] | None = None) -> None:
         super().__init__()
         self.update(() if modules is None else modules)
 
-    def __getitem__(self, key: str) -> Module:
-        return self._modules[key]
-
     def __setitem__(self, key: str, module: Module) -> None:
         self.add_module(key, module)
-
-    def __delitem__(self, key: str) -> None:
-        del self._modules[key]
-
-    def __len__(self) -> int:
-        return len(self._modules)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._modules)
-
-    def __contains__(self, key: object) -> bool:
-        return key in self._modules
-
-    def keys(self) -> KeysView[str]:
-        """The names."""
-        return self._modules.keys()
-
-    def values(self) -> ValuesView[Module]:
-        """The modules."""
-        return self._modules.values()
-
-    def items(self) -> ItemsView[str, Module]:
-        """The names with their modules."""
-        return self._modules.items()
-
-    def pop(self, key: str) -> Module:
-        """Remove a module and return it."""
-        return self._modules.pop(key)
-
-    def clear(self) -> None:
-        """Remove all modules."""
-        self._modules.clear()
 
     def update(self, modules: Mapping[str, Module] | Iterable[tuple[str, Module]]) -> None:
         """Add or replace modules."""
         for key, module in dict(modules).items():
             self[key] = module
+
+
+class ParameterDict(_Dict[Parameter]):
+    """A dict of parameters. A plain tensor put in it becomes a `Parameter`."""
+
+    _table = "_parameters"
+
+    def __init__(self, parameters: NamedTensors | None = None) -> None:
+        super().__init__()
+        self.update(() if parameters is None else parameters)
+
+    def __setitem__(self, key: str, value: Tensor | None) -> None:
+        self.register_parameter(key, _as_parameter(value))
+
+    def __reversed__(self) -> Iterator[str]:
+        return reversed(self._items)
+
+    def __or__(self, other: NamedTensors) -> ParameterDict:
+        return self.copy().__ior__(other)
+
+    def __ror__(self, other: NamedTensors) -> ParameterDict:
+        return ParameterDict(other) | self
+
+    def __ior__(self, other: NamedTensors) -> Self:
+        self.update(other)
+        return self
+
+    def update(self, parameters: NamedTensors) -> None:
+        """Add or replace parameters: those of a plain dict by sorted key, as in PyTorch, and others in their order."""
+        given: dict[str, Tensor | None] = dict(parameters)
+        is_plain = isinstance(parameters, Mapping) and not isinstance(parameters, OrderedDict)
+        for key in sorted(given) if is_plain else given:
+            self[key] = given[key]
+
+    def get(self, key: str, default: Any = None) -> Any:
+        """The parameter of that name, or `default`."""
+        return self._items.get(key, default)
+
+    def setdefault(self, key: str, default: Tensor | None = None) -> Parameter:
+        """The parameter of that name, after adding `default` if there is none."""
+        if key not in self:
+            self[key] = default
+        return self[key]
+
+    def popitem(self) -> tuple[str, Parameter]:
+        """Remove the last parameter, and return it with its name."""
+        return self._items.popitem()
+
+    def copy(self) -> ParameterDict:
+        """A new dict of the same parameters."""
+        return ParameterDict(self)
+
+    def fromkeys(self, keys: Iterable[str], default: Tensor | None = None) -> ParameterDict:
+        """A new dict with `default` under each key."""
+        return ParameterDict((key, default) for key in keys)
+
+    def extra_repr(self) -> str:
+        return _described(self._parameters)

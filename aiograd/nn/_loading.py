@@ -7,11 +7,12 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from aiograd._engine.commit import publish
-from aiograd._engine.parameter_update import overwrite_together
+from aiograd._engine.joint_writes import overwrite_together
 from aiograd._interrupt import uninterrupted
 from aiograd._lock import LOCK
 from aiograd._ops.core.inplace import check_writable
 from aiograd._tensor import Tensor
+from aiograd._tensor.arguments import check_awaited
 from aiograd.nn.parameter import Parameter
 
 if TYPE_CHECKING:
@@ -48,6 +49,7 @@ def dotted(path: str, name: str) -> str:
 
 def load_state(module: Module, state: Mapping[str, Any], strict: bool, assign: bool) -> IncompatibleKeys:
     op = f"{type(module).__name__}.load_state_dict"
+    check_awaited(op, "state_dict", state)
     if not isinstance(state, Mapping):
         raise TypeError(f"{op}: expected a dict of tensors, got {type(state).__name__}; read a file with aiograd.load")
     slots = {

@@ -1,4 +1,4 @@
-"""LSTM and GRU, as single steps and as stacks that run over a sequence."""
+"""RNN, LSTM and GRU, as single steps and as stacks that run over a sequence."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from aiograd._ops.factories import zeros
 from aiograd._tensor import Tensor
 from aiograd.nn import functional as F
 from aiograd.nn._module import Module
-from aiograd.nn._weights import Placement, add_weight, check_probability, fill_uniform
+from aiograd.nn._weights import Placement, add_weight, check_choice, check_probability, fill_uniform
 
 # The hidden state, then for an LSTM the cell state.
 State: TypeAlias = Sequence[Tensor]
@@ -83,6 +83,21 @@ class _Recurrent(Module):
         return state
 
 
+class _Elman(_Recurrent):
+    _gates = 1
+
+    def _set_nonlinearity(self, nonlinearity: str) -> None:
+        check_choice(self, "nonlinearity", nonlinearity, ("tanh", "relu"))
+        self.nonlinearity = nonlinearity
+
+    def _state_widths(self) -> tuple[int, ...]:
+        return (self.hidden_size,)
+
+    def _advance(self, from_input: Tensor, state: State, weights: _Weights) -> State:
+        total = from_input + F.linear(state[0], weights.weight_hh, weights.bias_hh)
+        return (total.tanh() if self.nonlinearity == "tanh" else total.relu(),)
+
+
 class _LongShortTermMemory(_Recurrent):
     _gates = 4
 
@@ -131,7 +146,9 @@ class _Cell(_Recurrent):
 
 
 class _Stack(_Recurrent):
-    _shown = ("input_size", "hidden_size", "num_layers", "bias", "batch_first", "dropout", "bidirectional")
+    _shown: ClassVar[tuple[str, ...]] = (
+        "input_size", "hidden_size", "num_layers", "bias", "batch_first", "dropout", "bidirectional"
+    )  # fmt: skip
 
     def __init__(
         self,
@@ -194,12 +211,50 @@ class _Stack(_Recurrent):
         return stack(outputs[::step], time), state
 
 
+class RNNCell(_Cell, _Elman):
+    """One step of an `RNN`. Its state is one tensor."""
+
+    _shown = (*_Cell._shown, "nonlinearity")
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        bias: bool = True,
+        nonlinearity: str = "tanh",
+        **placement: Unpack[Placement],
+    ) -> None:
+        super().__init__(input_size, hidden_size, bias, **placement)
+        self._set_nonlinearity(nonlinearity)
+
+
 class LSTMCell(_Cell, _LongShortTermMemory):
     """One step of an LSTM. Its state is the pair (hidden, cell)."""
 
 
 class GRUCell(_Cell, _GatedRecurrentUnit):
     """One step of a GRU. Its state is one tensor."""
+
+
+class RNN(_Stack, _Elman):
+    """A recurrent network without gates (Elman), through "tanh" or "relu". Returns `output, hidden`."""
+
+    _shown = (*_Stack._shown, "nonlinearity")
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        nonlinearity: str = "tanh",
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        **placement: Unpack[Placement],
+    ) -> None:
+        super().__init__(input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional, **placement)
+        self._set_nonlinearity(nonlinearity)
 
 
 class LSTM(_Stack, _LongShortTermMemory):

@@ -11,7 +11,8 @@ from typing import Any, ClassVar, TypeAlias, TypeVar
 
 from aiograd._dtypes import Array, float32
 from aiograd._engine.commit import publish
-from aiograd._engine.parameter_update import Group, State, Step, clear_grads, state_device
+from aiograd._engine.joint_writes import clear_grads
+from aiograd._engine.parameter_update import Group, State, Step, state_device
 from aiograd._graph.steps import is_async
 from aiograd._interrupt import uninterrupted
 from aiograd._lock import LOCK
@@ -19,6 +20,7 @@ from aiograd._ops.core.arguments import data_of
 from aiograd._ops.core.inplace import check_writable
 from aiograd._ops.factories import tensor
 from aiograd._tensor import Tensor
+from aiograd._tensor.arguments import check_awaited
 from aiograd.autograd.grad_mode import enable_grad
 from aiograd.optim._pieces import in_pieces
 
@@ -124,6 +126,11 @@ class Optimizer:
         """Apply each `.grad`, in place and to all parameters or none. Calls `closure` first, and returns its result."""
         if is_async(closure):
             raise TypeError(f"{self._name}.step: the closure is an async def; await it first, then call step()")
+        if closure is not None and not callable(closure):
+            raise TypeError(
+                f"{self._name}.step: closure must be a function, got a {type(closure).__name__}; step() applies each "
+                ".grad, so for other gradients use `await optimizer.step_async(grads)`"
+            )
         with enable_grad():
             loss = None if closure is None else closure()
         groups = self._groups_by_parameter()
@@ -154,6 +161,7 @@ class Optimizer:
 
     def _by_parameter(self, grads: Grads, parameters: dict[Tensor, Group]) -> dict[Tensor, Tensor]:
         op = f"{self._name}.step_async"
+        check_awaited(op, "grads", grads)
         if isinstance(grads, Tensor) or not isinstance(grads, Iterable):
             raise TypeError(f"{op}: grads must be a sequence or a dict of gradients, got a {type(grads).__name__}")
         if isinstance(grads, Mapping):
@@ -190,6 +198,7 @@ class Optimizer:
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Take over a copy of what `state_dict` gave, here or in PyTorch. If it does not fit, nothing changes."""
         op = f"{self._name}.load_state_dict"
+        check_awaited(op, "state_dict", state_dict)
         if not isinstance(state_dict, Mapping) or not {"state", "param_groups"} <= state_dict.keys():
             raise KeyError(f"{op}: expected the keys 'state' and 'param_groups'; pass an optimizer's state_dict()")
         saved: Sequence[Group] = state_dict["param_groups"]

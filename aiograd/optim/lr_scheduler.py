@@ -5,13 +5,24 @@ from __future__ import annotations
 import copy
 import inspect
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, SupportsFloat
 
 from aiograd._lock import LOCK
+from aiograd._tensor.arguments import check_awaited
 from aiograd.optim._optimizer import Optimizer
 
-__all__ = ["CosineAnnealingLR", "LRScheduler", "LambdaLR", "StepLR"]
+__all__ = [
+    "CosineAnnealingLR",
+    "ExponentialLR",
+    "LRScheduler",
+    "LambdaLR",
+    "LinearLR",
+    "MultiStepLR",
+    "ReduceLROnPlateau",
+    "StepLR",
+]
 
 
 class LRScheduler:
@@ -19,8 +30,7 @@ class LRScheduler:
 
     def __init__(self, optimizer: Optimizer, last_epoch: int = -1) -> None:
         name = type(self).__name__
-        if not isinstance(optimizer, Optimizer):
-            raise TypeError(f"{name}: expected an aiograd.optim.Optimizer, got {type(optimizer).__name__}")
+        _check_optimizer(name, optimizer)
         if last_epoch != -1 and not all("initial_lr" in group for group in optimizer.param_groups):
             raise KeyError(
                 f"{name}: last_epoch={last_epoch} resumes a schedule, but the optimizer has no 'initial_lr'; "
@@ -72,6 +82,7 @@ class LRScheduler:
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Take over what `state_dict` gave. Load the optimizer's state too, after making the schedule."""
+        check_awaited(f"{type(self).__name__}.load_state_dict", "state_dict", state_dict)
         if missing := self.state_dict().keys() - state_dict.keys():
             raise KeyError(
                 f"{type(self).__name__}.load_state_dict: {sorted(missing)} are missing; "
@@ -79,6 +90,11 @@ class LRScheduler:
             )
         with LOCK:
             vars(self).update({key: copy.copy(value) for key, value in state_dict.items()})
+
+
+def _check_optimizer(op: str, optimizer: object) -> None:
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"{op}: expected an aiograd.optim.Optimizer, got {type(optimizer).__name__}")
 
 
 def _check_positive(op: str, name: str, value: int) -> int:
@@ -98,6 +114,62 @@ class StepLR(LRScheduler):
     def get_lr(self) -> list[float]:
         drops = self.last_epoch > 0 and self.last_epoch % self.step_size == 0
         return [rate * self.gamma if drops else rate for rate in self._rates()]
+
+
+class MultiStepLR(LRScheduler):
+    """Multiplies the rate by `gamma` at each epoch in `milestones`, as often as it is listed."""
+
+    def __init__(
+        self, optimizer: Optimizer, milestones: Iterable[int], gamma: float = 0.1, last_epoch: int = -1
+    ) -> None:
+        self.milestones: Mapping[int, int] = Counter(milestones)
+        self.gamma = gamma
+        super().__init__(optimizer, last_epoch)
+
+    def get_lr(self) -> list[float]:
+        return [rate * self.gamma ** self.milestones.get(self.last_epoch, 0) for rate in self._rates()]
+
+
+class ExponentialLR(LRScheduler):
+    """Multiplies the rate by `gamma` every epoch."""
+
+    def __init__(self, optimizer: Optimizer, gamma: float, last_epoch: int = -1) -> None:
+        self.gamma = gamma
+        super().__init__(optimizer, last_epoch)
+
+    def get_lr(self) -> list[float]:
+        return [rate * self.gamma if self._step_count else rate for rate in self._rates()]
+
+
+class LinearLR(LRScheduler):
+    """Scales the rate by a factor that goes evenly from `start_factor` to `end_factor` in `total_iters` epochs."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        start_factor: float = 1 / 3,
+        end_factor: float = 1.0,
+        total_iters: int = 5,
+        last_epoch: int = -1,
+    ) -> None:
+        if not 0 < start_factor <= 1:
+            raise ValueError(f"LinearLR: start_factor must be above 0 and at most 1, got {start_factor}")
+        if not 0 <= end_factor <= 1:
+            raise ValueError(f"LinearLR: end_factor must be from 0 to 1, got {end_factor}")
+        self.start_factor, self.end_factor, self.total_iters = start_factor, end_factor, total_iters
+        super().__init__(optimizer, last_epoch)
+
+    def _factor(self, epoch: int) -> float:
+        done = epoch / self.total_iters
+        return (1 - done) * self.start_factor + done * self.end_factor
+
+    def get_lr(self) -> list[float]:
+        epoch = self.last_epoch
+        if epoch == 0:
+            return [rate * self.start_factor for rate in self._rates()]
+        if self._step_count == 0 or epoch > self.total_iters:  # resumed, or finished
+            return self._rates()
+        return [rate * self._factor(epoch) / self._factor(epoch - 1) for rate in self._rates()]
 
 
 class CosineAnnealingLR(LRScheduler):
@@ -150,8 +222,87 @@ class LambdaLR(LRScheduler):
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Take over what `state_dict` gave, keeping this schedule's own functions."""
+        check_awaited(f"{type(self).__name__}.load_state_dict", "state_dict", state_dict)
         saved = state_dict.get("lr_lambdas", ())
         super().load_state_dict({**state_dict, "lr_lambdas": self.lr_lambdas})
         for function, attributes in zip(self.lr_lambdas, saved):
             if attributes:
                 vars(function).update(attributes)
+
+
+class ReduceLROnPlateau(LRScheduler):
+    """Multiplies the rate by `factor` once the metric given to `step` has not improved for over `patience` epochs.
+
+    Args:
+        mode: "min" if a lower metric is better, or "max".
+        threshold: by how much a metric must beat the best: a share of it if `threshold_mode` is "rel", or "abs".
+        cooldown: the epochs after a cut that do not count.
+        min_lr: the lowest rate, or one for each group.
+        eps: a cut no larger than this is not made.
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        mode: str = "min",
+        factor: float = 0.1,
+        patience: int = 10,
+        threshold: float = 1e-4,
+        threshold_mode: str = "rel",
+        cooldown: int = 0,
+        min_lr: float | Sequence[float] = 0,
+        eps: float = 1e-8,
+    ) -> None:
+        name = type(self).__name__
+        _check_optimizer(name, optimizer)
+        if not factor < 1:
+            raise ValueError(f"{name}: factor must be below 1, got {factor}")
+        if mode not in ("min", "max"):
+            raise ValueError(f"{name}: mode must be 'min' or 'max', got {mode!r}")
+        if threshold_mode not in ("rel", "abs"):
+            raise ValueError(f"{name}: threshold_mode must be 'rel' or 'abs', got {threshold_mode!r}")
+        # Not the base's constructor, which takes a first step, and there is no metric yet.
+        self.optimizer = optimizer
+        self.default_min_lr = None if isinstance(min_lr, Sequence) else min_lr
+        self.min_lrs = list(min_lr) if isinstance(min_lr, Sequence) else [min_lr] * len(optimizer.param_groups)
+        self._fit_min_lrs(name)
+        self.mode, self.factor, self.patience, self.cooldown, self.eps = mode, factor, patience, cooldown, eps
+        self.threshold, self.threshold_mode = threshold, threshold_mode
+        self.best = math.inf if mode == "min" else -math.inf
+        self.last_epoch = self.num_bad_epochs = self.cooldown_counter = 0
+        self._last_lr = self._rates()
+
+    def _fit_min_lrs(self, op: str) -> None:
+        groups = len(self.optimizer.param_groups)
+        if len(self.min_lrs) != groups:
+            if self.default_min_lr is None:
+                raise ValueError(
+                    f"{op}: min_lr has {len(self.min_lrs)} rates for {groups} groups; give one number, or one for each"
+                )
+            self.min_lrs = [self.default_min_lr] * groups
+
+    def _improves(self, metric: float) -> bool:
+        margin = self.threshold if self.mode == "max" else -self.threshold
+        bar = self.best * (1 + margin) if self.threshold_mode == "rel" else self.best + margin
+        return metric > bar if self.mode == "max" else metric < bar
+
+    def step(self, metrics: SupportsFloat) -> None:  # type: ignore[override]
+        """Note an epoch's metric, such as the validation loss, and cut the optimizer's rates if it is time."""
+        op = f"{type(self).__name__}.step"
+        check_awaited(op, "metrics", metrics)
+        metric = float(metrics)
+        with LOCK:
+            self._fit_min_lrs(op)
+            self.last_epoch += 1
+            if self._improves(metric):
+                self.best, self.num_bad_epochs = metric, 0
+            elif self.cooldown_counter <= 0:
+                self.num_bad_epochs += 1
+            self.cooldown_counter = max(self.cooldown_counter - 1, 0)
+            if self.num_bad_epochs > self.patience:
+                self.num_bad_epochs, self.cooldown_counter = 0, self.cooldown
+                for group, floor in zip(self.optimizer.param_groups, self.min_lrs):
+                    lowered = max(group["lr"] * self.factor, floor)
+                    if group["lr"] - lowered > self.eps:
+                        group["lr"] = lowered
+            self._last_lr = self._rates()

@@ -1,4 +1,4 @@
-"""Initial weights and gradient clipping."""
+"""Initial weights, gradient clipping, and parameters as one vector."""
 
 import math
 
@@ -8,7 +8,14 @@ import pytest
 import aiograd as ag
 from aiograd import nn
 from aiograd.nn import init
-from aiograd.nn.utils import clip_grad_norm_, clip_grad_value_
+from aiograd.nn.utils import (
+    clip_grad_norm_,
+    clip_grad_value_,
+    clip_grads_with_norm_,
+    get_total_norm,
+    parameters_to_vector,
+    vector_to_parameters,
+)
 from tests.helpers import leaf
 
 
@@ -89,3 +96,74 @@ def test_clipping_values_and_norms_that_are_not_finite():
         clip_grad_norm_(a, 1, error_if_nonfinite=True)
     clip_grad_value_(a, 1)
     assert (a.grad.tolist(), clip_grad_norm_([], 1).item()) == ([-1, 0.5, 1], 0)
+
+
+@pytest.mark.parametrize(("limit", "order", "norm"), [(1, 2, 13), (20, 2, 13), (1, "inf", 12)])
+def test_clipping_in_two_calls(limit, order, norm):
+    a, b, _ = parameters = with_grads([3, -4], [12])
+    total = get_total_norm(iter([a.grad, b.grad, ag.ones(0)]), order)
+    clip_grads_with_norm_(iter(parameters), limit, total)
+    assert total.item() == pytest.approx(norm)
+    assert a.grad.tolist() + b.grad.tolist() == pytest.approx(np.array([3, -4, 12]) * min(1, limit / norm))
+
+
+def test_the_total_norm_is_of_the_tensors_themselves():
+    total = get_total_norm(leaf(3, 4))
+    assert (total.item(), total.requires_grad, get_total_norm([]).item()) == (5, False, 0)
+    with pytest.raises(RuntimeError, match=r"get_total_norm.*non-finite \(nan\)"):
+        get_total_norm([leaf(math.nan)], error_if_nonfinite=True)
+
+
+CLIPS = pytest.mark.parametrize(
+    "clip",
+    [
+        lambda given: clip_grad_norm_(given, 1),
+        lambda given: clip_grad_value_(given, 1),
+        lambda given: clip_grads_with_norm_(given, 1, ag.tensor(5.0)),
+    ],
+)
+
+
+@CLIPS
+def test_clipping_gradients_in_place_of_parameters_warns_at_the_call(clip):
+    w = leaf(3, 4)
+    grads = ag.autograd.grad((w * w).sum(), [w])
+    for given in (grads, grads[0], {w: grads[0]}):
+        with pytest.warns(UserWarning, match=r"nothing was clipped.*clamp") as caught:
+            clip(given)
+        assert [each.filename for each in caught] == [__file__]
+    assert grads[0].tolist() == [6, 8]
+
+
+@CLIPS
+def test_parameters_without_gradients_are_no_cause_to_warn(clip):
+    for given in ([], [leaf(1.0), ag.ones(1)], nn.Linear(1, 1).requires_grad_(False).parameters()):
+        clip(given)
+
+
+def test_parameters_go_to_a_vector_and_back():
+    parameters = [nn.Parameter(ag.tensor([[1.0, 2.0], [3.0, 4.0]]).T), nn.Parameter(ag.tensor(5.0))]
+    vector = parameters_to_vector(iter(parameters))
+    (vector * vector).sum().backward()
+    assert (vector.tolist(), parameters[1].grad.item()) == ([1, 3, 2, 4, 5], 10)
+    vector_to_parameters(-vector, iter(parameters))
+    assert [each.tolist() for each in parameters] == [[[-1, -3], [-2, -4]], -5]
+    assert all(each.is_leaf and each.requires_grad for each in parameters)
+
+
+@pytest.mark.parametrize(
+    ("vector", "words"),
+    [(ag.zeros(2), r"\(3,\), got \(2,\)"), (ag.zeros(3, 1), "shape"), (ag.zeros(3).long(), "int64")],
+)
+def test_a_vector_that_does_not_fit_changes_nothing(vector, words):
+    parameters = [ag.ones(2), leaf(1.0)]
+    with pytest.raises(RuntimeError, match=words):
+        vector_to_parameters(vector, parameters)
+    assert [each.tolist() for each in parameters] == [[1, 1], [1]]
+
+
+def test_a_vector_needs_parameters_on_one_device():
+    with pytest.raises(TypeError, match="cpu and cpu:1"):
+        parameters_to_vector([leaf(1.0), leaf(1.0, device="cpu:1")])
+    with pytest.raises(ValueError, match="empty"):
+        parameters_to_vector([])

@@ -178,9 +178,12 @@ def test_cells_follow_their_equations():
     (xr, xz, xn), (hr, hz, hn) = shares(arrays(gru), 3)
     z = sigmoid(xz + hz)
     close(gru(x, h), (1 - z) * np.tanh(xn + sigmoid(xr + hr) * hn) + z * h.numpy())
+    for name, function in (("tanh", np.tanh), ("relu", lambda total: np.maximum(total, 0))):
+        plain = nn.RNNCell(3, 4, nonlinearity=name)
+        close(plain(x, h), function(np.add(*shares(arrays(plain), 1))[0]))
 
 
-@pytest.mark.parametrize(("kind", "cell_kind"), [(nn.LSTM, nn.LSTMCell), (nn.GRU, nn.GRUCell)])
+@pytest.mark.parametrize(("kind", "cell_kind"), [(nn.LSTM, nn.LSTMCell), (nn.GRU, nn.GRUCell), (nn.RNN, nn.RNNCell)])
 def test_a_stack_is_its_cells_run_both_ways(kind, cell_kind):
     def hidden(state):
         return state[0] if kind is nn.LSTM else state
@@ -229,6 +232,7 @@ def test_a_sequence_can_be_fed_in_two_parts():
         (lambda: nn.MultiheadAttention(4, 2)(*[ag.ones(3, 5)] * 3), AssertionError, "widths 4"),
         (lambda: nn.MultiheadAttention(4, 2)(*[ag.ones(3, 4)] * 3, ag.ones(3).long()), AssertionError, "bool"),
         (lambda: nn.MultiheadAttention(4, 2)(*[ag.ones(3, 4)] * 3, attn_mask=ag.ones(1, 3)), RuntimeError, r"\(3, 3\)"),
+        (lambda: nn.RNN(3, 4, 1, "gelu"), ValueError, "RNN: nonlinearity.*gelu"),
         (lambda: nn.GRU(3, 4, proj_size=2), ValueError, "LSTM"),
         (lambda: nn.GRU(3, 4)(ag.ones(5, 2, 4)), RuntimeError, "input_size=3"),
         (lambda: nn.GRU(3, 4)(ag.ones(0, 2, 3)), RuntimeError, "empty"),

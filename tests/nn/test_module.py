@@ -294,3 +294,25 @@ def test_named_containers():
     table = nn.ModuleDict({"z": named.a, "y": named.b})
     table.update([("x", table.pop("z"))])
     assert (list(table), "z" in table, table["x"] is table.x is named.a) == (["y", "x"], False, True)
+
+
+def test_a_parameter_dict_registers_its_items_and_sorts_only_a_plain_dict():
+    table = nn.ParameterDict({"b": ag.ones(2), "a": nn.Parameter(ag.ones(1)), "none": None})
+    table.update(OrderedDict(z=ag.ones(1), y=ag.ones(1)))
+    assert list(table) == list(table.copy()) == list(reversed(table))[::-1] == ["a", "b", "none", "z", "y"]
+    assert list(nn.Sequential(table).state_dict()) == ["0.a", "0.b", "0.z", "0.y"]
+    assert (
+        table["b"]
+        is table.b
+        is table.get("b")
+        is table.setdefault("b")
+        is pickle.loads(pickle.dumps(table)).get("c", table.b)
+    )
+    assert type(table["b"]) is nn.Parameter and "(b): float32 of shape (2,)" in repr(table)
+    assert (table.popitem()[0], table.pop("none"), table.setdefault("c", ag.ones(1)).requires_grad) == ("y", None, True)
+    assert list({"d": None} | table | table.fromkeys("fe")) == ["d", "a", "b", "z", "c", "f", "e"]
+    with pytest.raises(KeyError, match="already has an attribute 'keys'"):
+        table["keys"] = ag.ones(1)
+    with pytest.raises(TypeError, match="must be a Tensor"):
+        table["text"] = "text"
+    assert len(table) == 4

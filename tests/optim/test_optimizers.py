@@ -9,7 +9,15 @@ import pytest
 
 import aiograd as ag
 from aiograd import optim
-from aiograd.optim.lr_scheduler import CosineAnnealingLR, LambdaLR, StepLR
+from aiograd.optim.lr_scheduler import (
+    CosineAnnealingLR,
+    ExponentialLR,
+    LambdaLR,
+    LinearLR,
+    MultiStepLR,
+    ReduceLROnPlateau,
+    StepLR,
+)
 from tests.helpers import leaf
 
 
@@ -229,6 +237,10 @@ SCHEDULES = [
     (lambda it: StepLR(it, 2, 0.5), [8, 8, 4, 4, 2, 2]),
     (lambda it: CosineAnnealingLR(it, 3, eta_min=4), [8, 7, 5, 4, 5, 7]),
     (lambda it: LambdaLR(it, lambda epoch: epoch / 8), [0, 1, 2, 3, 4, 5]),
+    (lambda it: ExponentialLR(it, 0.5), [8, 4, 2, 1]),
+    (lambda it: MultiStepLR(it, [3, 1, 3], 0.5), [8, 4, 4, 1, 1]),
+    (lambda it: LinearLR(it, 0.25, total_iters=3), [2, 4, 6, 8, 8]),
+    (lambda it: LinearLR(it, 1, 0, 2), [8, 4, 0, 0]),
 ]
 
 
@@ -253,3 +265,54 @@ def test_a_schedule_does_not_silently_skip_a_group_added_later():
     with pytest.raises(ValueError, match="1 rates for 2 groups"):
         schedule.step()
     assert (schedule.last_epoch, optimizer.param_groups[0]["lr"]) == (0, 1)
+
+
+@pytest.mark.parametrize(
+    ("settings", "metrics", "expected"),
+    [
+        ({"patience": 1}, [5, 5, 4, 4, math.nan, 4], [8, 8, 8, 8, 4, 4]),
+        ({"cooldown": 1, "min_lr": 3}, [5, 5, 5, 5, 5, 5], [8, 4, 4, 3, 3, 3]),
+        ({"mode": "max", "threshold": 0.5}, [4, 6, 7], [8, 4, 4]),
+        ({"threshold": 1, "threshold_mode": "abs", "eps": 2}, [5, 3, 2, 2], [8, 8, 4, 4]),
+    ],
+)
+def test_a_plateau_cuts_the_rate_also_when_resumed_at_every_epoch(settings, metrics, expected):
+    optimizer = optim.SGD([leaf(1.0)], lr=8)
+    schedule = ReduceLROnPlateau(optimizer, **{"factor": 0.5, "patience": 0, **settings})
+    for metric, rate in zip(metrics, expected, strict=True):
+        schedule.step(leaf(metric))
+        assert [optimizer.param_groups[0]["lr"]] == schedule.get_last_lr() == [rate]
+        saved, schedule = schedule.state_dict(), ReduceLROnPlateau(optimizer)
+        schedule.load_state_dict(saved)
+
+
+def test_a_plateau_takes_a_group_added_later_unless_each_had_its_own_floor():
+    optimizer = optim.SGD([leaf(1.0)], lr=1)
+    shared, own = (ReduceLROnPlateau(optimizer, patience=0, min_lr=floor) for floor in (0.5, [0.5]))
+    optimizer.add_param_group({"params": [leaf(1.0)]})
+    shared.step(math.inf)
+    assert shared.get_last_lr() == [0.5, 0.5]
+    with pytest.raises(ValueError, match="1 rates for 2 groups"):
+        own.step(1)
+    assert own.last_epoch == 0
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "value"),
+    [
+        (LinearLR, "start_factor", 0),
+        (LinearLR, "end_factor", 2),
+        (ReduceLROnPlateau, "factor", 1),
+        (ReduceLROnPlateau, "mode", "low"),
+        (ReduceLROnPlateau, "threshold_mode", "relative"),
+        (ReduceLROnPlateau, "min_lr", [0, 0]),
+    ],
+)
+def test_bad_settings_of_a_schedule(kind, name, value):
+    with pytest.raises(ValueError, match=f"{kind.__name__}: {name} "):
+        kind(optim.SGD([leaf(1.0)]), **{name: value})
+
+
+def test_gradients_given_to_step_are_sent_to_step_async():
+    with pytest.raises(TypeError, match=r"got a tuple.*step_async\(grads\)"):
+        optim.SGD([leaf(1.0)]).step((ag.ones(1),))

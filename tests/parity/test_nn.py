@@ -71,6 +71,10 @@ CASES = [
     case("TransformerEncoderLayer", 8, 2, 5, 0.0, inputs=[KEY, CAUSAL, PADDING]),
     case("TransformerEncoderLayer", 8, 2, 5, 0.0, "gelu", 1e-3, True, True, False, inputs=[KEY]),
     case("TransformerEncoderLayer", 8, 2, 5, 0.0, inputs=[KEY[:, 0], CAUSAL], call={"is_causal": True}),
+    case("RNNCell", 3, 4, inputs=[CHANCES, normal(5, 4)]),
+    case("RNNCell", 3, 4, False, "relu", inputs=[CHANCES[0]]),
+    case("RNN", 8, 3, inputs=[KEY]),
+    case("RNN", 8, 3, 2, "relu", False, True, 0, True, inputs=[KEY, normal(4, 5, 3)]),
     case("LSTMCell", 3, 4, inputs=[CHANCES, (normal(5, 4), normal(5, 4))]),
     case("GRUCell", 3, 4, False, inputs=[CHANCES[0]]),
     case("LSTM", 8, 3, inputs=[KEY]),
@@ -145,6 +149,7 @@ def test_every_layer_has_a_case():
         "ModuleDict",
         "ModuleList",
         "Parameter",
+        "ParameterDict",
         "ParameterList",
         "Sequential",
         "TransformerEncoder",
@@ -154,10 +159,10 @@ def test_every_layer_has_a_case():
 
 @pytest.mark.parametrize("name", sorted({case.id for case in CASES}))
 def test_arguments_have_pytorchs_names_and_defaults(name):
-    stacked = name in ("LSTM", "GRU")
+    stacked = name in ("RNN", "LSTM", "GRU")
     ours = inspect.signature(getattr(aiograd.nn, name).__init__).parameters
     theirs = inspect.signature((torch.nn.RNNBase if stacked else getattr(torch.nn, name)).__init__).parameters
-    for argument in ours.keys() - {"placement", "activation"}:
+    for argument in ours.keys() - {"placement", "activation", *(["nonlinearity"] if stacked else [])}:
         assert ours[argument].default == theirs[argument].default, argument
 
 
@@ -191,3 +196,19 @@ def test_a_real_pt_file_is_refused_and_real_bfloat16_loads(tmp_path):
             aiograd.load(path)
     safetensors.torch.save_file(state, path)
     np.testing.assert_array_equal(aiograd.load(path)["w"].numpy(), state["w"].float().numpy(), strict=True)
+
+
+def test_the_utilities_and_a_parameter_dict():
+    def outcome(lib):
+        utils, table = lib.nn.utils, lib.nn.ParameterDict({"b": lib.tensor(CHANCES), "a": lib.tensor(QUERY)})
+        vector = utils.parameters_to_vector(table.parameters())
+        vector.sin().sum().backward()
+        norm = utils.get_total_norm([each.grad for each in table.values()], 3)
+        utils.clip_grads_with_norm_(table.parameters(), 0.5, norm)
+        longer = lib.cat([vector.detach().flip(0), norm[None]])
+        utils.vector_to_parameters(longer, table.parameters())
+        longer += 1
+        return [each.detach().numpy() for each in (vector, norm, *table.values(), table["a"].grad, table["b"].grad)]
+
+    for actual, expected in zip(outcome(aiograd), outcome(torch), strict=True):
+        np.testing.assert_allclose(actual, expected, strict=True)

@@ -24,6 +24,10 @@ SCHEDULES = [
     ("StepLR", {"step_size": 7, "gamma": 0.8}),
     ("CosineAnnealingLR", {"T_max": 15, "eta_min": 1e-4}),
     ("LambdaLR", {"lr_lambda": [lambda epoch: 0.97**epoch, lambda epoch: 1 + math.sin(epoch)]}),
+    ("ExponentialLR", {"gamma": 0.97}),
+    ("MultiStepLR", {"milestones": [0, 20, 20, 7, 50], "gamma": 0.8}),
+    ("LinearLR", {}),
+    ("LinearLR", {"start_factor": 0.9, "end_factor": 0.0, "total_iters": 60}),
 ]
 
 
@@ -81,7 +85,9 @@ def test_the_other_library_resumes_from_a_state_dict(name, settings, source, tar
 
 
 @pytest.mark.parametrize("resume_at", [None, 20])
-@pytest.mark.parametrize("chosen", [*([each] for each in SCHEDULES), SCHEDULES[:2]], ids=lambda it: it[-1][0])
+@pytest.mark.parametrize(
+    "chosen", [*([each] for each in SCHEDULES), SCHEDULES[:2], SCHEDULES[3:]], ids=lambda it: it[-1][0]
+)
 def test_100_epochs_of_a_schedule(chosen, resume_at):
     def trajectory(lib):
         def make(**more):
@@ -97,4 +103,26 @@ def test_100_epochs_of_a_schedule(chosen, resume_at):
                 schedule.step()
             yield [*schedules[-1].get_last_lr(), *run.values()]
 
-    np.testing.assert_allclose(list(trajectory(aiograd)), list(trajectory(torch)), rtol=1e-8)
+    np.testing.assert_allclose(list(trajectory(aiograd)), list(trajectory(torch)), rtol=1e-8, atol=1e-15)
+
+
+@pytest.mark.parametrize("mode", ["min", "max"])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"patience": 1, "factor": 0.9, "cooldown": 3, "threshold": 0.2, "min_lr": [0.005, 0]},
+        {"patience": 0, "factor": 0.8, "threshold": 0.3, "threshold_mode": "abs", "eps": 1e-4},
+    ],
+)
+def test_a_plateau_also_when_resumed_from_pytorchs_state(mode, settings):
+    ours, theirs = (
+        lib.optim.lr_scheduler.ReduceLROnPlateau(Run(lib, "SGD", {}).optimizer, mode, **settings)
+        for lib in (aiograd, torch)
+    )
+    for epoch, metric in enumerate(np.random.default_rng(0).normal(size=200).cumsum()):
+        if epoch == 100:
+            ours.load_state_dict(theirs.state_dict())
+        ours.step(metric)
+        theirs.step(metric)
+        assert ours.state_dict().items() <= theirs.state_dict().items()
