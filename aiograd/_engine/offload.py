@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from functools import partial
@@ -12,7 +13,7 @@ from aiograd._engine.engine import current_engine
 from aiograd._engine.loop_driver import LoopDriver
 from aiograd._engine.waiting import running_loop
 from aiograd._engine.work import Work
-from aiograd._graph.steps import Steps, UserCall, is_async
+from aiograd._graph.steps import Steps, UserCall, abandon, is_async
 from aiograd._memory import check_available
 
 T = TypeVar("T")
@@ -51,19 +52,32 @@ async def offload(
     """Call `function(*args, **kwargs)` on one of a device's threads, with this task's modes and context variables.
 
     A cancel raises `aiograd.Cancelled` in the function at its next op or `check_cancelled()`. The await raises only
-    once the function has ended.
+    once the function has ended. If the call returns a coroutine, as that of a module with an `async def forward`
+    does, the coroutine is awaited on this loop.
     """
-    if is_async(function) or not callable(function):
+    if not callable(function):
+        abandon(function)
+        raise TypeError(
+            f"offload takes a function and its arguments, got a {type(function).__name__}; "
+            "write offload(model, x), not offload(model(x)), and await an async def directly"
+        )
+    if is_async(function):
         raise TypeError(f"offload runs sync code, got {function!r}; pass a plain def, and await an async def directly")
     results: list[T] = []
 
     def steps() -> Steps[None]:
-        # The result travels in a list, so that one which happens to be awaitable is returned as it is.
+        # The result travels in a list, or the lane would await a future or task that is meant for the caller.
         yield UserCall(partial(_call_into, results, function, args, kwargs))
 
-    async with open_work("offload", as_device(device), priority) as driver:
-        await driver.run(steps())
-    return results.pop()
+    try:
+        async with open_work("offload", as_device(device), priority) as driver:
+            await driver.run(steps())
+    except BaseException:
+        while results:
+            abandon(results.pop())
+        raise
+    result = results.pop()
+    return await result if inspect.iscoroutine(result) else result
 
 
 def _call_into(results: list[T], function: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

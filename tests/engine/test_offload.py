@@ -1,5 +1,6 @@
 import asyncio
 import contextvars
+import inspect
 import threading
 
 import numpy as np
@@ -34,6 +35,34 @@ async def test_offload_raises_the_functions_own_error_and_refuses_async_code():
     assert caught.value is error
     with pytest.raises(TypeError, match="sync code"):
         await ag.offload(asyncio.sleep, 0)
+
+
+class Remote(ag.nn.Module):
+    async def forward(self, x):
+        await asyncio.sleep(0)
+        return x * 2
+
+
+async def test_offload_awaits_a_coroutine_that_the_call_returns_but_not_a_future():
+    assert (await ag.offload(Remote(), leaf(3.0))).item() == 6.0
+    future = asyncio.get_running_loop().create_future()
+    assert await ag.offload(lambda: future) is future
+
+
+async def test_a_cancelled_offload_closes_the_coroutine_that_the_call_returns():
+    blocker, coroutine = Blocker(), Remote()(leaf(3.0))
+    task = asyncio.create_task(ag.offload(lambda: blocker() or coroutine))
+    await blocker.wait_entered()
+    task.cancel()
+    blocker.release.set()
+    await asyncio.wait([task], timeout=PATIENCE)
+    assert task.cancelled() and inspect.getcoroutinestate(coroutine) == inspect.CORO_CLOSED
+
+
+@pytest.mark.parametrize("model", [ag.nn.Identity(), Remote()])
+async def test_offload_of_a_result_shows_the_right_call(model):
+    with pytest.raises(TypeError, match=r"write offload\(model, x\)"):
+        await ag.offload(model(leaf(3.0)))
 
 
 STEPS = {
