@@ -51,7 +51,11 @@ def _with_slack(capacity: int) -> int:
 
 
 class _Shelves:
-    """The kept blocks, in use or free. One that has been let go never comes back."""
+    """The kept blocks, in use or free. One that has been let go never comes back.
+
+    Wherever Ctrl-C or a fork cuts a method short, an id is in `ids` only while its block is on a shelf. Otherwise a
+    later array could get that id, and `owns_its_memory` would take one of its views for the shelf.
+    """
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
@@ -61,12 +65,12 @@ class _Shelves:
         self._swept_at = 0.0
 
     def take(self, capacity: int) -> _Block:
-        now, shelf = monotonic(), self._by_capacity.get(capacity, ())
+        now, shelf = monotonic(), self._by_capacity.get(capacity, [])
         for at in range(len(shelf) - 1, -1, -1):  # the last used is the likeliest to be in the cache
-            if getrefcount(shelf[at].memory) == 2:
-                block = shelf.pop(at)  # type: ignore[union-attr]
+            if getrefcount(shelf[at].memory) == 2:  # the block's reference and the argument's
+                block = shelf[at]
                 block.used_at = now
-                shelf.append(block)  # type: ignore[union-attr]
+                shelf[at:] = [*shelf[at + 1 :], block]
                 return block
         if now - self._swept_at > _STALE_SECONDS / 4:
             self._swept_at = now
@@ -74,8 +78,8 @@ class _Shelves:
         block = _Block(capacity)
         if capacity <= self._room:
             self._room -= capacity
-            self.ids.add(id(block.memory))
             self._by_capacity.setdefault(capacity, []).append(block)
+            self.ids.add(id(block.memory))
         return block
 
     def let_go(self, used_before: float) -> None:
@@ -95,16 +99,15 @@ def host_array(shape: Shape, dtype: DType, *, zeroed: bool = False) -> Array:
     if size < SMALLEST:
         return np.zeros(shape, dtype) if zeroed else np.empty(shape, dtype)
     capacity = _capacity_for(size)
-    # Someone who traces memory wants to see what is in use, not what is kept. And nobody waits for the lock.
-    if is_tracing() or not _shelves.lock.acquire(blocking=False):
+    # Someone who traces memory wants to see what is in use, not what is kept. A finalizer may come here
+    # while its own thread has the lock. `acquire(blocking=False)` would do, except that Ctrl-C can skip its release.
+    if is_tracing() or _shelves.lock.locked():
         block = _Block(capacity)
         array = np.ndarray(shape, dtype, block.memory, block.start)
     else:
-        try:
+        with _shelves.lock:  # until the array marks the block as in use
             block = _shelves.take(capacity)
             array = np.ndarray(shape, dtype, block.memory, block.start)
-        finally:
-            _shelves.lock.release()
     if zeroed:
         block.memory[block.start : block.start + size] = 0
     return array
@@ -112,15 +115,12 @@ def host_array(shape: Shape, dtype: DType, *, zeroed: bool = False) -> Array:
 
 def let_go_of_unused_blocks() -> None:
     """Stop keeping the blocks that have not been asked for lately."""
-    if _shelves.lock.acquire(blocking=False):
-        try:
-            _shelves.let_go(monotonic() - _STALE_SECONDS)
-        finally:
-            _shelves.lock.release()
+    with _shelves.lock:
+        _shelves.let_go(monotonic() - _STALE_SECONDS)
 
 
 def owns_its_memory(array: Array) -> bool:
-    """Itself, or as the only view of a block that is hardly larger."""
+    """Whether the array has its memory to itself: as the owner, or as the only view of a hardly larger block."""
     if array.base is None:
         return True
     # Counted before looking at the shelves: a block that is let go in between then counts as shared.

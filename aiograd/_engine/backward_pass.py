@@ -6,7 +6,7 @@ import asyncio
 import contextvars
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from aiograd._base import TensorBase, wrap
@@ -27,7 +27,7 @@ from aiograd._graph.hooks import Hooks
 from aiograd._graph.node import Node
 from aiograd._graph.saved import Freed, modified_error
 from aiograd._graph.steps import HEAVY, Place, Steps, place_for
-from aiograd._graph.version import INFERENCE, Version
+from aiograd._graph.version import INFERENCE, Version, end_interrupted_writes
 from aiograd._lock import LOCK
 from aiograd._memory import copy_to
 from aiograd._mode import Mode, set_mode
@@ -45,6 +45,12 @@ _MOST_ROOTS_TO_SPRINT = 64  # a sprint takes in its roots without a break
 def _on_device_of(root: Node, grad: Tensor | None) -> Tensor | None:
     """An implied gradient is made on the host, so that the caller's thread launches nothing."""
     return grad if grad is None or grad._device is root._out_device else wrap(grad._data, root._out_device)
+
+
+def _to_reach(inputs: Sequence[Node]) -> set[Node]:
+    """As in PyTorch, asking for one output of a node calls the hooks of all its outputs, which the node does."""
+    owners = [node._as_output()[0] for node in inputs]
+    return {*inputs, *(owner for owner in owners if owner._extras is not None and owner._extras.of_outputs)}
 
 
 @functools.cache
@@ -93,10 +99,10 @@ class Pass(Work):
         if not request.accumulates:
             self.captured = dict.fromkeys(request.inputs or ())
         self.scratch: dict[object, Any] = {}  # for hooks and nodes that keep something per pass
-        self._given: list[tuple[Version, int]] = []
+        self._given: dict[Version, int] = {}  # for each gradient to start from, how many writes to it had ended
         for grad in request.grads:
             if grad is not None and not as_tensors and grad._writes is not INFERENCE:
-                self._given.append((grad._writes, grad._writes.ended))
+                self._given[grad._writes] = grad._writes.ended
 
     def _make_lane(self, device: Device) -> PassLane:
         return PassLane(self, self.state.devices[device])
@@ -117,7 +123,13 @@ class Pass(Work):
             tell(self.instruments, "pass_started", self.info)
 
     def leave(self, error: BaseException | None) -> None:
-        self.outcome = "finished" if error is None else "cancelled" if isinstance(error, _CANCELS) else "failed"
+        if error is None:
+            self.outcome = "finished"
+        elif isinstance(error, _CANCELS):
+            self.outcome = "cancelled"
+        else:
+            self.outcome = "failed"
+            end_interrupted_writes()  # one that never ended would fail every later pass as "modified"
         if self.freed is not None:
             self.freed.outcome = self.outcome
         self.engine._leave(self, self.outcome)
@@ -173,7 +185,7 @@ class Pass(Work):
             if sprint.is_over():
                 return
             roots, grads = sprint.take_frontier()
-        wanted = None if request.inputs is None else set(request.inputs)
+        wanted = None if request.inputs is None else _to_reach(request.inputs)
         options = {"split_by_device": not self.blocking, "deterministic": self.engine.deterministic}
         self.state = PassState(home.device, wanted, **options)
         home.state = self.state.home
@@ -218,11 +230,12 @@ class Pass(Work):
         return self.kernel_context().run(self._try_commit, budget)
 
     def _try_commit(self, budget: float) -> bool:
-        for writes, expected in self._given:
-            if writes.begun != expected:
-                raise modified_error(self.request.op, "the gradient that it was given", writes, expected)
+        given = self._given
+        for writes in given:
+            if writes.begun != given[writes]:
+                raise modified_error(self.request.op, "the gradient that it was given", writes, given[writes])
         with LOCK:
-            actions = None if self.halted else self.ledger.commit.actions(budget)
+            actions = None if self.halted else self.ledger.commit.actions(budget, given)
             if actions is None:
                 return False
             actions.append((setattr, self, "committed", True))

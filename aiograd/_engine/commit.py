@@ -19,9 +19,9 @@ from aiograd._blocks import SMALLEST, host_array, owns_its_memory
 from aiograd._dtypes import Array
 from aiograd._engine.gradients import add_to, as_array, is_sole_holder, size_of
 from aiograd._graph.steps import HEAVY, Place, Steps
-from aiograd._graph.version import Version
+from aiograd._graph.version import Version, end_interrupted_writes
 from aiograd._lock import LOCK
-from aiograd._memory import calls_on, current, finish
+from aiograd._memory import calls_on, compute, current, finish
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
@@ -131,8 +131,11 @@ class Commit:
                     finish(tensor._device)
             yield Place.LOOP
 
-    def actions(self, budget: float) -> list[Action] | None:
-        """What to publish, or None if the sums still to be done cost more than `budget`. Call it under the lock."""
+    def actions(self, budget: float, given: Iterable[Version] = ()) -> list[Action] | None:
+        """What to publish, or None if the sums still to be done cost more than `budget`. Call it under the lock.
+
+        `given` has the versions of the gradients that the pass started from, whose memory a staged one may still be.
+        """
         actions: list[Action] = []
         written: dict[Version, int] = {}
         seen: set[int] = set()
@@ -148,10 +151,11 @@ class Commit:
                     continue
             else:
                 if old._writes.begun != old._writes.ended:
-                    return None  # another thread is writing to it now
+                    end_interrupted_writes()
+                    return None  # a write to it has not ended
                 if id(old) in seen and id(old) not in self._grads_of_several:
                     self._grads_of_several |= {id(old)}  # two new arrays for one tensor would lose a gradient
-                    return self.actions(budget)
+                    return self.actions(budget, given)
                 seen.add(id(old))
                 if not self._create_graph:
                     written[old._writes] = written.get(old._writes, 0) + 1
@@ -172,7 +176,11 @@ class Commit:
                 actions.append((setattr, state, "grad", self._prepared[key].new))
             else:
                 actions += [(self.replaced.append, old._data), (setattr, old, "_data", self._prepared[key].new)]
-        return counting_writes(actions, written) if written else actions
+        if not written:
+            return actions
+        if not written.keys().isdisjoint(given):  # adding to one `.grad` would change what is added to the next
+            actions = [(*each[:2], compute(np.copy, each[2])) if each[0] is operator.iadd else each for each in actions]
+        return counting_writes(actions, written)
 
     def _is_prepared(self, key: int, old: Tensor | None) -> bool:
         return key in self._prepared and self._prepared[key].is_current(old)

@@ -30,14 +30,13 @@ def node_steps(run: Pass, lane: PassLane, node: Node, grad: Array | None) -> Ste
     yield place_for(max(node._cost, size_of(grad)))
     needs = run.state.needs(node)
     # As in PyTorch, `grad` returns what arrived if the pass goes on below, and what the hooks made of it if not.
-    captured = run.captured if run.captured is not None and node in run.captured else {}
-    if captured:
-        captured[node] = grad
+    if run.captured and node in run.captured:
+        run.captured[node] = grad
     if node._extras is not None and not (isinstance(node, Port) and any(needs)):  # else its owner does this
         held, grad = grad if isinstance(grad, Pieces) else {0: grad}, None
         grad = yield from _arrival(run, node, extras, held)
-    if captured and not any(needs):
-        captured[node] = grad
+    if run.captured and not any(needs):
+        _capture_after_hooks(run.captured, node, extras, grad)
 
     if isinstance(node, AccumulateGrad):
         if run.captured is None:
@@ -65,6 +64,13 @@ def node_steps(run: Pass, lane: PassLane, node: Node, grad: Array | None) -> Ste
             _check_for_nan(node, needs, grads)
         lane.deliver(node, needs, grads)
     lane.done += 1
+
+
+def _capture_after_hooks(captured: dict[Node, Array | None], node: Node, extras: Extras, grad: Array | None) -> None:
+    grads = node._split(grad)
+    for index in list(extras.of_outputs) if node._outputs else [0]:
+        if (edge := node._edge_of_output(index)) in captured:
+            captured[edge] = grads[index]
 
 
 def observed(run: Pass, node: Node, steps: Steps[None]) -> Steps[None]:

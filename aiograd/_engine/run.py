@@ -198,6 +198,7 @@ def run_blocking(request: Request) -> Any:
             else:
                 driver.run(phase)
         result = run.result
+        close_pass(driver, None)
     except BaseException as error:
         try:
             driver.unwind()
@@ -207,8 +208,8 @@ def run_blocking(request: Request) -> Any:
             add_note(error, f"telling a participant of the outcome failed with {later!r}")
         finally:
             close_pass(driver, error)
+            run.engine._leave(run, "cancelled")  # in case Ctrl-C has cut the first closing short
         raise
-    close_pass(driver, None)
     return result
 
 

@@ -22,14 +22,19 @@ class Version:
     aliased = False  # something besides the first tensor may refer to the memory
 
     def begin_write(self) -> None:
-        with LOCK:
+        write = self, get_ident()
+        with LOCK:  # Ctrl-C lands only after a call, so here and below it cannot part the count from the list
             self.begun += 1
-            _open_writes.append((self, get_ident()))
+            _open_writes.append(write)
 
     def end_write(self) -> None:
+        self._end_write_of(get_ident())
+
+    def _end_write_of(self, thread: int) -> None:
         with LOCK:
-            self.ended += 1
-            _open_writes.remove((self, get_ident()))
+            if (self, thread) in _open_writes:
+                self.ended += 1
+                _open_writes.remove((self, thread))
 
 
 class _InferenceVersion(Version):
@@ -53,11 +58,18 @@ INFERENCE: Version = _InferenceVersion()
 _open_writes: list[tuple[Version, int]] = []  # each with its thread
 
 
+def end_interrupted_writes() -> None:
+    """End this thread's open writes, which Ctrl-C has left so. For code that would otherwise wait for them for ever."""
+    for version, thread in _open_writes.copy():
+        if thread == get_ident():
+            version._end_write_of(thread)
+
+
 def _end_writes_of_lost_threads() -> None:
     """They would never end in a forked child, and a commit waits for them."""
-    for version, thread in [write for write in _open_writes if write[1] != get_ident()]:
-        version.ended += 1
-        _open_writes.remove((version, thread))
+    for version, thread in _open_writes.copy():
+        if thread != get_ident():
+            version._end_write_of(thread)
 
 
 if hasattr(os, "register_at_fork"):
