@@ -6,30 +6,27 @@ time it comes to publish. So a step never waits for another loop, which may be b
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import itertools
-import math
 import operator
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from aiograd._base import TensorBase, state_of, wrap
+from aiograd._base import TensorBase, wrap
 from aiograd._device import CPU, Device
 from aiograd._dtypes import Array
-from aiograd._engine.async_calls import call_on
-from aiograd._engine.commit import Action, Commit, publish
+from aiograd._engine.commit import Action, publish
 from aiograd._engine.gradients import as_array
 from aiograd._engine.joint_writes import overwriting, replacing
 from aiograd._engine.loop_driver import LoopDriver
 from aiograd._engine.offload import open_work
 from aiograd._engine.seen import Seen
+from aiograd._engine.taken_grads import TakenGrads, current_grads
 from aiograd._engine.threads import Job
 from aiograd._engine.turns import turn
-from aiograd._engine.waiting import outlast_cancels
 from aiograd._graph.steps import HEAVY, Place, Steps, place_for, run_here
-from aiograd._graph.version import Version
+from aiograd._graph.version import Version, end_interrupted_writes
 from aiograd._interrupt import uninterrupted
 from aiograd._lock import LOCK
 from aiograd._memory import current, finish
@@ -73,9 +70,10 @@ class _Proposal:
 
     def is_current(self, entries: dict[str, Any]) -> bool:
         return (
-            entries.keys() == self.entries.keys()
-            and all(entries[name] is value for name, value in self.entries.items())
-            and all(seen.is_current() for seen in (self.parameter, *self.state.values()))
+            self.parameter.is_current()
+            and entries.keys() == self.entries.keys()
+            and all(map(operator.is_, map(entries.get, self.entries), self.entries.values()))
+            and all(map(Seen.is_current, self.state.values()))
         )
 
 
@@ -98,7 +96,9 @@ class Step:
         self._rule = rule
         self._passes = passes
         self._grads: dict[Tensor, Seen] = {}
-        self._taken: dict[Tensor, Tensor] = {}  # the `.grad`s that are owed back unless the step is published
+        self._gpus: set[Device] = set()
+        self._cost, self._place = 0, Place.LOOP
+        self._taken = TakenGrads()
         self._proposals: list[_Proposal] = []
 
     def apply_in_place(self) -> None:
@@ -106,10 +106,13 @@ class Step:
         with uninterrupted():
             for attempt in itertools.count():
                 with LOCK if attempt >= _OPTIMISTIC_ATTEMPTS else contextlib.nullcontext():
-                    self._use(self._current_grads())
+                    with LOCK:
+                        self._use(current_grads(self._groups))
                     self._compute_here()
-                    if self._try_publish(overwriting):
-                        return
+                    with LOCK:  # a pass that has committed meanwhile must count for all parameters, not the later ones
+                        if self._first_written_grad() is None and self._try_publish(overwriting):
+                            return
+                end_interrupted_writes()
                 time.sleep(0)
 
     async def apply_async(self, grads: dict[Tensor, Tensor] | None, priority: float) -> None:
@@ -117,23 +120,23 @@ class Step:
         device = next((parameter._device for parameter in self._groups), CPU)
         async with open_work(self._op, device, priority) as driver:
             try:
-                self._use(self._take_grads() if grads is None else grads)
+                self._use(self._taken.take(self._groups) if grads is None else grads)
                 async with turn(self._states, driver):
                     await self._compute_and_publish(driver)
             except GeneratorExit:  # the loop was closed under the step
-                self._give_back(self._owed())
+                self._taken.give_back()
                 raise
             except BaseException:
                 driver.work.stop()
-                await self._give_back_off_loop(driver, device)
+                await self._taken.give_back_async(driver, device)
                 raise
             # From the publishing to the return there is no await.
-            if self._cost() > 64 * HEAVY:
+            if self._cost > 64 * HEAVY:
                 driver.work.engine._run_aside(device, Job(self._free_old_arrays))
 
     async def _compute_and_publish(self, driver: LoopDriver) -> None:
         for attempt in itertools.count(1):
-            await driver.run(self._compute_and_finish())
+            await driver.run(self._compute_and_finish(), may_skip_queue=True)
             with LOCK:
                 driver.raise_if_stopped()
                 self._check_grads_unwritten()
@@ -143,21 +146,21 @@ class Step:
                     self._compute_here()
                     if self._try_publish(replacing):
                         return
+            end_interrupted_writes()
 
     def _use(self, grads: dict[Tensor, Tensor]) -> None:
         self._grads = {parameter: Seen.now(grad) for parameter, grad in grads.items()}
-
-    def _cost(self) -> float:
-        return self._passes * sum(grad.array.size + _COST_PER_CALL for grad in self._grads.values())
+        self._gpus = {parameter._device for parameter in grads if parameter._device.is_cuda}
+        costs = [self._passes * (grad.array.size + _COST_PER_CALL) for grad in self._grads.values()]
+        self._cost = sum(costs)
+        # There is a break after each parameter, so the largest decides; unless all together would take many slices.
+        self._place = Place.KERNEL_THREAD if self._gpus else place_for(max([self._cost / 8, *costs]))
 
     def _compute_here(self) -> None:
         quiet().run(run_here, self._compute(), self._op)
 
     def _compute(self) -> Steps[None]:
-        # There is a break after each parameter, so the largest decides; unless all together would take many slices.
-        largest = self._passes * max((grad.array.size + _COST_PER_CALL for grad in self._grads.values()), default=0)
-        place = Place.KERNEL_THREAD if _gpus_of(self._grads) else place_for(max(largest, self._cost() / 8))
-        yield place
+        yield self._place
         self._proposals = []
         # Copies, so that a schedule which moves meanwhile cannot give one group two rates in one step.
         settings = {key: group.copy() for key, group in {id(group): group for group in self._groups.values()}.items()}
@@ -167,12 +170,12 @@ class Step:
             self._check_fit(proposal.parameter.array, grad.array)
             proposal.compute(self._rule, grad.array, settings[id(self._groups[tensor])])
             self._proposals.append(proposal)
-            yield place
+            yield self._place
 
     def _compute_and_finish(self) -> Steps[None]:
         """The publishing follows the GPUs' work, so that a step which fails there has changed nothing."""
         yield from self._compute()
-        for device in _gpus_of(self._grads):
+        for device in self._gpus:
             finish(device)
 
     def _check_fit(self, parameter: Array, grad: Array) -> None:
@@ -182,27 +185,32 @@ class Step:
                 f"{parameter.dtype} of shape {parameter.shape}; give each parameter a float gradient of its own shape"
             )
 
-    def _check_grads_unwritten(self) -> None:
+    def _first_written_grad(self) -> Array | None:
         for grad in self._grads.values():
             if not grad.is_unwritten():
-                raise RuntimeError(
-                    f"{self._op}: a gradient of shape {grad.array.shape} was modified in place while the step was "
-                    "using it, so nothing was applied; pass a .clone(), or leave it alone until the step returns"
-                )
+                return grad.array
+        return None
+
+    def _check_grads_unwritten(self) -> None:
+        if (grad := self._first_written_grad()) is not None:
+            raise RuntimeError(
+                f"{self._op}: a gradient of shape {grad.shape} was modified in place while the step was "
+                "using it, so nothing was applied; pass a .clone(), or leave it alone until the step returns"
+            )
 
     def _try_publish(self, write: Callable[[Sequence[tuple[Tensor, Array]]], list[Action]]) -> bool:
-        with LOCK:
-            actions: list[Action] = [(self._taken.clear,)]
-            for proposal in self._proposals:
-                tensor = proposal.parameter.tensor
-                state = self._states.get(tensor)
-                if not proposal.is_current(state or {}):
-                    return False
-                if state is not None:
-                    actions.append((state.update, proposal.new_state))
-                elif proposal.new_state:
-                    actions.append((operator.setitem, self._states, tensor, proposal.new_state))
-            publish(write([(each.parameter.tensor, each.new_array) for each in self._proposals]) + actions)
+        """False if something that was read has moved. Call it under the lock."""
+        actions: list[Action] = [(self._taken.owed.clear,)]
+        for proposal in self._proposals:
+            tensor = proposal.parameter.tensor
+            state = self._states.get(tensor)
+            if not proposal.is_current(state or {}):
+                return False
+            if state is not None:
+                actions.append((state.update, proposal.new_state))
+            elif proposal.new_state:
+                actions.append((operator.setitem, self._states, tensor, proposal.new_state))
+        publish(write([(each.parameter.tensor, each.new_array) for each in self._proposals]) + actions)
         return True
 
     def _free_old_arrays(self) -> None:
@@ -210,58 +218,3 @@ class Step:
             self._proposals.pop()
             self._grads.popitem()
             time.sleep(0)
-
-    def _current_grads(self) -> dict[Tensor, Tensor]:
-        with LOCK:
-            return {tensor: grad for tensor in self._groups if (grad := state_of(tensor).grad) is not None}
-
-    def _take_grads(self) -> dict[Tensor, Tensor]:
-        with LOCK:
-            grads = self._current_grads()
-            publish([*((setattr, state_of(tensor), "grad", None) for tensor in grads), (self._taken.update, grads)])
-        return grads
-
-    def _owed(self) -> Commit:
-        """Put back each taken `.grad` whose place is still empty. The others are to be added by the commit."""
-        commit = Commit(create_graph=False)
-        with LOCK:
-            for tensor, grad in list(self._taken.items()):
-                state = state_of(tensor)
-                if state.grad is None:
-                    publish([(setattr, state, "grad", grad), (self._taken.pop, tensor)])
-                else:
-                    commit.stage(tensor, grad._data)
-        return commit
-
-    def _give_back(self, commit: Commit) -> None:
-        while self._taken:
-            with LOCK:
-                actions = quiet().run(commit.actions, math.inf)
-                if actions is not None:
-                    publish([*actions, (self._taken.clear,)])
-                    return
-            time.sleep(0)  # another thread is writing to a `.grad`
-
-    async def _give_back_off_loop(self, driver: LoopDriver, device: Device) -> None:
-        """The work has stopped, so this goes to a thread by itself, and no cancel cuts it short."""
-        commit, done, cancel = self._owed(), asyncio.Event(), None
-
-        def add_up() -> None:
-            with contextlib.suppress(Exception):  # the commit meets the same error, and raises it
-                quiet().run(run_here, commit.prepare(), self._op)
-
-        def report() -> None:
-            call_on(driver.loop, done.set)
-
-        try:
-            heavy = _gpus_of(self._taken) or sum(grad._data.size for grad in self._taken.values()) > HEAVY
-            if heavy and driver.work.engine._run_aside(device, Job(add_up, report, math.inf)):
-                cancel = await outlast_cancels(done.is_set, done.wait)
-        finally:
-            self._give_back(commit)
-        if cancel is not None:
-            raise cancel
-
-
-def _gpus_of(tensors: Iterable[Tensor]) -> set[Device]:
-    return {tensor._device for tensor in tensors if tensor._device.is_cuda}

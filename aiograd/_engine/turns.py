@@ -6,15 +6,12 @@ import asyncio
 import contextlib
 import weakref
 from collections.abc import AsyncIterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from aiograd._engine.fair_queue import FairQueue
 from aiograd._engine.loop_driver import LoopDriver
 from aiograd._engine.waiting import resolve
 from aiograd._lock import LOCK
-
-if TYPE_CHECKING:
-    pass
 
 
 class _Waiter(NamedTuple):
@@ -23,8 +20,6 @@ class _Waiter(NamedTuple):
 
 
 class _Line:
-    """The steps of one optimizer on one loop, which would otherwise keep redoing each other's work."""
-
     def __init__(self) -> None:
         self.waiting: FairQueue[_Waiter] = FairQueue()
         self.first: _Waiter | None = None
@@ -41,6 +36,7 @@ _lines: weakref.WeakValueDictionary[tuple[int, int], _Line] = weakref.WeakValueD
 
 @contextlib.asynccontextmanager
 async def turn(owner: object, driver: LoopDriver) -> AsyncIterator[None]:
+    """Wait for the steps of `owner` that come first. The wait ends early if the driver's work is stopped."""
     with LOCK:
         line = _lines.setdefault((id(owner), id(driver.loop)), _Line())
     waiter = _Waiter(driver.work.priority, driver.loop.create_future())

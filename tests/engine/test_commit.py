@@ -199,3 +199,30 @@ async def test_a_first_grad_is_laid_out_like_its_tensor():
     by_columns, by_rows = ag.ones(2, 3).t().requires_grad_(), ag.ones(2, 3, requires_grad=True)
     await (by_columns * ag.ones(3, 2) + by_rows.t() * 2).sum().backward_async()
     assert (by_columns.grad.stride(), by_rows.grad.stride()) == ((1, 3), (3, 1))
+
+
+@SIZES
+@pytest.mark.parametrize("which", [0, 1])
+@pytest.mark.parametrize("is_exported", [False, True])
+def test_a_grad_that_is_the_given_gradient_counts_as_it_was_before_the_commit(size, which, is_exported):
+    a, b = leaves = [ag.ones(size, requires_grad=True) for _ in range(2)]
+    (a + b).sum().backward()
+    exported = [each.grad.numpy() for each in leaves if is_exported]
+    (a + b).backward(leaves[which].grad)
+    assert all(set(array) == {2.0} for array in (grad_of(a), grad_of(b), *exported))
+
+
+def test_a_pass_that_commits_during_a_step_counts_for_every_parameter():
+    a, b = leaf(0.0), leaf(0.0)
+    (a + b).sum().backward()
+    late = [(a + b).sum()]
+
+    class Overtaken(ag.optim.SGD):
+        def _update(self, *args):
+            update = super()._update(*args)
+            while late:
+                late.pop().backward()
+            return update
+
+    Overtaken([a, b], lr=1.0).step()
+    assert a.item() == b.item() == -2.0
