@@ -21,16 +21,17 @@ _add_along: Any = np.add.reduce  # what the method calls, but through a wrapper 
 
 def sums(x: Array, dims: Shape, keepdim: bool = False) -> Array:
     """In the dtype of `x`. NumPy adds in pairs only along neighbours in memory, so other long axes are halved here."""
-    dtype = float32 if x.dtype == float16 else x.dtype
+    own = x.dtype
+    dtype = float32 if own is float32 or own == float16 else own
     if type(x) is not np.ndarray:
         total = x.sum(dims, dtype, keepdims=keepdim)
-    elif dims == (x.ndim - 1,) != (0,) and 0 < x.shape[-1] <= _SHORT and x.dtype in _ONES and x.flags.c_contiguous:
-        total = row_sums(x.reshape(-1, x.shape[-1])).reshape(x.shape[:-1] + (1,) * bool(keepdim))
+    elif dims == (x.ndim - 1,) != (0,) and 0 < x.shape[-1] <= _SHORT and own in _ONES and x.flags.c_contiguous:
+        return row_sums(x.reshape(-1, x.shape[-1])).reshape(x.shape[:-1] + (1,) * bool(keepdim))
     elif x.size <= MOST_IN_ORDER or dtype != float32 or (len(dims) == x.ndim and x.flags.forc):
         total = _add_along(x, dims, dtype, None, keepdim)
     else:
         total = _sums_by_halves(x, dims, [axis for axis in dims if abs(x.strides[axis]) != x.itemsize], keepdim)
-    return total if dtype is x.dtype else total.astype(x.dtype)
+    return total if dtype is own else total.astype(own)
 
 
 def _sums_by_halves(x: Array, dims: Shape, in_order: list[int], keepdim: bool) -> Array:

@@ -247,7 +247,7 @@ _lerp = pointwise(
 def lerp(input: Tensor, end: Tensor, weight: Tensor | Number) -> Tensor:
     """`input + weight * (end - input)`."""
     data_of(input, "lerp"), data_of(end, "lerp", "end")
-    check_same_dtype("lerp", input, end)
+    check_same_dtype("lerp", input=input, end=end)
     result = _lerp(widened(input), widened(end), weight)
     return cast(result, input.dtype) if input.dtype.kind == "f" else result
 

@@ -209,7 +209,7 @@ _isclose = pointwise("isclose", _close)
 def isclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Tensor:
     """Where `abs(input - other) <= atol + rtol * abs(other)`."""
     data_of(input, "isclose"), data_of(other, "isclose", "other")
-    check_same_dtype("isclose", input, other)
+    check_same_dtype("isclose", input=input, other=other)
     if rtol < 0 or atol < 0:
         raise RuntimeError(f"isclose: tolerances cannot be negative, got rtol={rtol} and atol={atol}")
     return _isclose(input, other, rtol, atol, equal_nan)

@@ -13,7 +13,7 @@ from aiograd._blocks import SMALLEST, host_array
 from aiograd._dtypes import Array, Shape
 from aiograd._memory import write_array
 from aiograd._mode import current_mode
-from aiograd._ops.core.arguments import as_dim, data_of
+from aiograd._ops.core.arguments import as_dim, check_broadcasts, data_of
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.inplace import check_writable, store, writing
 from aiograd._ops.core.operands import at_dim, takes_axis, with_size
@@ -144,15 +144,10 @@ def as_scalar(op: str, value: Any, target: Tensor) -> Tensor:
     return cast(move(source, target._device), target._data.dtype)
 
 
-def check_broadcasts(op: str, shape: Shape, target: Shape) -> None:
-    if len(shape) > len(target) or any(size not in (1, wanted) for size, wanted in zip(shape[::-1], target[::-1])):
-        raise RuntimeError(f"{op}: values of shape {shape} do not broadcast to the shape written to, {target}")
-
-
 def overwrite(op: str, target: Tensor, value: Any) -> Tensor:
     data, mode = data_of(target, op), current_mode()
     source = as_source(op, value, target)
-    check_broadcasts(op, source._data.shape, data.shape)
+    check_broadcasts(op, "the source", source._data.shape, data.shape)
     records = mode.records and data.dtype.kind == "f" and (requires_grad(target) or requires_grad(source))
     check_writable(op, target, records)
     if records or mode.dual_level is not None or mode.substitute is not None:

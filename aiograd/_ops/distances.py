@@ -57,7 +57,7 @@ def _euclidean_by_product(x1: Tensor, x2: Tensor) -> Tensor:
 def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "use_mm_for_euclid_dist_if_necessary") -> Tensor:
     """The `p`-norm distance from each row of `x1` to each row of `x2`. Batches broadcast."""
     a, b = float_data_of(x1, "cdist", "x1").shape, float_data_of(x2, "cdist", "x2").shape
-    check_same_dtype("cdist", x1, x2)
+    check_same_dtype("cdist", x1=x1, x2=x2)
     if min(len(a), len(b)) < 2 or a[-1] != b[-1] or not p >= 0:
         raise RuntimeError(f"cdist: expected matrices with equally long rows and p >= 0, got {a}, {b} and p={p}")
     if compute_mode not in _MOST_POINTS_DIRECT:

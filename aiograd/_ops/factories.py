@@ -25,9 +25,10 @@ from aiograd._dtypes import (
     promote_types,
 )
 from aiograd._memory import on_host
-from aiograd._ops.copies import clone, move
+from aiograd._ops.copies import clone
 from aiograd._ops.core.arguments import as_int, as_ints, data_of
 from aiograd._ops.core.promotion import cast
+from aiograd._ops.core.transfer import move
 from aiograd._quiet import quiet
 
 if TYPE_CHECKING:

@@ -2,108 +2,25 @@
 
 from __future__ import annotations
 
-import math
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from aiograd._base import TensorBase
-from aiograd._dtypes import Array, Number, Shape, int64
-from aiograd._memory import combine_at, extremes
+from aiograd._dtypes import Number, int64
+from aiograd._memory import extremes
 from aiograd._ops import indexing
 from aiograd._ops.choices import check_mask
-from aiograd._ops.copies import as_scalar, cat
+from aiograd._ops.copies import as_scalar
 from aiograd._ops.core.arguments import as_dim, check_same_dtype, data_of
-from aiograd._ops.core.declare import MultiOp, Op
 from aiograd._ops.core.operands import broadcast_shape, dim_and_length, takes_axis, with_size
 from aiograd._ops.core.precision import widened
 from aiograd._ops.core.promotion import Operand, cast
-from aiograd._ops.views import broadcast, reshape, view
+from aiograd._ops.gathering_kernels import gather_op, scatter_extreme, scatter_op, scatter_product
+from aiograd._ops.views import broadcast, reshape, shaped, view, with_a_dim
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
-
-_WORTH_FLATTENING = 1024  # indices
-
-
-def _key(ndim: int, dim: int, index: Array) -> list[Array]:
-    """`index` for one of `ndim` dimensions, and each of its entries' own position for the others.
-
-    The index has as many dimensions, or lacks that one.
-    """
-    key = [np.arange(size, like=index).reshape(size, *(1,) * after) for after, size in enumerate(index.shape[::-1])]
-    key.reverse()
-    key[dim : dim + (index.ndim == ndim)] = [index]
-    return key
-
-
-def _places(shape: Shape, dim: int, index: Array) -> Array:
-    """What `_key` names, as positions in a row-major array. NumPy is several times quicker with those."""
-    others, stride = None, 1
-    for axis, positions in reversed(list(enumerate(_key(len(shape), dim, index)))):
-        offsets = positions if stride == 1 else positions * stride
-        if axis == dim:
-            own = offsets
-        else:
-            others = offsets if others is None else others + offsets
-        stride *= shape[axis]
-    return own if others is None else own + others
-
-
-def _combine_into(target: Array, ufunc: np.ufunc, values: Array, dim: int, index: Array) -> Array:
-    """`target` must be in row-major order."""
-    flat_values = (values if values.shape == index.shape else np.broadcast_to(values, index.shape)).reshape(-1)
-    combine_at(ufunc, target.reshape(-1), _places(target.shape, dim, index).reshape(-1), flat_values)
-    return target
-
-
-def _gathered(x: Array, dim: int, index: Array) -> Array:
-    if index.size >= _WORTH_FLATTENING and x.flags.c_contiguous:
-        return x.take(_places(x.shape, dim, index))
-    return x[tuple(_key(x.ndim, dim, index))]
-
-
-def _ungathered(values: Array, shape: Shape, dim: int, index: Array) -> Array:
-    return _combine_into(np.zeros_like(values, shape=shape, order="C"), np.add, values, dim, index)
-
-
-def gathering(name: str) -> Op:
-    """An op `(x, dim, index)` that gathers without checks: `x` has a dimension, and no index is negative."""
-    return Op(
-        name,
-        _gathered,
-        x=lambda g, x_shape, dim, index: _ungather(g, x_shape, dim, index),
-        linear=True,
-        cost=lambda x, dim, index: x.size + 8 * index.size,
-    )
-
-
-_gather: Op = gathering("gather")
-_ungather: Op = Op(
-    "gather_backward",
-    _ungathered,
-    values=lambda g, dim, index: _gather(g, dim, index),
-    linear=True,
-    cost=lambda values, shape, *_: 8 * values.size + math.prod(shape),
-)
-
-
-def _scattered(x: Array, values: Array, accumulate: bool, dim: int, index: Array) -> Array:
-    result = x.copy()
-    if accumulate:
-        return _combine_into(result, np.add, values, dim, index)
-    result.reshape(-1)[_places(x.shape, dim, index)] = values
-    return result
-
-
-_scatter: Op = Op(
-    "scatter",
-    _scattered,
-    x=lambda g, accumulate, dim, index: g if accumulate else _scatter(g, 0, False, dim, index),
-    values=lambda g, dim, index: _gather(g, dim, index),
-    linear=True,
-    cost=lambda x, values, accumulate, dim, index: x.size + 8 * index.size,
-)
 
 
 def _checked_index(op: str, index: Tensor, size: int, error: type[Exception], *, from_end: bool = False) -> Tensor:
@@ -121,14 +38,6 @@ def _checked_index(op: str, index: Tensor, size: int, error: type[Exception], *,
         if low < 0:
             return cast(index, int64) % size
     return cast(index, int64)
-
-
-def with_a_dim(tensor: Tensor) -> Tensor:
-    return tensor if tensor._data.ndim else view(tensor, 1)
-
-
-def _shaped(tensor: Tensor, shape: Shape) -> Tensor:
-    return tensor if tensor._data.shape == shape else reshape(tensor, shape)
 
 
 def _elementwise_index(op: str, input: Tensor, dim: int, index: Tensor) -> tuple[int, Tensor]:
@@ -149,7 +58,7 @@ def _elementwise_index(op: str, input: Tensor, dim: int, index: Tensor) -> tuple
 def gather(input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Tensor:
     """For `dim` 0, `out[i][j] = input[index[i][j]][j]`, and so on. The gradient is always dense."""
     axis, checked = _elementwise_index("gather", input, dim, index)
-    return _shaped(_gather(with_a_dim(input), axis, checked), index._data.shape)
+    return shaped(gather_op(with_a_dim(input), axis, checked), index._data.shape)
 
 
 @takes_axis
@@ -165,7 +74,7 @@ def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Te
     common = broadcast_shape(op, with_size(shape, axis, 1), with_size(index_shape, axis, 1))
     indices = _checked_index(op, indices, shape[axis], RuntimeError, from_end=True)
     expanded = broadcast(input, with_size(common, axis, shape[axis]))
-    return _gather(expanded, axis, broadcast(indices, with_size(common, axis, index_shape[axis])))
+    return gather_op(expanded, axis, broadcast(indices, with_size(common, axis, index_shape[axis])))
 
 
 def take(input: Tensor, index: Tensor) -> Tensor:
@@ -179,7 +88,7 @@ def _scatter_arguments(op: str, input: Tensor, dim: int, index: Tensor, src: Any
     axis, index = _elementwise_index(op, input, dim, index)
     if not isinstance(src, TensorBase):
         return with_a_dim(input), as_scalar(op, src, input), axis, index
-    check_same_dtype(op, input, src)
+    check_same_dtype(op, input=input, src=src)
     values, shape = with_a_dim(src), index._data.shape  # type: ignore[arg-type]
     if not index._data.size:
         values = reshape(reshape(values, -1)[:0], shape)
@@ -208,8 +117,8 @@ def scatter(
         raise RuntimeError(f"scatter: reduce must be 'add' or 'multiply', got {reduce!r}; scatter_reduce has others")
     target, values, axis, index = _scatter_arguments("scatter", input, dim, index, value if src is None else src)
     if reduce == "multiply":
-        return _shaped(_scatter_product(target, values, axis, index), input._data.shape)
-    return _shaped(_scatter(target, values, reduce == "add", axis, index), input._data.shape)
+        return shaped(scatter_product(target, values, axis, index), input._data.shape)
+    return shaped(scatter_op(target, values, reduce == "add", axis, index), input._data.shape)
 
 
 @takes_axis
@@ -217,60 +126,7 @@ def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
     """`scatter` that adds, once for each time that a place is named."""
     data_of(src, "scatter_add", "src")
     target, values, axis, index = _scatter_arguments("scatter_add", input, dim, index, src)
-    return _shaped(_scatter(target, values, True, axis, index), input._data.shape)
-
-
-def _pairings(index: Array, shape: Shape, dim: int) -> list[Array]:
-    """How to multiply up the values that go to one place, two at a time.
-
-    Each round has two rows of positions in the last round's products, with -1 where a factor has no partner. After
-    the rounds come the places of the last products.
-    """
-    places = _places(shape, dim, index).reshape(-1)
-    factors = np.argsort(places)
-    places = places[factors]
-    ranks = np.arange(places.size, like=places) - np.searchsorted(places, places)
-    rounds: list[Array] = []
-    while not rounds or ranks.any():
-        first = np.flatnonzero((ranks & 1) == 0)
-        second = np.minimum(first + 1, ranks.size - 1)
-        rounds.append(np.stack([factors[first], np.where(ranks[second] & 1, factors[second], -1)]))
-        places, ranks, factors = places[first], ranks[first] >> 1, np.arange(first.size, like=first)
-    return [*rounds, places]
-
-
-_pair_up = MultiOp("scatter_reduce", _pairings)
-
-
-def _scatter_product(target: Tensor, values: Tensor, dim: int, index: Tensor) -> Tensor:
-    """Made of plain products, so that nothing is divided and zeros are right at every order."""
-    *rounds, places = _pair_up(index, target._data.shape, dim)
-    factors, one = reshape(broadcast(values, index._data.shape), -1), target.new_ones(1)
-    for pairs in rounds:
-        first, second = indexing.take(cat([factors, one]), (True,), pairs).unbind()
-        factors = first * second
-    return target * reshape(_scatter(target.new_ones(target._data.size), factors, False, 0, places), target._data.shape)
-
-
-def _winners_share(g: Any, needs: Any, x: Any, values: Any, out: Any, keeps_x: Any, dim: int, index: Any) -> Any:
-    g = widened(g)  # float16 cannot count past 2048
-    x_wins, value_wins = (x == out) & keeps_x, values == _gather(out, dim, index)
-    share = g / np.maximum(_scatter(cast(x_wins, g.dtype), cast(value_wins, g.dtype), True, dim, index), 1)
-    return np.where(x_wins, share, 0), np.where(value_wins, _gather(share, dim, index), 0)
-
-
-def _scattered_extremes(x: Array, values: Array, keeps_x: Array, ufunc: Any, dim: int, index: Array) -> Array:
-    start: Array = np.where(keeps_x, x, _scattered(x, values, False, dim, index))
-    return _combine_into(start.copy(), ufunc, values, dim, index)
-
-
-_scatter_extreme = Op(
-    "scatter_reduce",
-    _scattered_extremes,
-    inputs=("x", "values"),
-    backward=_winners_share,
-    cost=lambda x, values, *_: 32 * values.size + x.size,
-)
+    return shaped(scatter_op(target, values, True, axis, index), input._data.shape)
 
 
 @takes_axis
@@ -284,18 +140,18 @@ def scatter_reduce(
     target, values, axis, index = _scatter_arguments("scatter_reduce", input, dim, index, src)
     keeps_self = index.new_ones(target._data.shape, dtype=bool)
     if not include_self:
-        keeps_self = _scatter(keeps_self, False, False, axis, index)
+        keeps_self = scatter_op(keeps_self, False, False, axis, index)
     if reduce in ("amax", "amin"):
         ufunc = np.maximum if reduce == "amax" else np.minimum
-        result = _scatter_extreme(target, values, keeps_self, ufunc, axis, index)
+        result = scatter_extreme(target, values, keeps_self, ufunc, axis, index)
     elif reduce == "prod":
-        result = _scatter_product(target.masked_fill(~keeps_self, 1), values, axis, index)
+        result = scatter_product(target.masked_fill(~keeps_self, 1), values, axis, index)
     else:
-        result = _scatter(widened(target).masked_fill(~keeps_self, 0), widened(values), True, axis, index)
+        result = scatter_op(widened(target).masked_fill(~keeps_self, 0), widened(values), True, axis, index)
     if reduce == "mean":
-        counts = _scatter(cast(keeps_self, int64), index.new_ones(()), True, axis, index)
+        counts = scatter_op(cast(keeps_self, int64), index.new_ones(()), True, axis, index)
         result = result / counts if result.dtype.kind == "f" else result // counts
-    return _shaped(cast(result, input.dtype), input._data.shape)
+    return shaped(cast(result, input.dtype), input._data.shape)
 
 
 def _slice_index(
@@ -321,8 +177,8 @@ def _write_slices(op: str, input: Tensor, dim: int, index: Tensor, source: Tenso
     expected = with_size(target._data.shape, len(pattern) - 1, index._data.size)
     if (data_of(source, op, "source").shape or (1,)) != expected:
         raise RuntimeError(f"{op}: source must have shape {expected}, a slice for each index; got {source._data.shape}")
-    check_same_dtype(op, input, source)
-    return _shaped(indexing.put(target, source, accumulate, pattern, index), input._data.shape)
+    check_same_dtype(op, input=input, source=source)
+    return shaped(indexing.put(target, source, accumulate, pattern, index), input._data.shape)
 
 
 @takes_axis
@@ -366,7 +222,7 @@ def masked_scatter(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     """A copy with the first elements of `source` written, in order, where `mask` holds."""
     input, mask = _with_mask("masked_scatter", input, mask)
     available, needed = data_of(source, "masked_scatter", "source").size, int(mask.sum())
-    check_same_dtype("masked_scatter", input, source)
+    check_same_dtype("masked_scatter", input=input, source=source)
     if available < needed:
         raise RuntimeError(f"masked_scatter: the mask names {needed} places, but source has only {available} elements")
     return indexing.put(input, reshape(source, -1)[:needed], False, (True,), mask)

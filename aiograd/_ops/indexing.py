@@ -18,13 +18,14 @@ from aiograd._blocks import SMALLEST
 from aiograd._dtypes import Array, Shape, int64
 from aiograd._memory import current, extremes, new_like
 from aiograd._mode import current_mode
-from aiograd._ops.copies import as_source, check_broadcasts, move, overwrite
+from aiograd._ops.copies import as_source, overwrite
 from aiograd._ops.core.adding_at import add_at
-from aiograd._ops.core.arguments import as_dim, as_int, check_same_dtype, data_of
+from aiograd._ops.core.arguments import as_dim, as_int, check_broadcasts, check_same_dtype, data_of
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.inplace import check_writable, update, writing
 from aiograd._ops.core.operands import at_dim, dim_and_length
 from aiograd._ops.core.promotion import cast
+from aiograd._ops.core.transfer import move
 from aiograd._ops.core.view_link import ViewOp
 from aiograd._ops.views import view
 from aiograd._quiet import quiet
@@ -248,7 +249,7 @@ def _fitted(op: str, target: Tensor, source: Tensor, pattern: tuple[bool, ...], 
     with current(target._device):
         shape = take.run_kernel([target._data, pattern, *(index._data for index in indices)]).shape
     source = cast(move(_without_leading_ones(source, len(shape)), target._device), target._data.dtype)
-    check_broadcasts(op, source._data.shape, shape)
+    check_broadcasts(op, "the source", source._data.shape, shape)
     return source
 
 
@@ -272,7 +273,7 @@ def put_in_place(
 
 def _put_arguments(op: str, input: Tensor, indices: Sequence[Tensor], values: Tensor) -> list[Tensor]:
     data_of(input, op), data_of(values, op, "values")
-    check_same_dtype(op, input, values)
+    check_same_dtype(op, input=input, values=values)
     if not isinstance(indices, Sequence) or not indices:
         raise TypeError(f"{op}: indices must be a tuple of index tensors, got {indices!r}; wrap one as (index,)")
     # An index without dimensions would be read as an integer, and so give a view.

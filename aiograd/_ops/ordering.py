@@ -15,10 +15,10 @@ from aiograd._ops.core.declare import Op
 from aiograd._ops.core.masking import masked
 from aiograd._ops.core.operands import at_dim, dim_and_length, takes_axis, with_size
 from aiograd._ops.core.precision import widened
-from aiograd._ops.gathering import gathering, with_a_dim
+from aiograd._ops.gathering_kernels import gathering
 from aiograd._ops.reductions import keep_dims
 from aiograd._ops.scans import accumulate
-from aiograd._ops.views import reshape
+from aiograd._ops.views import reshape, with_a_dim
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor

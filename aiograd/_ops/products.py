@@ -11,12 +11,11 @@ import numpy as np
 from aiograd._dtypes import Array, Number, Shape
 from aiograd._ops.arithmetic import add
 from aiograd._ops.choices import masked_fill
-from aiograd._ops.copies import check_broadcasts
-from aiograd._ops.core.arguments import as_dim, as_int, check_same_dtype, data_of
+from aiograd._ops.core.arguments import as_dim, as_int, check_broadcasts, check_same_dtype, data_of
 from aiograd._ops.core.blas import product, product_cost
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.layout import Rule
-from aiograd._ops.views import permute, reshape, squeeze, unsqueeze
+from aiograd._ops.views import permute, reshape, shaped, squeeze, unsqueeze
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
@@ -65,7 +64,7 @@ def matmul(input: Tensor, other: Tensor) -> Tensor:
             "the second-to-last (or only) size of the second"
         )
     if a.dtype is not b.dtype:
-        check_same_dtype("matmul", input, other)
+        check_same_dtype("matmul", input=input, other=other)
     if a.ndim == b.ndim == 2:
         return matrix_product(input, other)
     if a.ndim + b.ndim <= 3:
@@ -87,7 +86,7 @@ def _of_ranks(op: str, input: Tensor, other: Tensor, first: int, second: int) ->
             f"{op}: shapes {a.shape} and {b.shape} cannot be multiplied; they must have {first} and {second} "
             "dimensions, with equal inner and batch sizes (matmul broadcasts)"
         )
-    check_same_dtype(op, input, other)
+    check_same_dtype(op, **{"the first": input, "the second": other})
     return matmul(input, other)
 
 
@@ -120,8 +119,8 @@ def outer(input: Tensor, vec2: Tensor) -> Tensor:
 
 
 def _added(op: str, input: Tensor, other: Tensor, beta: Number, alpha: Number) -> Tensor:
-    check_broadcasts(op, data_of(input, op).shape, other._data.shape)
-    check_same_dtype(op, input, other)
+    check_broadcasts(op, "input", data_of(input, op).shape, other._data.shape)
+    check_same_dtype(op, **{"input": input, "the product": other})
     if input.dtype.kind != "f":
         beta, alpha = int(beta), int(alpha)
     if beta == 0:  # then even a NaN in `input` is left out
@@ -164,7 +163,7 @@ def _paired_dims(dims: Any, first: int, second: int) -> tuple[list[int], list[in
 def tensordot(a: Tensor, b: Tensor, dims: int | Sequence[Sequence[int]] | Tensor = 2) -> Tensor:
     """Sum the products over the last `dims` dimensions of `a` and the first of `b`, or over the listed pairs."""
     a_shape, b_shape = data_of(a, "tensordot", "a").shape, data_of(b, "tensordot", "b").shape
-    check_same_dtype("tensordot", a, b)
+    check_same_dtype("tensordot", a=a, b=b)
     left, right = _paired_dims(dims, len(a_shape), len(b_shape))
     for i, j in zip(left, right):
         if a_shape[i] == b_shape[j]:
@@ -182,8 +181,7 @@ def grouped(input: Tensor, *groups: Sequence[int]) -> Tensor:
     """The tensor with one dimension for each group of its own."""
     shape, order = input._data.shape, [axis for group in groups for axis in group]
     merged = tuple(math.prod(shape[axis] for axis in group) for group in groups)
-    moved = input if order == sorted(order) else permute(input, order)
-    return moved if moved._data.shape == merged else reshape(moved, merged)
+    return shaped(input if order == sorted(order) else permute(input, order), merged)
 
 
 def inner(input: Tensor, other: Tensor) -> Tensor:
@@ -248,7 +246,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
             "the shapes must be (..., in_features) and (out_features, in_features)"
         )
     if x.dtype is not w.dtype or (bias is not None and data_of(bias, "linear", "bias").dtype is not x.dtype):
-        check_same_dtype("linear", input, weight, *([] if bias is None else [bias]))
+        check_same_dtype("linear", input=input, weight=weight, bias=bias)
     if w.ndim == 1:
         return matmul(input, weight) if bias is None else matmul(input, weight) + bias
     return _linear(input, weight, bias)

@@ -11,11 +11,10 @@ import numpy as np
 from aiograd._dtypes import Array, DTypeLike, Shape, as_dtype, float16, float32, uint8
 from aiograd._memory import is_host
 from aiograd._ops.choices import masked_fill
-from aiograd._ops.copies import check_broadcasts
-from aiograd._ops.core.arguments import Dims, as_dims, as_ints, data_of, float_data_of
+from aiograd._ops.core.arguments import Dims, as_dims, as_ints, check_broadcasts, data_of, float_data_of
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.masking import dropped
-from aiograd._ops.core.operands import takes_axis
+from aiograd._ops.core.operands import count_over, takes_axis
 from aiograd._ops.core.precision import widened
 from aiograd._ops.core.promotion import cast
 from aiograd._ops.core.tiles import blockwise
@@ -56,25 +55,21 @@ def sum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DTypeL
 def sum_to_size(input: Tensor, *size: int | Sequence[int]) -> Tensor:
     """Sum over the dimensions that broadcasting from `size` would have added or stretched."""
     shape, target = data_of(input, "sum_to_size").shape, as_ints(size, "sum_to_size")
-    check_broadcasts("sum_to_size", target, shape)
+    check_broadcasts("sum_to_size", "the result", target, shape)
     added = len(shape) - len(target)
     dims = [axis for axis in range(len(shape)) if axis < added or shape[axis] != target[axis - added]]
     return sum(input, dims).reshape(target) if dims else input
 
 
-def _count(shape: Shape, dims: Shape) -> int:
-    return math.prod([shape[axis] for axis in dims])
-
-
 def _average(x: Array, dims: Shape, keepdim: bool) -> Array:
     if x.dtype == float16:
         return _average(x.astype(float32), dims, keepdim).astype(float16)
-    return sums(x, dims, keepdim) / _count(x.shape, dims)
+    return sums(x, dims, keepdim) / count_over(x.shape, dims)
 
 
 def _spread_evenly(g: Any, x_shape: Shape, dims: Shape) -> Any:
-    share = 1 / (_count(x_shape, dims) or 1)  # which float16 may be too coarse to hold
-    return _spread(cast(widened(g) * share, float16) if g.dtype == float16 else g * share, x_shape, dims)
+    share = 1 / (count_over(x_shape, dims) or 1)  # which float16 may be too coarse to hold
+    return _spread(cast(widened(g) * share, float16) if g.dtype.itemsize == 2 else g * share, x_shape, dims)
 
 
 _mean = Op("mean", _average, x=_spread_evenly, linear=True)
@@ -112,7 +107,7 @@ def _prod_rule(g: Any, x: Any, out: Any, dims: Shape) -> Any:
     # The product of all the other elements, found without dividing.
     order = (*(axis for axis in range(len(shape)) if axis not in dims), *dims)
     moved = np.transpose(x, order)
-    rows = np.reshape(moved, (-1, _count(shape, dims)))
+    rows = np.reshape(moved, (-1, count_over(shape, dims)))
     others = products_before(rows, 1) * np.flip(products_before(np.flip(rows, 1), 1), 1)
     others = np.transpose(np.reshape(others, moved.shape), tuple(map(order.index, range(len(shape)))))
     return keep_dims(g, shape, dims) * others
@@ -172,7 +167,7 @@ def _dispersion(
         raise TypeError(f"{op.name}: got both unbiased={unbiased} and correction={correction}; pass one")
     dims = as_dims(dim, len(shape), op.name)
     lost = float(correction if correction is not None else unbiased is None or unbiased)
-    return op(input, dims, keepdim, max(_count(shape, dims) - lost, 0.0))
+    return op(input, dims, keepdim, max(count_over(shape, dims) - lost, 0.0))
 
 
 @takes_axis

@@ -13,8 +13,9 @@ from aiograd._ops.core.arguments import as_dim, as_int, data_of, float_data_of
 from aiograd._ops.core.declare import MultiOp
 from aiograd._ops.core.operands import takes_axis, with_size
 from aiograd._ops.factories import as_tensor
-from aiograd._ops.gathering import index_add, index_select, with_a_dim
+from aiograd._ops.gathering import index_add, index_select
 from aiograd._ops.ordering import sort
+from aiograd._ops.views import with_a_dim
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor

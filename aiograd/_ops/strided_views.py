@@ -15,7 +15,7 @@ from aiograd._ops.core.declare import Op
 from aiograd._ops.core.operands import at_dim, dim_and_length, matrices_of, with_size
 from aiograd._ops.core.view_link import ViewOp
 from aiograd._ops.core.window import look_through, scatter_window, window_of
-from aiograd._ops.gathering import with_a_dim
+from aiograd._ops.views import with_a_dim
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor

@@ -94,6 +94,16 @@ def reshape(input: Tensor, *sizes: Sizes, shape: Sequence[int] | None = None) ->
     return _view(input if _can_view(data, resolved) else contiguous(input), resolved)
 
 
+def shaped(tensor: Tensor, shape: Shape) -> Tensor:
+    """`reshape`, which adds no node if the tensor has that shape already."""
+    return tensor if tensor._data.shape == shape else reshape(tensor, shape)
+
+
+def with_a_dim(tensor: Tensor) -> Tensor:
+    """A 0-d tensor as a vector; any other as it is."""
+    return tensor if tensor._data.ndim else view(tensor, 1)
+
+
 def reshape_as(input: Tensor, other: Tensor) -> Tensor:
     """`input.reshape(other.shape)`."""
     return reshape(input, data_of(other, "reshape_as", "other").shape)

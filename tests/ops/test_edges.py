@@ -181,3 +181,18 @@ def test_bad_input_is_explained_and_changes_nothing(error, message, attempt):
     with pytest.raises(error, match=message):
         attempt(x)
     assert x.equal(ones(2, 3)) and x._version == 0
+
+
+@pytest.mark.parametrize("use", [aiograd.sum, aiograd.tanh, ones(1).add, lambda x: aiograd.cat([x])])
+def test_a_forgotten_await_is_pointed_out(use):
+    coroutine = aiograd.offload(ones, 1)
+    with pytest.raises(TypeError, match="got coroutine; await it"):
+        use(coroutine)
+    coroutine.close()
+
+
+def test_a_clash_of_dtypes_names_each_operand():
+    with pytest.raises(RuntimeError, match="input is float64, weight is float32, bias is float16"):
+        aiograd.nn.functional.linear(ones(2).double(), ones(3, 2), ones(3).half())
+    with pytest.raises(RuntimeError, match="input is float16, bias is float64"):
+        aiograd.nn.functional.layer_norm(ones(2).half(), [2], ones(2), ones(2).double())

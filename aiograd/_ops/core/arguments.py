@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from typing import Any, TypeAlias
 
 from aiograd._base import TensorBase
@@ -13,10 +13,16 @@ from aiograd._dtypes import Array, Shape
 Dims: TypeAlias = int | Sequence[int] | None
 
 
+def got_instead(value: object) -> str:
+    """The end of an error about something that should have been a Tensor: what it is, and what to do."""
+    advice = "await it first" if isinstance(value, Awaitable) else "use aiograd.tensor(...)"
+    return f"got {type(value).__name__}; {advice}"
+
+
 def data_of(tensor: object, op: str, argument: str = "input") -> Array:
     """The array of an argument that must be a Tensor."""
     if not isinstance(tensor, TensorBase):
-        raise TypeError(f"{op}: {argument} must be a Tensor, got {type(tensor).__name__}; use aiograd.tensor(...)")
+        raise TypeError(f"{op}: {argument} must be a Tensor, {got_instead(tensor)}")
     return tensor._data
 
 
@@ -27,10 +33,21 @@ def float_data_of(tensor: object, op: str, argument: str = "input") -> Array:
     return data
 
 
-def check_same_dtype(op: str, *tensors: TensorBase) -> None:
-    if any(tensor._data.dtype != tensors[0]._data.dtype for tensor in tensors):
-        dtypes = " and ".join(str(tensor._data.dtype) for tensor in tensors)
-        raise RuntimeError(f"{op}: the operands must have the same dtype, got {dtypes}; convert with .to(dtype)")
+def check_same_dtype(op: str, **operands: TensorBase | None) -> None:
+    """The keywords are the names that the caller knows the operands by."""
+    dtypes = {name: tensor._data.dtype for name, tensor in operands.items() if tensor is not None}
+    if len(set(dtypes.values())) > 1:
+        found = ", ".join(f"{name} is {dtype}" for name, dtype in dtypes.items())
+        raise RuntimeError(f"{op}: the operands must have the same dtype, but {found}; convert with .to(dtype)")
+
+
+def check_broadcasts(op: str, argument: str, shape: Shape, target: Shape) -> None:
+    """`shape` must broadcast to `target` without widening it."""
+    if len(shape) > len(target) or any(size not in (1, wanted) for size, wanted in zip(shape[::-1], target[::-1])):
+        raise RuntimeError(
+            f"{op}: {argument} of shape {shape} does not broadcast to {target}; "
+            "from the right, its sizes must match or be 1"
+        )
 
 
 def as_int(value: Any, op: str, argument: str) -> int:

@@ -46,8 +46,8 @@ class Layout:
         self.has_shapes = any(name in shapes and name not in arguments for used in self._uses.values() for name in used)
         first_keep = 2 * count if self.has_shapes else count
         self.first_output = first_keep + len(op.keeps)
-        self._places = shapes | arguments | {name: first_keep + offset for offset, name in enumerate(op.keeps)}
-        self._places["out"] = slice(self.first_output, None) if op.several else self.first_output
+        self.places = shapes | arguments | {name: first_keep + offset for offset, name in enumerate(op.keeps)}
+        self.places["out"] = slice(self.first_output, None) if op.several else self.first_output
         self.inputs = [position for name in op.inputs for position in self._positions(name)]
         self.getters = {rule: self._getter(names) for rule, names in self._uses.items()}
         self.rules = [(rule, self.getters[rule], isinstance(arguments[name], slice)) for name, rule in op.rules.items()]
@@ -58,7 +58,7 @@ class Layout:
         return range(self._count)[place] if isinstance(place, slice) else range(place, place + 1)
 
     def _getter(self, names: Sequence[str]) -> Getter:
-        places = [self._places[name] for name in names]
+        places = [self.places[name] for name in names]
         if len(places) > 1:
             return itemgetter(*places)
         if not places:

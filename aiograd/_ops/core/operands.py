@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -75,6 +76,11 @@ def at_dim(dim: int, entry: Any) -> tuple[Any, ...]:
 def with_size(shape: Shape, dim: int, *sizes: int) -> Shape:
     """`shape` with one dimension replaced by any number of others."""
     return (*shape[:dim], *sizes, *shape[dim + 1 :])
+
+
+def count_over(shape: Shape, dims: Shape) -> int:
+    """How many elements a reduction over `dims` makes into one."""
+    return math.prod([shape[axis] for axis in dims])
 
 
 def broadcast_shape(op: str, *shapes: Shape) -> Shape:

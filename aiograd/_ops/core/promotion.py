@@ -8,7 +8,7 @@ import numpy as np
 
 from aiograd._base import TensorBase, wrap
 from aiograd._dtypes import Array, DType, Number, as_dtype, common_dtype, get_default_dtype
-from aiograd._ops.core.arguments import common_device
+from aiograd._ops.core.arguments import common_device, got_instead
 from aiograd._ops.core.declare import Op
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ def _as_tensor_or_number(op: str, operand: Any, others: tuple[Any, ...]) -> Any:
     if isinstance(operand, TensorBase) or type(operand) in (float, int, bool):
         return operand
     if not isinstance(operand, OPERAND_TYPES):
-        raise TypeError(f"{op}: expected a Tensor or a number, got {type(operand).__name__}; use aiograd.tensor(...)")
+        raise TypeError(f"{op}: expected a Tensor or a number, {got_instead(operand)}")
     array = np.asarray(operand)
     dtype = as_dtype(array.dtype, op)
     if not isinstance(operand, np.ndarray):

@@ -31,14 +31,14 @@ def saved_attributes(op: Op) -> dict[str, Any]:
 
 
 def _read(name: str, node: OpNode) -> Any:
-    place = node._layout()._places[name]
+    place = node._layout().places[name]
     if isinstance(place, slice):
         return tuple(map(node._saved, range(len(node._unfreed()))[place]))
     return node._saved(place)
 
 
 def _raw(name: str, node: OpNode) -> SavedTensor | tuple[SavedTensor, ...]:
-    place = node._layout()._places[name]
+    place = node._layout().places[name]
     if isinstance(place, slice):
         return tuple(SavedTensor(node, position) for position in range(len(node._unfreed()))[place])
     return SavedTensor(node, place)

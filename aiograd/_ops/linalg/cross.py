@@ -31,6 +31,6 @@ def cross(input: Tensor, other: Tensor, *, dim: int = -1) -> Tensor:
     axis = as_dim(dim, len(a), op)
     if len(a) != len(b) or not a or not a[axis] == b[axis] == 3:
         raise RuntimeError(f"{op}: shapes {a} and {b} must be equally long, and have size 3 in dimension {dim}")
-    check_same_dtype(op, input, other)
+    check_same_dtype(op, input=input, other=other)
     broadcast_shape(op, a, b)
     return _cross(input, other, axis)

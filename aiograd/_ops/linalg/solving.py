@@ -55,7 +55,7 @@ _solve: Op = Op(
 
 def _check_system(op: str, A: Tensor, B: Tensor, left: bool) -> None:
     a, b = checked(op, A, square=True), checked(op, B, argument="B")
-    check_same_dtype(op, A, B)
+    check_same_dtype(op, A=A, B=B)
     if b.shape[-2 if left else -1] != a.shape[-1]:
         equation, side = ("A @ X = B", "rows") if left else ("X @ A = B", "columns")
         raise RuntimeError(f"{op}: {equation} with A of shape {a.shape} needs {a.shape[-1]} {side} in B, got {b.shape}")

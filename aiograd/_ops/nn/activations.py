@@ -144,11 +144,7 @@ def _softplus_rule(g: Any, x: Any, beta: float, threshold: float) -> Any:
     return chosen(scaled > threshold, g, g * logistic(scaled))
 
 
-_softplus = pointwise(
-    "softplus",
-    _smoothed,
-    x=_softplus_rule,
-)
+_softplus = pointwise("softplus", _smoothed, x=_softplus_rule)
 
 
 def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:

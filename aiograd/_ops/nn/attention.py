@@ -16,14 +16,13 @@ import numpy as np
 from aiograd._base import wrap
 from aiograd._dtypes import Array, DType, Shape, float32
 from aiograd._ops.choices import where
-from aiograd._ops.core.arguments import check_same_dtype, float_data_of
+from aiograd._ops.core.arguments import check_broadcasts, check_same_dtype, data_of, float_data_of
 from aiograd._ops.core.blas import product_cost
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.precision import WideOp, widened
 from aiograd._ops.core.promotion import cast
 from aiograd._ops.core.slabs import empty, zeros
 from aiograd._ops.core.tiles import blocks
-from aiograd._ops.nn.checks import data_broadcasting_to
 from aiograd._ops.nn.dropout import dropout
 from aiograd._ops.products import matrix_product, transposed
 from aiograd._ops.softmax import softmax_rule
@@ -212,7 +211,8 @@ def _common_batch(query: Tensor, key: Tensor, value: Tensor) -> Shape:
 
 
 def _additive(mask: Tensor, query: Tensor, scores: Shape) -> Tensor:
-    data, dtype = data_broadcasting_to(mask, scores, _OP, "attn_mask"), query._data.dtype
+    data, dtype = data_of(mask, _OP, "attn_mask"), query._data.dtype
+    check_broadcasts(_OP, "attn_mask", data.shape, scores)
     if data.dtype.kind == "b":
         return where(mask, wrap(np.zeros((), dtype), mask._device), -math.inf)
     if data.dtype not in (dtype, float32):
@@ -241,7 +241,7 @@ def scaled_dot_product_attention(
     """
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         float_data_of(tensor, _OP, name)
-    check_same_dtype(_OP, query, key, value)
+    check_same_dtype(_OP, query=query, key=key, value=value)
     if not 0 <= dropout_p <= 1:
         raise RuntimeError(f"{_OP}: dropout_p is a probability, so it must be between 0 and 1, got {dropout_p}")
     if enable_gqa and min(tensor._data.ndim for tensor in (query, key, value)) > 2:

@@ -18,7 +18,7 @@ from aiograd._ops.core.promotion import cast
 from aiograd._ops.core.slabs import around, empty, slabs
 from aiograd._ops.core.tiles import BLOCK
 from aiograd._ops.indexing import take
-from aiograd._ops.nn.checks import all_below
+from aiograd._ops.nn.labels import all_below
 from aiograd._ops.nn.reduction import as_reduction, reduced
 from aiograd._ops.reductions import sum
 from aiograd._ops.softmax import log_softmax, softmax_op
@@ -224,7 +224,7 @@ def cross_entropy(
 def _check_weight_dtype(op: str, input: Tensor, weight: Tensor | None) -> None:
     if weight is not None:
         data_of(weight, op, "weight")
-        check_same_dtype(op, input, weight)
+        check_same_dtype(op, input=input, weight=weight)
 
 
 def nll_loss(

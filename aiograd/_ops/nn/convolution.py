@@ -214,7 +214,7 @@ def _check_weights(op: str, spatial: int, input: Tensor, weight: Tensor, bias: T
         )
     if bias is not None and data_of(bias, op, "bias").shape != shape[:1]:
         raise RuntimeError(f"{op}: bias must have one value an output channel, shape {shape[:1]}, got {bias.shape}")
-    check_same_dtype(op, input, weight, *([] if bias is None else [bias]))
+    check_same_dtype(op, input=input, weight=weight, bias=bias)
 
 
 def _conv(

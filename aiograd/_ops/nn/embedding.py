@@ -15,7 +15,7 @@ from aiograd._ops.core.masking import dropped
 from aiograd._ops.core.promotion import cast
 from aiograd._ops.indexing import scatter_into_zeros, setitem, take, take_rows
 from aiograd._ops.linalg.norms import vector_norm
-from aiograd._ops.nn.checks import all_below
+from aiograd._ops.nn.labels import all_below
 from aiograd._ops.views import reshape
 
 if TYPE_CHECKING:

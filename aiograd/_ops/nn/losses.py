@@ -9,13 +9,12 @@ import numpy as np
 
 from aiograd._dtypes import Array
 from aiograd._memory import extremes
-from aiograd._ops.core.arguments import check_same_dtype, data_of, float_data_of
+from aiograd._ops.core.arguments import check_broadcasts, check_same_dtype, data_of, float_data_of
 from aiograd._ops.core.masking import chosen
 from aiograd._ops.core.pointwise import pointwise
 from aiograd._ops.core.precision import widened
 from aiograd._ops.core.promotion import cast
 from aiograd._ops.nn.activations import logistic, logsigmoid, soft_ramp
-from aiograd._ops.nn.checks import data_broadcasting_to
 from aiograd._ops.nn.reduction import as_reduction, reduced
 from aiograd._ops.reductions import sum
 from aiograd._ops.unary import abs, exp
@@ -150,7 +149,7 @@ _binary_cross_entropy = pointwise(
 def _scaled(op: str, losses: Tensor, factor: Tensor | None, argument: str) -> Tensor:
     if factor is None:
         return losses
-    data_broadcasting_to(factor, losses._data.shape, op, argument)
+    check_broadcasts(op, argument, data_of(factor, op, argument).shape, losses._data.shape)
     return losses * factor
 
 
@@ -166,7 +165,7 @@ def binary_cross_entropy(
     op = "binary_cross_entropy"
     x = float_data_of(input, op)
     _check_same_shape(op, input, target, "target")
-    check_same_dtype(op, input, target)
+    check_same_dtype(op, input=input, target=target)
     reduction = as_reduction(op, reduction, size_average, reduce)
     for argument, values in (("input", x), ("target", target._data)):
         low, high = extremes(values) if values.size else (0, 1)

@@ -9,25 +9,22 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from aiograd._base import requires_grad
-from aiograd._dtypes import Array, Shape
+from aiograd._dtypes import Array, Shape, float16, float32
 from aiograd._mode import current_mode
 from aiograd._ops.copies import clone, detach, overwrite
 from aiograd._ops.core.arguments import as_int, as_ints, check_same_dtype, data_of, float_data_of
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.inplace import check_writable
+from aiograd._ops.core.operands import count_over
 from aiograd._ops.core.precision import WideOp, widened
 from aiograd._ops.core.promotion import cast
 from aiograd._ops.core.slabs import empty, slabs, zeros
 from aiograd._ops.unary import sqrt
-from aiograd._ops.views import reshape
+from aiograd._ops.views import reshape, shaped
 from aiograd._rows import MOST_IN_ORDER, column_sums, row_sums, sums
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
-
-
-def _count(shape: Shape, axes: Shape) -> int:
-    return math.prod([shape[axis] for axis in axes])
 
 
 def _summed(axes: Shape, *factors: Array) -> Array:
@@ -63,7 +60,7 @@ def _part(parameter: Array, x: Array, slab: tuple[slice, ...]) -> Array:
 
 def _center_into(out: Array, x: Array, axes: Shape, centered: bool) -> tuple[Array, Array]:
     """Writes `x` less its mean; gives the mean and the variance."""
-    count = _count(x.shape, axes)
+    count = count_over(x.shape, axes)
     mean = _summed(axes, x) / count if centered else 0.0
     np.subtract(x, mean, out=out)
     return mean, _summed(axes, out, out) / count
@@ -101,7 +98,7 @@ def _normalize_rule(g: Any, needs: Any, x: Any, weight: Any, axes: Shape, eps: f
 def _normalize_fused(
     g: Array, needs: Any, x: Array, weight: Any, bias_shape: Any, axes: Shape, centered: bool, means: Any, scales: Any
 ) -> list[Array | None]:
-    count, shape = _count(x.shape, axes), bias_shape if weight is None else weight.shape
+    count, shape = count_over(x.shape, axes), bias_shape if weight is None else weight.shape
     shared = () if shape is None else (0, *(axis for axis, size in enumerate(shape, 1) if size == 1))
     x_grad = empty(x, *x.shape) if needs[0] else None
     weight_grad, bias_grad = (zeros(x, *shape) if need else None for need in needs[1:])
@@ -141,12 +138,8 @@ _group_norm = _normalization("group_norm", "NativeGroupNormBackward0")
 _batch_norm = _normalization("batch_norm", "NativeBatchNormBackward0")
 
 
-def _shaped(tensor: Tensor, shape: Shape) -> Tensor:
-    return tensor if tensor._data.shape == shape else reshape(tensor, shape)
-
-
 def _parameter(op: str, name: str, parameter: Tensor | None, input: Tensor, wanted: Shape, shape: Shape) -> Any:
-    """An optional tensor that must have shape `wanted`, reshaped to `shape`."""
+    """An optional tensor that must have shape `wanted`, reshaped to `shape`. float16 input takes float32 too."""
     if parameter is None:
         return None
     actual = data_of(parameter, op, name).shape
@@ -154,9 +147,10 @@ def _parameter(op: str, name: str, parameter: Tensor | None, input: Tensor, want
         raise RuntimeError(
             f"{op}: for input of shape {input._data.shape}, {name} must have shape {wanted}, got {actual}"
         )
-    if parameter._data.dtype != input._data.dtype:  # float16 goes with float32 parameters too
-        check_same_dtype(op, widened(detach(input)), detach(parameter))
-    return _shaped(parameter, shape)
+    dtypes = input._data.dtype, parameter._data.dtype
+    if dtypes[0] != dtypes[1] and dtypes != (float16, float32):
+        check_same_dtype(op, input=input, **{name: parameter})
+    return shaped(parameter, shape)
 
 
 def _normalize_rows(
@@ -168,7 +162,7 @@ def _normalize_rows(
     rows = math.prod(shape[: -len(last)]), math.prod(last)
     weight = _parameter(op.name, "weight", weight, input, last, rows[1:])
     bias = _parameter(op.name, "bias", bias, input, last, rows[1:])
-    return _shaped(op(_shaped(input, rows), weight, bias, (1,), float(eps), op is not _rms_norm), shape)
+    return shaped(op(shaped(input, rows), weight, bias, (1,), float(eps), op is not _rms_norm), shape)
 
 
 def layer_norm(
@@ -215,7 +209,7 @@ def group_norm(
 
 def _channel_moments(x: Array) -> Array:
     """The mean and the unbiased variance of each channel."""
-    moments, count = empty(x, 2, 1, x.shape[1], 1), _count(x.shape, (0, 2))
+    moments, count = empty(x, 2, 1, x.shape[1], 1), count_over(x.shape, (0, 2))
     for slab in _slabs(x, (0, 2)):
         moments[0][slab], moments[1][slab] = _center_into(np.empty_like(x[slab]), x[slab], (0, 2), True)
     moments[1] *= count / (count - 1)
@@ -262,16 +256,16 @@ def batch_norm(
         raise ValueError(f"{op}: only one of running_mean and running_var was given; pass both or neither")
     if eps < 0 or (training and eps == 0):
         raise ValueError(f"{op}: eps must be positive (outside of training, 0 will do), got {eps}")
-    x = _shaped(input, (batch, channels, rest))
+    x = shaped(input, (batch, channels, rest))
     if not training:
         if mean is None:
             raise RuntimeError(f"{op}: outside of training it needs running_mean and running_var; got None")
         scale = (1 if weight is None else widened(weight)) / sqrt(widened(variance) + eps)
         result = (widened(x) - mean) * scale
-        return _shaped(cast(result if bias is None else result + bias, x._data.dtype), shape)
+        return shaped(cast(result if bias is None else result + bias, x._data.dtype), shape)
     if batch * rest == 1:
         raise ValueError(f"{op}: input of shape {shape} has one value a channel, too few to train on; use a batch")
     result = _batch_norm(x, weight, bias, (0, 2), float(eps), True)
     if running_mean is not None and running_var is not None and x._data.size:
         _track(x, (running_mean, running_var), momentum)
-    return _shaped(result, shape)
+    return shaped(result, shape)
