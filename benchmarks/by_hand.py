@@ -1,6 +1,8 @@
 """The workloads' gradients written by hand in NumPy, with no graph: what an engine on NumPy can hope to reach.
 
 Each takes the same seeded data as its namesake in workloads.py, and returns a function that gives the gradients.
+Three kernels are borrowed from aiograd, being the quickest known in NumPy: memory without page faults, GELU and
+scatter-add.
 """
 
 import itertools
@@ -9,9 +11,19 @@ import types
 import numpy as np
 from workloads import Data
 
-from aiograd._ops.special_kernels import erf  # NumPy has none
+from aiograd._blocks import host_array
+from aiograd._ops.core.adding_at import add_at
+from aiograd._ops.nn.gelu import _exact_into
 
 ARRAYS = types.SimpleNamespace(tensor=lambda values, **options: values)
+
+
+def new(*shape, zeroed=False):
+    return host_array(shape, np.dtype(np.float32), zeroed=zeroed)
+
+
+def times(a, b):
+    return a.dot(b) if len(a) * b.shape[1] < 1 << 16 else np.matmul(a, b, out=new(len(a), b.shape[1]))
 
 
 def chain():
@@ -40,7 +52,7 @@ def dense():
     def gradients():
         states = [x]
         for weight in weights:
-            h = states[-1] @ weight
+            h = times(states[-1], weight)
             states.append(np.tanh(h, out=h))
         g, grads = x, []
         for weight in reversed(weights):
@@ -48,8 +60,8 @@ def dense():
             out *= out
             np.subtract(1, out, out=out)
             out *= g
-            grads.append(states[-1].T @ out)
-            g = out @ weight.T if len(states) > 1 else None
+            grads.append(times(states[-1].T, out))
+            g = times(out, weight.T) if len(states) > 1 else None
         return grads[::-1]
 
     return gradients
@@ -68,7 +80,7 @@ def layer(data, inputs, outputs):
 
 
 def affine(x, weight, bias):
-    y = x @ weight.T
+    y = times(x, weight.T)
     y += bias
     return y
 
@@ -86,9 +98,9 @@ def classifier(batch, widths):
         g, grads = cross_entropy_gradient(affine(states[-1], *layers[-1]), y), []
         for weight, _ in reversed(layers):
             h = states.pop()
-            grads += [g.sum(0), g.T @ h]
+            grads += [g.sum(0), times(g.T, h)]
             if states:
-                g = g @ weight
+                g = times(g, weight)
                 g *= h > 0
         return grads[::-1]
 
@@ -151,10 +163,10 @@ def transformer():
     mask, scale = np.triu(np.full((tokens, tokens), -np.inf, np.float32), 1), (width // heads) ** -0.5
 
     def norm(h, gain, bias):
-        unit = h - h.mean(1, keepdims=True)
+        unit = np.subtract(h, h.mean(1, keepdims=True), out=new(*h.shape))
         inverse = (np.einsum("ij,ij->i", unit, unit)[:, None] / width + 1e-5) ** -0.5
         unit *= inverse
-        y = unit * gain
+        y = np.multiply(unit, gain, out=new(*h.shape))
         y += bias
 
         def back(g):
@@ -169,42 +181,42 @@ def transformer():
         return y, back
 
     def linear(h, weight, bias):
-        return affine(h, weight, bias), lambda g: (g @ weight, [g.T @ h, g.sum(0)])
+        return affine(h, weight, bias), lambda g: (times(g, weight), [times(g.T, h), g.sum(0)])
 
     def split_heads(h, parts):
         return h.reshape(batch, tokens, parts, heads, -1).transpose(2, 0, 3, 1, 4)
 
     def attention(qkv):
         q, k, v = split_heads(qkv, 3)
-        p = (q * scale) @ k.mT
+        q *= scale
+        p = np.matmul(q, k.mT, out=new(batch, heads, tokens, tokens))
         p += mask
         p -= p.max(-1, keepdims=True)
         np.exp(p, out=p)
         p /= p.sum(-1, keepdims=True)
-        mixed = np.empty_like(x)
+        mixed = new(*x.shape)
         np.matmul(p, v, out=split_heads(mixed, 1)[0])
 
         def back(g):
-            result, (g,) = np.empty_like(qkv), split_heads(g, 1)
+            result, (g,) = new(*qkv.shape), split_heads(g, 1)
             gq, gk, gv = split_heads(result, 3)
             np.matmul(p.mT, g, out=gv)
-            gp = (g * scale) @ v.mT
+            gp = np.matmul(g, v.mT, out=new(*p.shape))
             gp -= np.einsum("...j,...j->...", gp, p)[..., None]
             gp *= p
             np.matmul(gp, k, out=gq)
+            gq *= scale
             np.matmul(gp.mT, q, out=gk)
             return result, []
 
         return mixed, back
 
     def gelu(h):
-        slope = np.empty_like(h)
-        for start in range(0, len(h), 32):  # in pieces that fit the cache
-            piece = h[start : start + 32]
-            below = 0.5 * erf(piece * 0.5**0.5) + 0.5
-            np.add(below, piece * np.exp(-0.5 * piece * piece) * (2 * np.pi) ** -0.5, out=slope[start : start + 32])
-            piece *= below
-        return h, lambda g: (np.multiply(g, slope, out=g), [])
+        out, slope = new(*h.shape), new(*h.shape)
+        for start in range(0, len(h), 64):  # in pieces that fit the cache
+            rows = slice(start, start + 64)
+            _exact_into(out[rows], slope[rows], h[rows], True)
+        return out, lambda g: (np.multiply(g, slope, out=g), [])
 
     def gradients():
         h, tape = x, []
@@ -242,11 +254,14 @@ def cnn():
         h, tape = x.transpose(1, 2, 3, 0), []
         for kernel in kernels:
             channels, side, _, batch = h.shape
-            padded = np.pad(h, [(0, 0), (1, 1), (1, 1), (0, 0)])
-            columns = np.stack([padded[:, i : i + side, j : j + side] for i, j in offsets], 1).reshape(channels * 9, -1)
-            z = (kernel.reshape(len(kernel), -1) @ columns).reshape(-1, side, side, batch)
-            z = np.maximum(z, 0, out=z)
-            rows = np.maximum(z[:, ::2], z[:, 1::2])
+            padded, columns = new(channels, side + 2, side + 2, batch, zeroed=True), new(channels, 9, side, side, batch)
+            padded[:, 1:-1, 1:-1] = h
+            for at, (i, j) in enumerate(offsets):
+                columns[:, at] = padded[:, i : i + side, j : j + side]
+            columns = columns.reshape(channels * 9, -1)
+            z = times(kernel.reshape(len(kernel), -1), columns).reshape(-1, side, side, batch)
+            z.clip(0, np.inf, out=z)
+            rows = np.maximum(z[:, ::2], z[:, 1::2], out=new(len(z), side // 2, side, batch))
             h = np.maximum(rows[:, :, ::2], rows[:, :, 1::2])
             tape.append((kernel, columns, z, h, padded.shape))
         flat = h.reshape(-1, batch).T
@@ -262,7 +277,7 @@ def cnn():
             grads.insert(0, (gz @ columns.T).reshape(kernel.shape))
             if tape:
                 pieces = np.matmul(kernel.reshape(len(kernel), -1).T, gz, out=columns).reshape(-1, 9, side, side, batch)
-                padded = np.zeros(shape, np.float32)
+                padded = new(*shape, zeroed=True)
                 for at, (i, j) in enumerate(offsets):
                     padded[:, i : i + side, j : j + side] += pieces[:, at]
                 g = padded[:, 1:-1, 1:-1]
@@ -277,15 +292,12 @@ def recommender():
     who, what, rating = data.labels(20_000, 4_096), data.labels(20_000, 4_096), data.input(4_096)
 
     def scatter(rows, values):
-        total = np.zeros_like(users)
-        while len(rows):  # one round for each repeat of the commonest row
-            distinct, first = np.unique(rows, return_index=True)
-            total[distinct] += values[first]
-            rows, values = np.delete(rows, first), np.delete(values, first, 0)
+        total = new(*users.shape, zeroed=True)
+        add_at(total, (rows,), values, is_zero=True)
         return total
 
     def gradients():
-        u, v = users.take(who, 0), items.take(what, 0)
+        u, v = (table.take(rows, 0, new(4_096, 64), "wrap") for table, rows in ((users, who), (items, what)))
         g = ((np.einsum("ij,ij->i", u, v) - rating) * (2 / len(rating)))[:, None]
         return [scatter(who, np.multiply(v, g, out=v)), scatter(what, np.multiply(u, g, out=u))]
 
