@@ -6,7 +6,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any, SupportsIndex, overload
 
@@ -20,7 +20,7 @@ from aiograd._memory import current
 from aiograd._mode import current_mode
 from aiograd._mode_switch import holding
 from aiograd._ops.core.arguments import common_device
-from aiograd._ops.core.inplace import check_writable, count_write, writing
+from aiograd._ops.core.inplace import check_writable, count_write, write
 from aiograd._ops.core.view_link import link_view
 from aiograd._tensor import Tensor
 from aiograd.autograd._arguments import bind
@@ -113,10 +113,7 @@ class CustomOp:
         arrays = inspect.BoundArguments(self._signature, replace_leaves(given, lambda each: each._data))
         watched = [each for each in inputs if _debug.get() and not any(each._writes is m._writes for m in mutated)]
         copies = [each._data.copy() for each in watched]
-        with ExitStack() as writes:
-            for tensor in mutated:
-                writes.enter_context(writing(tensor))
-            result = self._function(*arrays.args, **arrays.kwargs)
+        result = _within_writes(mutated, lambda: self._function(*arrays.args, **arrays.kwargs))
         for tensor, before in zip(watched, copies):
             if tensor._data.tobytes() != before.tobytes():
                 count_write(tensor)  # so that nodes which saved it refuse to run
@@ -197,3 +194,12 @@ def register_autograd(
     if not isinstance(op, CustomOp):
         raise TypeError(f"register_autograd: expected what custom_op returned, got {op!r}")
     op.register_autograd(backward, setup_context=setup_context)
+
+
+def _within_writes(tensors: list[Tensor], call: Callable[[], Any]) -> Any:
+    """The result of a call that counts as one write to each of the tensors."""
+    if not tensors:
+        return call()
+    results: list[Any] = []
+    write(tensors[0], lambda: results.append(_within_writes(tensors[1:], call)))
+    return results.pop()

@@ -136,3 +136,9 @@ def test_rows_added_to_their_own_tensor_are_read_before_any_is_written():
     x = ag.tensor(values)
     x.index_put_((ag.arange(8999, -1, -1),), x, accumulate=True)
     assert np.array_equal(x.numpy(), values + values[::-1])
+
+
+def test_the_gradient_of_a_widely_broadcast_operand_does_not_drift():
+    bias = ag.zeros(2, requires_grad=True)
+    (ag.zeros(1000, 2000, 2) + bias).backward(ag.full((1000, 2000, 2), 0.1))
+    np.testing.assert_allclose(bias.grad.numpy(), [2e5, 2e5], rtol=1e-4)

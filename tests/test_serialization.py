@@ -280,9 +280,9 @@ def test_a_save_waits_for_a_small_write_that_has_begun(path, monkeypatch):
 
     def finish_write(seconds):
         statistic.numpy()[:] = 1
-        statistic._writes.end_write()
+        statistic._writes.ended += 1
 
-    statistic._writes.begin_write()
+    statistic._writes.begun += 1
     monkeypatch.setattr(time, "sleep", finish_write)
     ag.save(statistic, path)
     assert ag.load(path).tolist() == [1, 1]

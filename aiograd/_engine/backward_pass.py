@@ -27,7 +27,7 @@ from aiograd._graph.hooks import Hooks
 from aiograd._graph.node import Node
 from aiograd._graph.saved import Freed, modified_error
 from aiograd._graph.steps import HEAVY, Place, Steps, place_for
-from aiograd._graph.version import INFERENCE, Version, end_interrupted_writes
+from aiograd._graph.version import INFERENCE, Version
 from aiograd._lock import LOCK
 from aiograd._memory import copy_to
 from aiograd._mode import Mode, set_mode
@@ -123,13 +123,7 @@ class Pass(Work):
             tell(self.instruments, "pass_started", self.info)
 
     def leave(self, error: BaseException | None) -> None:
-        if error is None:
-            self.outcome = "finished"
-        elif isinstance(error, _CANCELS):
-            self.outcome = "cancelled"
-        else:
-            self.outcome = "failed"
-            end_interrupted_writes()  # one that never ended would fail every later pass as "modified"
+        self.outcome = "finished" if error is None else "cancelled" if isinstance(error, _CANCELS) else "failed"
         if self.freed is not None:
             self.freed.outcome = self.outcome
         self.engine._leave(self, self.outcome)

@@ -19,7 +19,7 @@ from aiograd._blocks import SMALLEST, host_array, owns_its_memory
 from aiograd._dtypes import Array
 from aiograd._engine.gradients import add_to, as_array, is_sole_holder, size_of
 from aiograd._graph.steps import HEAVY, Place, Steps
-from aiograd._graph.version import Version, end_interrupted_writes
+from aiograd._graph.version import Version
 from aiograd._lock import LOCK
 from aiograd._memory import calls_on, compute, current, finish
 
@@ -151,8 +151,7 @@ class Commit:
                     continue
             else:
                 if old._writes.begun != old._writes.ended:
-                    end_interrupted_writes()
-                    return None  # a write to it has not ended
+                    return None  # another thread is writing to it now
                 if id(old) in seen and id(old) not in self._grads_of_several:
                     self._grads_of_several |= {id(old)}  # two new arrays for one tensor would lose a gradient
                     return self.actions(budget, given)

@@ -17,7 +17,7 @@ from aiograd._device import Device
 from aiograd._dtypes import Array
 from aiograd._graph.node import Node, name_of
 from aiograd._memory import current
-from aiograd._rows import column_sums
+from aiograd._rows import column_sums, sums
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
@@ -39,7 +39,7 @@ def conform(grad: Array, edge: Node, producer: Node, index: int) -> Array:
                 f"{tuple(grad.shape)}, but that input has shape {shape}. Return a gradient of the input's shape."
             )
         axes = (*range(added), *stretched)
-        grad = (np.add.reduce(grad, axes) if type(grad) is np.ndarray else grad.sum(axes)).reshape(shape)
+        grad = (sums(grad, axes) if type(grad) is np.ndarray else grad.sum(axes)).reshape(shape)
     if dtype is not None and grad.dtype != dtype:
         grad = grad.to(dtype) if isinstance(grad, TensorBase) else grad.astype(dtype)  # type: ignore[attr-defined]
     return grad

@@ -26,7 +26,7 @@ from aiograd._engine.taken_grads import TakenGrads, current_grads
 from aiograd._engine.threads import Job
 from aiograd._engine.turns import turn
 from aiograd._graph.steps import HEAVY, Place, Steps, place_for, run_here
-from aiograd._graph.version import Version, end_interrupted_writes
+from aiograd._graph.version import Version
 from aiograd._interrupt import uninterrupted
 from aiograd._lock import LOCK
 from aiograd._memory import current, finish
@@ -112,7 +112,6 @@ class Step:
                     with LOCK:  # a pass that has committed meanwhile must count for all parameters, not the later ones
                         if self._first_written_grad() is None and self._try_publish(overwriting):
                             return
-                end_interrupted_writes()
                 time.sleep(0)
 
     async def apply_async(self, grads: dict[Tensor, Tensor] | None, priority: float) -> None:
@@ -146,7 +145,6 @@ class Step:
                     self._compute_here()
                     if self._try_publish(replacing):
                         return
-            end_interrupted_writes()
 
     def _use(self, grads: dict[Tensor, Tensor]) -> None:
         self._grads = {parameter: Seen.now(grad) for parameter, grad in grads.items()}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from threading import get_ident
 from typing import NoReturn
 
@@ -21,20 +22,26 @@ class Version:
     ended = 0
     aliased = False  # something besides the first tensor may refer to the memory
 
-    def begin_write(self) -> None:
-        write = self, get_ident()
-        with LOCK:  # Ctrl-C lands only after a call, so here and below it cannot part the count from the list
-            self.begun += 1
-            _open_writes.append(write)
+    def write(self, action: Callable[[], object], expected: int | None = None) -> bool:
+        """Run `action` as one write. False, and nothing done, if `begun` is no longer as `expected`.
 
-    def end_write(self) -> None:
-        self._end_write_of(get_ident())
-
-    def _end_write_of(self, thread: int) -> None:
-        with LOCK:
-            if (self, thread) in _open_writes:
-                self.ended += 1
-                _open_writes.remove((self, thread))
+        Not a context manager, whose exit Ctrl-C can skip: a write that never ended would fail every later pass.
+        """
+        key, entry = object(), (self, get_ident())
+        try:
+            with LOCK:  # Ctrl-C lands only at a call, so here and in `_end` it cannot part the count from the entry
+                if expected is not None and expected != self.begun:
+                    return False
+                self.begun += 1
+                _open_writes[key] = entry
+            action()
+        finally:
+            try:
+                _end(key)
+            except BaseException:
+                _end(key)
+                raise
+        return True
 
 
 class _InferenceVersion(Version):
@@ -47,29 +54,27 @@ class _InferenceVersion(Version):
             "use its .clone(), made outside inference_mode"
         )
 
-    def begin_write(self) -> None:
-        pass
-
-    def end_write(self) -> None:
-        pass
+    def write(self, action: Callable[[], object], expected: int | None = None) -> bool:
+        action()
+        return True
 
 
 INFERENCE: Version = _InferenceVersion()
-_open_writes: list[tuple[Version, int]] = []  # each with its thread
+_open_writes: dict[object, tuple[Version, int]] = {}  # each with its thread
 
 
-def end_interrupted_writes() -> None:
-    """End this thread's open writes, which Ctrl-C has left so. For code that would otherwise wait for them for ever."""
-    for version, thread in _open_writes.copy():
-        if thread == get_ident():
-            version._end_write_of(thread)
+def _end(key: object) -> None:
+    with LOCK:
+        if key in _open_writes:
+            _open_writes[key][0].ended += 1
+            del _open_writes[key]
 
 
 def _end_writes_of_lost_threads() -> None:
     """They would never end in a forked child, and a commit waits for them."""
-    for version, thread in _open_writes.copy():
+    for key, (_, thread) in _open_writes.copy().items():
         if thread != get_ident():
-            version._end_write_of(thread)
+            _end(key)
 
 
 if hasattr(os, "register_at_fork"):

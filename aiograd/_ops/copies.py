@@ -11,14 +11,13 @@ import numpy as np
 from aiograd._base import TensorBase, alias, requires_grad, wrap
 from aiograd._blocks import SMALLEST, host_array
 from aiograd._dtypes import Array, Shape
-from aiograd._memory import write_array
 from aiograd._mode import current_mode
 from aiograd._ops.core.arguments import as_dim, check_broadcasts, data_of
 from aiograd._ops.core.declare import Op
-from aiograd._ops.core.inplace import check_writable, store, writing
+from aiograd._ops.core.inplace import check_writable, store, write_values
 from aiograd._ops.core.operands import at_dim, takes_axis, with_size
 from aiograd._ops.core.promotion import Operand, cast, promote
-from aiograd._ops.core.transfer import move as move
+from aiograd._ops.core.transfer import move
 from aiograd._ops.core.view_link import retyped
 from aiograd._quiet import quiet
 
@@ -153,6 +152,5 @@ def overwrite(op: str, target: Tensor, value: Any) -> Tensor:
     if records or mode.dual_level is not None or mode.substitute is not None:
         store(target, copy_op(target, cast(move(source, target._device), data.dtype)), records)
     else:
-        with writing(target):  # the array is read inside, since a commit may just have replaced a `.grad`'s
-            quiet().run(write_array, target._data, source._data)
+        write_values(target, source._data)
     return target

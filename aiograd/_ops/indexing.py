@@ -22,7 +22,7 @@ from aiograd._ops.copies import as_source, overwrite
 from aiograd._ops.core.adding_at import add_at
 from aiograd._ops.core.arguments import as_dim, as_int, check_broadcasts, check_same_dtype, data_of
 from aiograd._ops.core.declare import Op
-from aiograd._ops.core.inplace import check_writable, update, writing
+from aiograd._ops.core.inplace import check_writable, update, write
 from aiograd._ops.core.operands import at_dim, dim_and_length
 from aiograd._ops.core.promotion import cast
 from aiograd._ops.core.transfer import move
@@ -256,19 +256,14 @@ def _fitted(op: str, target: Tensor, source: Tensor, pattern: tuple[bool, ...], 
 def put_in_place(
     op: str, target: Tensor, source: Tensor, accumulate: bool, pattern: tuple[bool, ...], indices: Sequence[Tensor]
 ) -> None:
-    data, mode = data_of(target, op), current_mode()
-    arrays = [index._data for index in indices]
+    mode, key = current_mode(), _key(pattern, [index._data for index in indices])
     source = _fitted(op, target, source, pattern, indices)
     if not mode.plain or (mode.records and (requires_grad(target) or requires_grad(source))):
         update(op, target, put, source, accumulate, pattern, *indices)
         return
     check_writable(op, target, False)
-    with writing(target), current(target._device):
-        data = target._data  # again, since a commit may just have replaced a `.grad`'s
-        if accumulate:
-            quiet().run(add_at, data, _key(pattern, arrays), source._data)
-        else:
-            data[_key(pattern, arrays)] = source._data
+    with current(target._device):
+        write(target, lambda: quiet().run(add_at if accumulate else operator.setitem, target._data, key, source._data))
 
 
 def _put_arguments(op: str, input: Tensor, indices: Sequence[Tensor], values: Tensor) -> list[Tensor]:

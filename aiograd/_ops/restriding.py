@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
 
 from aiograd._base import history_of, requires_grad, set_history, state_of, wrap
 from aiograd._mode import changed_mode, current_mode
-from aiograd._ops.core.inplace import check_writable, writing
+from aiograd._ops.core.inplace import check_writable, write
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
@@ -29,8 +29,11 @@ def restriding(function: Callable[Concatenate[Tensor, P], Tensor]) -> Callable[C
             grad = None if state.grad is None else function(state.grad, *args, **kwargs).clone()
             if level is not None and state.tangent is not None:
                 level.attach(target, function(state.tangent, *args, **kwargs))
-        with writing(target):
+
+        def take_new_shape() -> None:
             target._data, state.grad, state.accumulator = result._data, grad, None
+
+        write(target, take_new_shape)
         set_history(target, result._edge)
         return target
 

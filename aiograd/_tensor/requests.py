@@ -13,8 +13,8 @@ from aiograd._engine.request import Request
 from aiograd._graph.node import Node, name_of
 from aiograd._graph.version import Version
 from aiograd._memory import place
-from aiograd._ops.copies import move
 from aiograd._ops.core.promotion import cast
+from aiograd._ops.core.transfer import move
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor

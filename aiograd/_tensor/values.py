@@ -19,6 +19,7 @@ from aiograd._mode import current_mode
 from aiograd._ops import copies, views
 from aiograd._ops.core.arguments import as_dim, data_of
 from aiograd._ops.core.promotion import cast
+from aiograd._ops.core.transfer import move
 from aiograd._ops.core.view_link import ViewOp, retyped
 from aiograd._tensor.history import Differentiable
 
@@ -162,16 +163,16 @@ class Values(Differentiable):
             elif target is not None:
                 dtype = target
         where = self._device if device is None else as_device(device)
-        result = copies.move(self if dtype is None else cast(self, as_dtype(dtype, "to")), where)
+        result = move(self if dtype is None else cast(self, as_dtype(dtype, "to")), where)
         return copies.clone(self) if result is self and (copy or any(flags[1:])) else result
 
     def cpu(self: Any) -> Tensor:
         """`to("cpu")`."""
-        return copies.move(self, CPU)
+        return move(self, CPU)
 
     def cuda(self: Any, device: DeviceLike | int | None = None, non_blocking: bool = False) -> Tensor:
         """`to("cuda:N")`. As there, `non_blocking` is accepted and changes nothing."""
-        return copies.move(self, as_gpu("cuda", device))
+        return move(self, as_gpu("cuda", device))
 
     @property
     def is_cuda(self) -> bool:

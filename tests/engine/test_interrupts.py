@@ -65,15 +65,12 @@ async def test_a_parameter_can_be_stepped_after_an_interrupted_write(method):
         assert x.item() == -1.0, place
 
 
-def test_an_interrupted_write_fails_one_pass_at_most():
+def test_an_interrupted_write_fails_no_later_pass():
     for place in itertools.count():
         x = leaf(3.0)
         if not interrupted(lambda x=x: x.detach().mul_(1), place):
             break
-        try:
-            (x * x).sum().backward()
-        except RuntimeError:
-            (x * x).sum().backward()
+        (x * x).sum().backward()
         assert grad_of(x) == [6.0], place
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
 import numpy as np
 
 from aiograd._base import TensorBase, edge_of, history_of, link_of, requires_grad, set_history, wrap
-from aiograd._dtypes import can_cast
+from aiograd._dtypes import Array, can_cast
 from aiograd._graph.node import Node
 from aiograd._graph.version import INFERENCE
 from aiograd._interrupt import check_cancelled
@@ -33,13 +33,13 @@ def inplace(function: Callable[Concatenate[Tensor, P], Tensor]) -> Callable[Conc
     """The in-place form of an op: `add_ = inplace(add)`."""
     name = f"{function.__name__}_"
 
-    def write(target: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+    def in_place(target: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
         return update(name, target, function, *args, **kwargs)
 
-    write.__name__ = write.__qualname__ = name
-    write.__doc__ = f"`{function.__name__}`, in place."
-    write.__wrapped__ = function  # type: ignore[attr-defined]
-    return write
+    in_place.__name__ = in_place.__qualname__ = name
+    in_place.__doc__ = f"`{function.__name__}`, in place."
+    in_place.__wrapped__ = function  # type: ignore[attr-defined]
+    return in_place
 
 
 def update(op: str, target: Tensor, function: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
@@ -50,11 +50,8 @@ def update(op: str, target: Tensor, function: Callable[..., Tensor], /, *args: A
     # A commit on another thread may add to the target, as a `.grad`, between reading it and storing the result.
     for _ in range(_ATTEMPTS_WITHOUT_LOCK):
         seen = target._writes.begun
-        try:
-            store(target, _computed(op, target, records, function, args, kwargs), records, seen)
-        except _Overtaken:
-            continue
-        return target
+        if store(target, _computed(op, target, records, function, args, kwargs), records, seen):
+            return target
     with LOCK:
         store(target, _computed(op, target, records, function, args, kwargs), records)
     return target
@@ -90,52 +87,47 @@ def _requires_grad(value: object) -> bool:
     return isinstance(value, TensorBase) and requires_grad(value)
 
 
-def store(target: Tensor, result: Tensor, records: bool, computed_at: int | None = None) -> None:
-    """Give a checked `target` the values, history and tangent of `result`."""
+def store(target: Tensor, result: Tensor, records: bool, computed_at: int | None = None) -> bool:
+    """Give a checked `target` the values, history and tangent of `result`. False as for `write`."""
     edge = history_of(result) if records else None
     rebase = prepare_rebase(target) if records else None
     level = current_mode().dual_level
     tangent = level and level.tangent_of(result)
-    with writing(target, computed_at):
-        quiet().run(write_array, target._data, result._data)
+    if not write_values(target, result._data, computed_at):
+        return False
     if rebase is not None:
         _adopt_saved_output(edge, result, target)
         rebase(edge)
     if level is not None:
         level.overwrite(target, tangent)
+    return True
 
 
-class _Overtaken(Exception):
-    """Another write has begun since the values that were to be written were computed."""
+def write(target: TensorBase, action: Callable[[], object], computed_at: int | None = None) -> bool:
+    """Every write to a tensor's memory is an `action` of this, so that nodes which saved it can tell.
+
+    The action must read `target._data` itself, since a commit may just have replaced a `.grad`'s. False, with nothing
+    written, if the values were computed at a version that another write has since overtaken.
+    """
+    mode, writes = current_mode(), target._writes
+    if mode.watched:
+        check_cancelled()
+
+    def noted() -> None:
+        if mode.own_writes is not None:
+            mode.own_writes.append(writes)
+        action()
+
+    return writes.write(noted, computed_at)
 
 
-class writing:
-    """Every write to a tensor's memory happens inside this, so that nodes which saved it can tell."""
-
-    __slots__ = ("_computed_at", "_writes")
-
-    def __init__(self, target: TensorBase, computed_at: int | None = None) -> None:
-        self._writes, self._computed_at = target._writes, computed_at
-
-    def __enter__(self) -> None:
-        mode, writes = current_mode(), self._writes
-        if mode.watched:
-            check_cancelled()
-        with LOCK:
-            if self._computed_at not in (None, writes.begun):
-                raise _Overtaken
-            if mode.own_writes is not None:
-                mode.own_writes.append(writes)
-            writes.begin_write()
-
-    def __exit__(self, *exception: object) -> None:
-        self._writes.end_write()
+def write_values(target: TensorBase, values: Array, computed_at: int | None = None) -> bool:
+    return write(target, lambda: quiet().run(write_array, target._data, values), computed_at)
 
 
 def count_write(target: TensorBase) -> None:
     """Count a write that was made some other way."""
-    with writing(target):
-        pass
+    write(target, lambda: None)
 
 
 def _current_link(tensor: Tensor) -> ViewLink | None:

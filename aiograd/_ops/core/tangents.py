@@ -11,10 +11,10 @@ import numpy as np
 from aiograd._base import TensorBase, TensorState, alias, link_of, requires_grad, state_of, wrap
 from aiograd._dtypes import Array
 from aiograd._graph.version import INFERENCE
-from aiograd._memory import compute, current, write_array
+from aiograd._memory import compute, current
 from aiograd._mode import changed_mode, current_mode
 from aiograd._ops.core.declare import Op
-from aiograd._ops.core.inplace import writing
+from aiograd._ops.core.inplace import write_values
 from aiograd._ops.core.layout import Layout
 from aiograd._ops.core.view_link import ViewOp
 from aiograd._ops.core.window import (
@@ -99,8 +99,7 @@ class DualLevel:
         if old is None or not _is_plain_memory(old) or requires_grad(tangent) or requires_grad(holder):
             self.attach(holder, tangent)
         else:
-            with writing(old):
-                write_array(old._data, tangent._data)
+            write_values(old, tangent._data)
 
     def snapshot(self, tensor: Tensor) -> Tensor:
         """What a node saves, so that a backward pass inside the level has the tangent too."""
