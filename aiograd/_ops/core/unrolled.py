@@ -48,10 +48,14 @@ _NAMES: dict[str, Any] = {
 _RECORD = """
 def record({arguments}):
     mode = current_mode()
-    if not (mode.plain and isinstance(a0, TensorBase)) or (device := a0._device).is_cuda:
+    result_class = type(a0)
+    if result_class is not Tensor:
+        if not isinstance(a0, TensorBase):
+            return general({arguments})
+        result_class = a0._result_class
+    if not mode.plain or (device := a0._device).is_cuda:
         return general({arguments})
     v0 = a0._data
-    result_class = a0._result_class
     {unwrap}
     if mode.watched:
         check_cancelled()
@@ -87,9 +91,9 @@ def record({arguments}):
 """
 _UNWRAP = """
     v{n} = a{n}
-    if isinstance(a{n}, TensorBase):
+    if (alike := type(a{n}) is result_class) or isinstance(a{n}, TensorBase):
         v{n} = a{n}._data
-        if a{n}._device is not device or a{n}._result_class is not result_class:
+        if a{n}._device is not device or not (alike or a{n}._result_class is result_class):
             return general({arguments})"""
 _CHECK_FLOAT = """
     dtype = v0.dtype
@@ -132,6 +136,7 @@ def recorder(op: Op, general: Callable[..., Any]) -> Callable[..., Any]:
     def unroll(*args: Any) -> Any:
         layout = op.layout(len(op.parameters))
         names.update(_NAMES, op=op, general=general, kernel=op.kernel, node_class=op.node_class)
+        names["Tensor"] = TensorBase._result_class
         names.update((f"rule{index}", rule) for index, rule in enumerate(layout.getters))
         source = _record_source(op, layout) + _backward_source(op, layout)
         exec(compile(source, f"{__file__}[{op.name}]", "exec"), names)
