@@ -142,3 +142,31 @@ def test_the_gradient_of_a_widely_broadcast_operand_does_not_drift():
     bias = ag.zeros(2, requires_grad=True)
     (ag.zeros(1000, 2000, 2) + bias).backward(ag.full((1000, 2000, 2), 0.1))
     np.testing.assert_allclose(bias.grad.numpy(), [2e5, 2e5], rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("table", "count", "width"),
+    [(5000, 1500, 64), (5000, 5000, 64), (90_000, 70_000, 16), (50, 5000, 16), (6, 3, 70_000)],
+    ids=["few repeats", "a third repeats", "several pieces", "mostly repeats", "very wide rows"],
+)
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+def test_every_mention_of_a_row_counts_once_in_its_gradient(table, count, width, dtype):
+    rng = np.random.default_rng(0)
+    rows, grad = rng.integers(-table, table, count), rng.integers(-3, 4, (count, width)).astype(dtype)
+    rows[-1] = rows[0]
+    x, expected = ag.tensor(np.zeros((table, width), dtype), requires_grad=True), np.zeros((table, width))
+    x[ag.tensor(rows)].backward(ag.tensor(grad))
+    np.add.at(expected, rows, grad)
+    assert np.array_equal(x.grad.numpy(), expected)
+
+
+@pytest.mark.parametrize("other_shape", [(400, 500), (500,), (400, 1), ()])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_the_gradients_of_a_large_product_agree_with_numpy(other_shape, transposed):
+    rng = np.random.default_rng(0)
+    a, b, g = rng.random((400, 500)), rng.random(other_shape), rng.random((400, 1))
+    x, y = ag.tensor(a.T.copy() if transposed else a, requires_grad=True), ag.tensor(b, requires_grad=True)
+    ((x.T if transposed else x) * y * 3).sum(1, keepdim=True).backward(ag.tensor(g))
+    axes = {(400, 500): (), (500,): 0, (400, 1): 1, (): None}[other_shape]
+    np.testing.assert_allclose((x.grad.T if transposed else x.grad).numpy(), np.broadcast_to(3 * g * b, a.shape))
+    np.testing.assert_allclose(y.grad.numpy(), (3 * g * a).sum(axes).reshape(other_shape))

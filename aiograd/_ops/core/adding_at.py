@@ -12,7 +12,7 @@ from aiograd._memory import combine_at, new_like
 from aiograd._ops.core.tiles import blocks
 from aiograd._rows import sums
 
-_WORTH_SORTING = 1 << 16  # elements
+_WORTH_MOVING_ROWS = 1 << 16  # elements
 _NARROWEST_ROW = 16
 _PIECE = 1 << 16
 
@@ -44,13 +44,32 @@ def add_at(target: Array, key: tuple[Any, ...], values: Array, *, is_zero: bool 
 
 
 def _add_rows(target: Array, rows: Array, values: Array, is_zero: bool) -> None:
-    width = target.shape[1]
-    if type(target) is np.ndarray and values.size >= _WORTH_SORTING and width >= _NARROWEST_ROW:
-        _add_rows_in_rounds(target, rows, values.copy() if np.may_share_memory(target, values) else values, is_zero)
+    count, width = values.shape
+    if type(target) is not np.ndarray or values.size < _WORTH_MOVING_ROWS or width < _NARROWEST_ROW:
+        # `np.add.at` has a fast loop only for flat indices.
+        positions = rows if width == 1 else (rows[:, None] * width + np.arange(width, like=rows)).reshape(-1)
+        combine_at(np.add, target.reshape(-1), positions, values.reshape(-1))
         return
-    # `np.add.at` has a fast loop only for flat indices.
-    positions = rows if width == 1 else (rows[:, None] * width + np.arange(width, like=rows)).reshape(-1)
-    combine_at(np.add, target.reshape(-1), positions, values.reshape(-1))
+    if is_zero and values.dtype is target.dtype and width <= _PIECE:
+        # `put` goes in order, so of a row's mentions the last stays, here and in the target.
+        mentions, last = np.arange(count), np.empty(len(target), np.intp)
+        last.put(rows, mentions)
+        overwritten = (last.take(rows) != mentions).nonzero()[0]
+        if 2 * len(overwritten) <= count:
+            for piece in blocks(rows.shape, 16 * _PIECE // width):
+                _put_rows(target, rows[piece], values[piece])
+            _add_rows(target, rows.take(overwritten), values.take(overwritten, 0), False)
+            return
+    _add_rows_in_rounds(target, rows, values.copy() if np.may_share_memory(target, values) else values, is_zero)
+
+
+def _put_rows(target: Array, rows: Array, values: Array) -> None:
+    """`target[rows] = values`. NumPy is several times quicker when it takes each row for one element."""
+    if values.shape[1] > _PIECE:
+        target[rows] = values
+    else:
+        row = np.dtype((np.void, values.shape[1] * values.itemsize))
+        target.view(row).put(rows, values.view(row))
 
 
 def _add_rows_in_rounds(target: Array, rows: Array, values: Array, is_zero: bool) -> None:
@@ -74,4 +93,4 @@ def _add_rows_in_rounds(target: Array, rows: Array, values: Array, is_zero: bool
             totals[active] += values.take(sources[first[active] + done], 0)
         if not is_zero:
             totals += target.take(ordered[first], 0)
-        target[ordered[first]] = totals
+        _put_rows(target, ordered[first], totals)

@@ -85,7 +85,9 @@ class PointwiseOp(Op):
         for rule, need in zip(self.rules.values(), needs):
             saved = layout.getters[rule](kept)
             # Blocks keep a rule's temporaries in the cache. One without saved values makes none.
-            grads.append(None if not need else blockwise(rule, grad, *saved) if saved else rule(grad))
+            # A product's rule is a product too, and as a ufunc it writes straight into the result.
+            function = np.multiply if self.kernel is np.multiply else rule
+            grads.append(None if not need else blockwise(function, grad, *saved) if saved else rule(grad))
         return grads
 
 
