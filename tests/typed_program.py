@@ -6,6 +6,8 @@ from typing import Any, assert_type
 import aiograd as ag
 from aiograd import nn, optim
 
+Six = tuple[ag.Tensor, ag.Tensor, ag.Tensor, ag.Tensor, ag.Tensor, ag.Tensor]
+
 
 class Double(ag.autograd.Function):
     @staticmethod
@@ -23,7 +25,18 @@ async def predict(model: nn.Module, x: ag.Tensor) -> ag.Tensor:
     return logits.softmax(dim=-1)
 
 
+def check_operators(x: ag.Tensor, n: ag.Tensor) -> None:
+    # One operator to a place, since a chain of them can hide an `Any`.
+    assert_type((x + 1, x - 1, x * 2, x / 2, x**2, x // 2), Six)
+    assert_type((1 + x, 1 - x, 2 * x, 2 / x, 2**x, 2 // x), Six)
+    assert_type((x % 2, 2 % x, x @ x, -x, +x, abs(x)), Six)
+    assert_type((x < 1, x <= 1, x > 1, x >= 1, x == 1, x != 1), Six)
+    assert_type((n & 1, n | 1, n ^ 1, n << 1, n >> 1, ~n), Six)
+    assert_type((x.max(), x.max(0).values, x.median(), x.nonzero(), ag.where(x > 0, x, 0), x[0]), Six)
+
+
 async def main() -> float:
+    check_operators(ag.ones(2), ag.arange(2))
     model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 3))
     optimizer = optim.SGD(model.parameters(), lr=0.1)
     x = ag.randn(5, 4, requires_grad=True)

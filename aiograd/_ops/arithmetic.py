@@ -69,13 +69,13 @@ def _is_operand(value: object) -> bool:
     return isinstance(value, OPERAND_TYPES)
 
 
-def rsub_operator(input: Tensor, other: Any) -> Any:
+def rsub_operator(input: Tensor, other: Any) -> Tensor:
     if type(other) is float or type(other) is int:
         return _from_number(input, other)
     return sub(other, input) if _is_operand(other) else NotImplemented
 
 
-def rdiv_operator(input: Tensor, other: Any) -> Any:
+def rdiv_operator(input: Tensor, other: Any) -> Tensor:
     if type(other) is float or type(other) is int:
         return _into_number(input, other)
     return div(other, input) if _is_operand(other) else NotImplemented

@@ -5,7 +5,7 @@ from __future__ import annotations
 import builtins
 from collections.abc import Callable
 from types import FunctionType
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from aiograd import _dtypes
 from aiograd._base import TensorBase
@@ -122,12 +122,16 @@ class Tensor(Values):
     __and__ = __rand__ = _operator(comparison.bitwise_and)
     __or__ = __ror__ = _operator(comparison.bitwise_or)
     __xor__ = __rxor__ = _operator(comparison.bitwise_xor)
-    __eq__ = _operator(comparison.eq)  # type: ignore[assignment]
-    __ne__ = _operator(comparison.ne)  # type: ignore[assignment]
     __lt__ = _operator(comparison.lt)
     __le__ = _operator(comparison.le)
     __gt__ = _operator(comparison.gt)
     __ge__ = _operator(comparison.ge)
+    if TYPE_CHECKING:  # pyright takes an assigned `__eq__` to return a bool
+
+        def __eq__(self, other: Any) -> Tensor: ...  # type: ignore[override]
+        def __ne__(self, other: Any) -> Tensor: ...  # type: ignore[override]
+    else:
+        __eq__, __ne__ = _operator(comparison.eq), _operator(comparison.ne)
 
     add, add_ = arithmetic.add, inplace(arithmetic.add)
     addcdiv, addcdiv_ = arithmetic.addcdiv, inplace(arithmetic.addcdiv)
