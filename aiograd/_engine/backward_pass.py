@@ -167,7 +167,8 @@ class Pass(Work):
         if not (self.plans_first or self.step_by_step or len(roots) > _MOST_ROOTS_TO_SPRINT) and (
             request.inputs is None or leads_only_to(request.inputs, roots)
         ):
-            sprint = self.sprint = Sprint(home.device)
+            # Deferring changes the rounding, and a deterministic pass gives the same bits however it is run.
+            sprint = self.sprint = Sprint(home.device, may_defer=not self.engine.deterministic)
             going = sprint.start(roots, grads)
             del roots, grads
             at_leaf = self.ledger.accumulate if self.captured is None else self.captured.__setitem__

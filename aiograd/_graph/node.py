@@ -12,8 +12,8 @@ import itertools
 import os
 import traceback
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 from aiograd._device import Device
 from aiograd._dtypes import Array, DType, Shape
@@ -36,6 +36,18 @@ class OutputSpec(NamedTuple):
     shape: Shape
     dtype: DType
     device: Device
+
+
+class Deferred(Protocol):
+    """Gradients for one edge that have been put off, because their sum is quicker to compute than they are."""
+
+    is_due: bool  # there is no room for more
+
+    @property
+    def cost(self) -> float: ...
+
+    def compute(self, by_columns: bool) -> Array:
+        """The sum, which lies in memory by rows or by columns."""
 
 
 class Extras:
@@ -140,6 +152,13 @@ class Node:
     def _backward(self, grad: Array, needs: Edges) -> Gradients:
         """A gradient per edge. Those whose entry in `needs` is None may be left out."""
         raise NotImplementedError
+
+    def _defer(self, grad: Array, totals: Mapping[Node, Array], deferred: dict[Node, Deferred]) -> Edges:
+        """Put off gradients for edges that already have a total, if that pays. Returns the `needs` that are left.
+
+        `_backward` must follow, since it is what checks the saved values.
+        """
+        return self._edges
 
     def _steps(self, grad: Array | None, needs: Edges, as_tensors: bool) -> Steps[Gradients]:
         """`_backward` for the general case: `grad` may be None or a Tensor, and user code may be involved."""

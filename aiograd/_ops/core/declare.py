@@ -36,6 +36,7 @@ from aiograd._ops.core.arguments import common_device
 from aiograd._ops.core.layout import Layout, Rule, parameters_of
 from aiograd._ops.core.op_node import Guards, OpNode, each_guard, pack
 from aiograd._ops.core.saved_attributes import saved_attributes
+from aiograd._ops.core.shared_weights import Factors
 from aiograd._ops.core.unrolled import KERNEL_ERRORS, recorder
 from aiograd._quiet import quiet
 
@@ -56,6 +57,7 @@ class Op:
         fused: a faster rule of that same form, for bare arrays only. It may write to temporaries that it made.
         linear: the op is linear in its differentiable arguments taken together, which makes forward mode direct.
         cost: the backward work in elements touched, from the kernel's arguments; by default the largest array.
+        factors: for a product of its first two arguments, as `shared_weights` describes.
     """
 
     several = False
@@ -78,6 +80,7 @@ class Op:
         keeps: Sequence[str] = (),
         linear: bool = False,
         cost: Callable[..., float] | None = None,
+        factors: Factors | None = None,
         **rules: Rule,
     ) -> None:
         self.name = name
@@ -91,6 +94,7 @@ class Op:
         self.keeps = tuple(keeps)
         self.linear = linear
         self.cost = cost
+        self.factors = factors
         self._node_name = node or name.title().replace("_", "") + "Backward0"
         self._layouts: dict[int, Layout] = {}
 

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
 from aiograd._base import TensorBase, alias, wrap
 from aiograd._dtypes import Array
 from aiograd._graph.accumulator import AccumulateGrad
-from aiograd._graph.node import Edges, Gradients, Node
+from aiograd._graph.node import Deferred, Edges, Gradients, Node
 from aiograd._graph.saved import Freed, Origin, Packed, modified_error
 from aiograd._graph.steps import Steps, UserCall, is_async, place_for, run_here
 from aiograd._graph.version import Version
 from aiograd._mode import Mode, SavedHooks, changed_mode
+from aiograd._ops.core.shared_weights import defer_products
 
 if TYPE_CHECKING:
     from aiograd._ops.core.declare import Op
@@ -47,6 +48,10 @@ class OpNode(Node):
         grads = self._op.differentiate(grad, needs, kept, self._layout(), True)
         self._check_unmodified(self._guards, kept)
         return grads
+
+    def _defer(self, grad: Array, totals: Mapping[Node, Array], deferred: dict[Node, Deferred]) -> Edges:
+        factors = self._op.factors
+        return defer_products(factors, self._edges, self._unfreed(), grad, totals, deferred) if factors else self._edges
 
     def _check_unmodified(self, guards: Guards | None, kept: Any) -> None:
         while guards:
