@@ -149,6 +149,7 @@ async def test_large_kernels_run_in_tiles_that_give_the_same_result_and_take_a_c
     expected = LARGE[kernel](x)
     (expected_grad,) = ag.autograd.grad((expected * expected).sum(), x)
     monkeypatch.setattr(blas, "TILE", 1 << 20)
+    monkeypatch.setattr(tiles, "_UFUNC_BLOCK", 1 << 15)
     y = await ag.offload(LARGE[kernel], x)
     (grad,) = await ag.autograd.grad_async((y * y).sum(), x, retain_graph=True)
     assert np.allclose(y.detach().numpy(), expected.detach().numpy()) and np.allclose(
