@@ -13,7 +13,7 @@ from aiograd._base import TensorBase, wrap
 from aiograd._device import CPU, Device
 from aiograd._dtypes import Array
 from aiograd._engine.commit import publish
-from aiograd._engine.engine import current_engine
+from aiograd._engine.engine import Engine
 from aiograd._engine.gradients import for_user, is_sole_holder, size_of
 from aiograd._engine.instruments import Instrument, PassInfo, tell
 from aiograd._engine.ledger import Ledger
@@ -27,7 +27,6 @@ from aiograd._graph.hooks import Hooks
 from aiograd._graph.node import Node
 from aiograd._graph.saved import Freed, modified_error
 from aiograd._graph.steps import HEAVY, Place, Steps, place_for
-from aiograd._graph.version import INFERENCE, Version
 from aiograd._lock import LOCK
 from aiograd._memory import copy_to
 from aiograd._mode import Mode, set_mode
@@ -82,10 +81,10 @@ class Pass(Work):
     result: Any = None
     _done_in_closed_lanes = 0
 
-    def __init__(self, request: Request, *, blocking: bool) -> None:
+    def __init__(self, request: Request, engine: Engine, *, blocking: bool) -> None:
         home = request.roots[0]._out_device if request.roots else CPU
         self.state = _unplanned_state(home)
-        Work.__init__(self, current_engine(), home, request.priority)
+        Work.__init__(self, engine, home, request.priority)
         self.id = next(_ids)
         self.request = request
         self.blocking = blocking
@@ -99,10 +98,6 @@ class Pass(Work):
         if not request.accumulates:
             self.captured = dict.fromkeys(request.inputs or ())
         self.scratch: dict[object, Any] = {}  # for hooks and nodes that keep something per pass
-        self._given: dict[Version, int] = {}  # for each gradient to start from, how many writes to it had ended
-        for grad in request.grads:
-            if grad is not None and not as_tensors and grad._writes is not INFERENCE:
-                self._given[grad._writes] = grad._writes.ended
 
     def _make_lane(self, device: Device) -> PassLane:
         return PassLane(self, self.state.devices[device])
@@ -111,9 +106,12 @@ class Pass(Work):
     def done(self) -> int:
         return self._done_in_closed_lanes or sum(lane.done for lane in self.lanes)
 
-    def enter(self, loop: asyncio.AbstractEventLoop | None) -> None:
+    def enter(self, loop: asyncio.AbstractEventLoop | None, instead_of: Work | None = None) -> None:
         """Become known to the engine, which may refuse, and to the enclosing work."""
-        self.engine._enter(self, loop, self.request.op, exempt=self.request.is_prepared)
+        if instead_of is None:
+            self.engine._enter(self, loop, self.request.op, exempt=self.request.is_prepared)
+        else:
+            self.engine._replace(instead_of, self)
         self.join_parent()
         self.instruments = self.engine._instruments
         if self.instruments:
@@ -225,7 +223,7 @@ class Pass(Work):
         return self.kernel_context().run(self._try_commit, budget)
 
     def _try_commit(self, budget: float) -> bool:
-        given = self._given
+        given = {} if self.as_tensors else self.request.given
         for writes in given:
             if writes.begun != given[writes]:
                 raise modified_error(self.request.op, "the gradient that it was given", writes, given[writes])

@@ -202,6 +202,16 @@ class Engine:
                 self._take_or_await_slot(work, loop, op)
             self._active[work] = loop
 
+    def _replace(self, old: Work, new: Work) -> None:
+        """Give `new` the place and the slot of admitted work. A stop that is on its way to `old` reaches it too."""
+        with LOCK:
+            old.children.add(new)
+            new.stopped = new.halted = old.stopped
+            self._active[new] = self._active[old]
+            del self._active[old]
+            if old in self._holding_slots:
+                self._holding_slots ^= {old, new}
+
     def _take_or_await_slot(self, work: Work, loop: asyncio.AbstractEventLoop, op: str) -> None:
         if len(self._holding_slots) < (self.max_passes or 0):
             self._holding_slots.add(work)

@@ -6,6 +6,7 @@ import asyncio
 import contextvars
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -16,6 +17,8 @@ from aiograd._lock import LOCK
 
 if TYPE_CHECKING:
     from aiograd._engine.loop_driver import LoopDriver
+
+STARTS_PER_TURN = 8  # together about as long as a slice
 
 
 class _LaneQueue(asyncio.Queue[Lane]):
@@ -90,11 +93,39 @@ class Executor:
             self.queue.get_nowait().work.stop()
 
 
+class Starts:
+    """Rations how many passes are set up in one turn of a loop."""
+
+    def __init__(self) -> None:
+        self._taken = 0  # in this turn; while it is not 0, `_next_turn` is scheduled
+        self._line: deque[asyncio.Future[None]] = deque()
+
+    def take_one(self, loop: asyncio.AbstractEventLoop) -> bool:
+        """False if this turn has none left; `queue` then gives one in a later turn."""
+        if not self._taken:
+            loop.call_soon(self._next_turn, loop, context=contextvars.Context())
+        self._taken += 1
+        return self._taken <= STARTS_PER_TURN
+
+    def queue(self, loop: asyncio.AbstractEventLoop) -> asyncio.Future[None]:
+        self._line.append(loop.create_future())
+        return self._line[-1]
+
+    def _next_turn(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._taken = 0
+        while self._line and self._taken < STARTS_PER_TURN:
+            waiter = self._line.popleft()
+            if not waiter.done():
+                self.take_one(loop)
+                waiter.set_result(None)
+
+
 class Scheduler:
     """What one loop's passes share. While idle it has no task and no reference to the loop."""
 
     def __init__(self) -> None:
         self.executors: dict[Device, Executor] = {}
+        self.starts = Starts()
         self.drivers = 0  # passes and other work in flight
         self.draining = 0  # executors with a task; they split the slice between them
         self.freeing = 0  # stopped passes that are letting go of their graphs; so do they

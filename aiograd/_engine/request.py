@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from aiograd._graph.version import INFERENCE, Version
+
 if TYPE_CHECKING:
     from aiograd._engine.ledger import Ledger
     from aiograd._graph.node import Node
@@ -38,6 +40,10 @@ class Request:
         self.op = op
         self.roots = roots
         self.grads = grads
+        self.given: dict[Version, int] = {}  # for each of `grads`, how many writes to it had ended at the call
+        for grad in grads:
+            if grad is not None and grad._writes is not INFERENCE:
+                self.given[grad._writes] = grad._writes.ended
         self.inputs = inputs
         self.retain_graph = retain_graph
         self.create_graph = create_graph

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 from aiograd._engine.backward_pass import Pass
 from aiograd._engine.blocking_driver import BlockingDriver, async_code_error
+from aiograd._engine.engine import Engine, current_engine
 from aiograd._engine.failures import add_note
 from aiograd._engine.gradients import size_of
 from aiograd._engine.ledger import Ledger
@@ -23,7 +24,7 @@ from aiograd._engine.participants import settle, tell_all
 from aiograd._engine.request import Request
 from aiograd._engine.threads import Job
 from aiograd._engine.waiting import running_loop
-from aiograd._engine.work import current_work
+from aiograd._engine.work import Work, current_work
 from aiograd._graph.steps import HEAVY, Place, Steps, UserCall, is_async, run_here
 from aiograd._interrupt import check_cancelled, this_thread, watching
 
@@ -35,13 +36,13 @@ _OPTIMISTIC_COMMITS = 3
 _SPARE_FRAMES = 250
 
 
-def open_pass(request: Request) -> LoopDriver:
+def open_pass(request: Request, engine: Engine | None = None, instead_of: Work | None = None) -> LoopDriver:
     """Enter a pass with its engine, which may refuse it. `drive` or `close_pass` must follow."""
     loop = running_loop(request.op)
-    run = Pass(request, blocking=False)
+    run = Pass(request, engine or current_engine(), blocking=False)
     driver = LoopDriver(run, loop)
     try:
-        run.enter(loop)
+        run.enter(loop, instead_of)
     except BaseException:
         driver.close()
         raise
@@ -185,7 +186,7 @@ def run_blocking(request: Request) -> Any:
     check_cancelled()
     if current_work() is not None and _stack_is_nearly_full():
         return _on_fresh_thread(lambda: run_blocking(request))
-    run = Pass(request, blocking=True)
+    run = Pass(request, current_engine(), blocking=True)
     driver = BlockingDriver(run)
     try:
         run.enter(None)

@@ -19,8 +19,9 @@ from aiograd._base import (
     wrap,
 )
 from aiograd._dtypes import DType, DTypeLike, as_dtype
+from aiograd._engine.crowds import awaited_pass
 from aiograd._engine.graph_task import GraphTask
-from aiograd._engine.run import drive, open_pass, run_blocking
+from aiograd._engine.run import open_pass, run_blocking
 from aiograd._graph.hooks import Hooks, RemovableHandle
 from aiograd._graph.node import Node
 from aiograd._graph.version import INFERENCE, Version
@@ -286,7 +287,7 @@ class Differentiable(TensorBase):
         """`backward`, with the loop alive meanwhile. If it fails or is cancelled, no `.grad` has changed."""
         request = backward_request("backward_async", self, gradient, retain_graph, create_graph, inputs, priority)
         del self  # so that a graph which only this call holds is freed piece by piece
-        await drive(open_pass(request))
+        await awaited_pass(request)
 
     def start_backward(
         self: Any,

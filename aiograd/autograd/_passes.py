@@ -6,8 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from aiograd._engine.blocking_driver import BlockingDriver, async_code_error
+from aiograd._engine.crowds import awaited_pass
 from aiograd._engine.graph_task import GraphTask
-from aiograd._engine.run import drive, open_pass, run_blocking
+from aiograd._engine.run import open_pass, run_blocking
 from aiograd._graph.steps import is_async
 from aiograd._tensor import Tensor
 from aiograd._tensor.requests import Endpoints, GivenGradients, backward_request, grad_request
@@ -46,7 +47,7 @@ async def backward_async(
     """`backward`, with the loop alive meanwhile. If it fails or is cancelled, no `.grad` has changed."""
     request = backward_request("backward_async", tensors, grad_tensors, retain_graph, create_graph, inputs, priority)
     del tensors  # so that a graph which only this call holds is freed piece by piece
-    await drive(open_pass(request))
+    await awaited_pass(request)
 
 
 def start_backward(
@@ -103,10 +104,10 @@ async def grad_async(
     options = (retain_graph, create_graph, allow_unused, materialize_grads, priority)
     if is_grads_batched:
         requests = row_requests("grad_async", outputs, inputs, grad_outputs, *options)
-        return stacked([await drive(open_pass(request)) for request in requests], create_graph)
+        return stacked([await awaited_pass(request) for request in requests], create_graph)
     request = grad_request("grad_async", outputs, inputs, grad_outputs, *options)
     del outputs  # as in `backward_async`
-    return await drive(open_pass(request))  # type: ignore[no-any-return]
+    return await awaited_pass(request)  # type: ignore[no-any-return]
 
 
 def start_grad(

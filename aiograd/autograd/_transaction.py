@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeVar, cast
 from aiograd._device import CPU
 from aiograd._engine.backward_pass import Pass, current_pass
 from aiograd._engine.commit import publish
+from aiograd._engine.crowds import awaited_pass
 from aiograd._engine.ledger import Ledger
 from aiograd._engine.offload import open_work
 from aiograd._engine.participants import Participant, is_own_cancel, run_to_end, settle, tell_all
@@ -106,7 +107,7 @@ class Transaction:
         request = backward_request("backward_async", roots, grads, retain_graph, False, None, priority)
         request.hand_over_to, request.withheld = self._ledger, returning
         with self._spoilt_by_failure():
-            return await drive(open_pass(request))  # type: ignore[no-any-return]
+            return await awaited_pass(request)  # type: ignore[no-any-return]
 
     async def prepare(self) -> None:
         """Do the sums now, which also finds a gradient that no longer fits its tensor."""

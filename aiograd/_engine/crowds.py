@@ -1,0 +1,63 @@
+"""Passes that are called in a crowd are set up a few in each turn of the loop, or together they would stall it."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Coroutine
+from typing import Any
+
+from aiograd._engine.async_calls import call_on
+from aiograd._engine.engine import Engine, current_engine
+from aiograd._engine.executor import scheduler_of
+from aiograd._engine.request import Request
+from aiograd._engine.run import drive, open_pass
+from aiograd._engine.waiting import running_loop
+from aiograd._engine.work import Work, current_work
+
+CROWD = 16  # passes and other work in flight
+
+
+class _Ticket(Work):
+    """Takes a pass's place in its engine at once, so that it is admitted, counted and cancelled as if it had begun."""
+
+    is_pass = True
+    priority = 0
+    parent = None
+    stopped = halted = False
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.children = set()
+        self.awaited: asyncio.Future[None] | None = None
+
+    def wake(self) -> None:
+        if self.awaited is not None:
+            call_on(self.awaited.get_loop(), self.awaited.cancel)
+
+
+def awaited_pass(request: Request) -> Coroutine[Any, Any, Any]:
+    """The whole life of a pass, for the caller to await directly."""
+    engine = current_engine()
+    # Priorities, instruments and parents all need to know of a pass itself from its first moment.
+    if len(engine._active) >= CROWD and request.priority == 0 and not engine._instruments and current_work() is None:
+        loop = running_loop(request.op)
+        if not scheduler_of(loop, engine._drop_work_of_closed_loops).starts.take_one(loop):
+            return _after_waiting(request, engine, loop)
+    return drive(open_pass(request, engine))
+
+
+async def _after_waiting(request: Request, engine: Engine, loop: asyncio.AbstractEventLoop) -> Any:
+    ticket = _Ticket(engine)
+    engine._enter(ticket, loop, request.op)
+    try:
+        ticket.awaited = ticket.admission or scheduler_of(loop, engine._drop_work_of_closed_loops).starts.queue(loop)
+        if not ticket.stopped:
+            await ticket.awaited
+        ticket.raise_if_stopped(asyncio.CancelledError)
+        driver = open_pass(request, engine, instead_of=ticket)
+    except BaseException as error:
+        request.roots, request.grads = [], []  # the traceback would keep the graph
+        engine._leave(ticket, "failed" if isinstance(error, Exception) else "cancelled")
+        raise
+    del ticket
+    return await drive(driver)
