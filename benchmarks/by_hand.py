@@ -116,7 +116,7 @@ def mlp_wide():
 
 
 def lstm():
-    """Step by step, as the model is written; only a compiler could batch the products over time."""
+    """The forward pass goes step by step, as the model is written. The weights' gradients are one product each."""
     data = Data(ARRAYS)
     steps, state = data.input(64, 32, 128), data.input(32, 128)
     from_input, from_state = layer(data, 128, 512), layer(data, 128, 512)
@@ -134,20 +134,19 @@ def lstm():
             i, f, g, o = sigmoid(z[:, :128]), sigmoid(z[:, 128:256]), np.tanh(z[:, 256:384]), sigmoid(z[:, 384:])
             new_c = f * c + i * g
             squashed = np.tanh(new_c)
-            tape.append((x, h, c, i, f, g, o, squashed))
+            tape.append((h, c, i, f, g, o, squashed))
             h, c = o * squashed, new_c
         gh, gc = state, 0
-        g_input, g_state, g_bias = np.zeros_like(from_input[0]), np.zeros_like(from_state[0]), np.zeros(512, np.float32)
+        gzs, hs = new(64, 32, 512), new(64, 32, 128)
         while tape:
-            x, h, c, i, f, g, o, squashed = tape.pop()
+            h, c, i, f, g, o, squashed = tape.pop()
             gc = gc + gh * o * (1 - squashed * squashed)
             parts = gc * g * i * (1 - i), gc * c * f * (1 - f), gc * i * (1 - g * g), gh * squashed * o * (1 - o)
-            gz = np.concatenate(parts, axis=1)
-            g_input += gz.T @ x
-            g_state += gz.T @ h
-            g_bias += gz.sum(0)
+            gz, hs[len(tape)] = np.concatenate(parts, 1, gzs[len(tape)]), h
             gh, gc = gz @ from_state[0], gc * f
-        return [g_input, g_bias, g_state, g_bias]
+        gzs = gzs.reshape(-1, 512)
+        g_bias = gzs.sum(0)
+        return [times(gzs.T, steps.reshape(-1, 128)), g_bias, times(gzs.T, hs.reshape(-1, 128)), g_bias]
 
     return gradients
 
