@@ -170,3 +170,10 @@ def test_the_gradients_of_a_large_product_agree_with_numpy(other_shape, transpos
     axes = {(400, 500): (), (500,): 0, (400, 1): 1, (): None}[other_shape]
     np.testing.assert_allclose((x.grad.T if transposed else x.grad).numpy(), np.broadcast_to(3 * g * b, a.shape))
     np.testing.assert_allclose(y.grad.numpy(), (3 * g * a).sum(axes).reshape(other_shape))
+
+
+def test_a_common_row_among_rare_ones_is_summed_wide_in_float16():
+    x, rows = ag.zeros(8000, 16, dtype=ag.float16, requires_grad=True), ag.arange(8000)
+    rows[:3000] = 0
+    x[rows].sum().backward()
+    assert x.grad[0].tolist() == [3000] * 16

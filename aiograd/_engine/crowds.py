@@ -11,6 +11,7 @@ from aiograd._engine.engine import Engine, current_engine
 from aiograd._engine.executor import scheduler_of
 from aiograd._engine.request import Request
 from aiograd._engine.run import drive, open_pass
+from aiograd._engine.starts import Starts
 from aiograd._engine.waiting import running_loop
 from aiograd._engine.work import Work, current_work
 
@@ -21,12 +22,12 @@ class _Ticket(Work):
     """Takes a pass's place in its engine at once, so that it is admitted, counted and cancelled as if it had begun."""
 
     is_pass = True
-    priority = 0
     parent = None
     stopped = halted = False
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, priority: float) -> None:
         self.engine = engine
+        self.priority = priority
         self.children = set()
         self.awaited: asyncio.Future[None] | None = None
 
@@ -38,19 +39,25 @@ class _Ticket(Work):
 def awaited_pass(request: Request) -> Coroutine[Any, Any, Any]:
     """The whole life of a pass, for the caller to await directly."""
     engine = current_engine()
-    # Priorities, instruments and parents all need to know of a pass itself from its first moment.
-    if len(engine._active) >= CROWD and request.priority == 0 and not engine._instruments and current_work() is None:
+    if len(engine._active) >= CROWD and _may_wait(request, engine):
         loop = running_loop(request.op)
-        if not scheduler_of(loop, engine._drop_work_of_closed_loops).starts.take_one(loop):
-            return _after_waiting(request, engine, loop)
+        starts = scheduler_of(loop, engine._drop_work_of_closed_loops).starts
+        if not starts.take_one(loop):
+            return _after_waiting(request, engine, loop, starts)
     return drive(open_pass(request, engine))
 
 
-async def _after_waiting(request: Request, engine: Engine, loop: asyncio.AbstractEventLoop) -> Any:
-    ticket = _Ticket(engine)
+def _may_wait(request: Request, engine: Engine) -> bool:
+    """Not if it is urgent, or if instruments or a parent must know the pass itself from its first moment."""
+    is_ordinary = isinstance(request.priority, int | float) and request.priority <= 0
+    return is_ordinary and not engine._instruments and current_work() is None
+
+
+async def _after_waiting(request: Request, engine: Engine, loop: asyncio.AbstractEventLoop, starts: Starts) -> Any:
+    ticket = _Ticket(engine, request.priority)
     engine._enter(ticket, loop, request.op)
     try:
-        ticket.awaited = ticket.admission or scheduler_of(loop, engine._drop_work_of_closed_loops).starts.queue(loop)
+        ticket.awaited = ticket.admission or starts.queue(loop, ticket.priority)
         if not ticket.stopped:
             await ticket.awaited
         ticket.raise_if_stopped(asyncio.CancelledError)

@@ -6,19 +6,17 @@ import asyncio
 import contextvars
 import time
 import weakref
-from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from aiograd._device import Device
 from aiograd._engine.fair_queue import FairQueue
 from aiograd._engine.lane import Lane
+from aiograd._engine.starts import Starts
 from aiograd._lock import LOCK
 
 if TYPE_CHECKING:
     from aiograd._engine.loop_driver import LoopDriver
-
-STARTS_PER_TURN = 8  # together about as long as a slice
 
 
 class _LaneQueue(asyncio.Queue[Lane]):
@@ -91,33 +89,6 @@ class Executor:
             task.exception()  # Ctrl-C, which the loop has already raised
         while not self.queue.empty():
             self.queue.get_nowait().work.stop()
-
-
-class Starts:
-    """Rations how many passes are set up in one turn of a loop."""
-
-    def __init__(self) -> None:
-        self._taken = 0  # in this turn; while it is not 0, `_next_turn` is scheduled
-        self._line: deque[asyncio.Future[None]] = deque()
-
-    def take_one(self, loop: asyncio.AbstractEventLoop) -> bool:
-        """False if this turn has none left; `queue` then gives one in a later turn."""
-        if not self._taken:
-            loop.call_soon(self._next_turn, loop, context=contextvars.Context())
-        self._taken += 1
-        return self._taken <= STARTS_PER_TURN
-
-    def queue(self, loop: asyncio.AbstractEventLoop) -> asyncio.Future[None]:
-        self._line.append(loop.create_future())
-        return self._line[-1]
-
-    def _next_turn(self, loop: asyncio.AbstractEventLoop) -> None:
-        self._taken = 0
-        while self._line and self._taken < STARTS_PER_TURN:
-            waiter = self._line.popleft()
-            if not waiter.done():
-                self.take_one(loop)
-                waiter.set_result(None)
 
 
 class Scheduler:

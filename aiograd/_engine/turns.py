@@ -2,27 +2,20 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import weakref
 from collections.abc import AsyncIterator
-from typing import NamedTuple
 
 from aiograd._engine.fair_queue import FairQueue
 from aiograd._engine.loop_driver import LoopDriver
-from aiograd._engine.waiting import resolve
+from aiograd._engine.waiting import Waiter, resolve
 from aiograd._lock import LOCK
-
-
-class _Waiter(NamedTuple):
-    priority: float
-    granted: asyncio.Future[None]
 
 
 class _Line:
     def __init__(self) -> None:
-        self.waiting: FairQueue[_Waiter] = FairQueue()
-        self.first: _Waiter | None = None
+        self.waiting: FairQueue[Waiter] = FairQueue()
+        self.first: Waiter | None = None
 
     def advance(self) -> None:
         self.first = self.waiting.popleft() if self.waiting else None
@@ -39,7 +32,7 @@ async def turn(owner: object, driver: LoopDriver) -> AsyncIterator[None]:
     """Wait for the steps of `owner` that come first. The wait ends early if the driver's work is stopped."""
     with LOCK:
         line = _lines.setdefault((id(owner), id(driver.loop)), _Line())
-    waiter = _Waiter(driver.work.priority, driver.loop.create_future())
+    waiter = Waiter(driver.work.priority, driver.loop.create_future())
     try:
         if line.first is None:
             line.first = waiter

@@ -6,11 +6,18 @@ import asyncio
 import contextlib
 import sys
 from collections.abc import Awaitable, Callable
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import anyio
 
 E = TypeVar("E", bound=BaseException)
+
+
+class Waiter(NamedTuple):
+    """A place in a line."""
+
+    priority: float
+    granted: asyncio.Future[None]
 
 
 def running_loop(op: str) -> asyncio.AbstractEventLoop:

@@ -8,10 +8,10 @@ import anyio
 import pytest
 
 import aiograd as ag
-from aiograd._engine import backward_pass
+from aiograd._engine import backward_pass, starts
 from aiograd._engine.crowds import CROWD
-from aiograd._engine.executor import STARTS_PER_TURN
-from tests.helpers import Gate, awaiting, grad_of, leaf, turns
+from aiograd._engine.starts import STARTS_PER_TURN
+from tests.helpers import PATIENCE, Gate, awaiting, grad_of, leaf, turns
 
 MANY = 200
 
@@ -130,6 +130,32 @@ async def test_a_priority_skips_the_line(engine, set_up):
     await leaf(1.0).sum().backward_async(priority=1)
     assert set_up.index(1) <= CROWD + 2 * STARTS_PER_TURN
     await asyncio.gather(*tasks)
+
+
+async def test_background_passes_do_not_overtake_those_in_line(engine, set_up):
+    x, priorities = leaf(1.0), [0] * MANY + [-1] * MANY
+    await asyncio.gather(*((x * 1).sum().backward_async(priority=priority) for priority in priorities))
+    assert set_up == priorities
+
+
+@pytest.mark.parametrize("priority", ["low", float("nan"), None])
+async def test_a_bad_priority_is_refused_in_a_crowd_too(engine, priority):
+    tasks = await crowd(leaf(1.0))
+    with pytest.raises(TypeError, match="priority must be a number"):
+        await leaf(1.0).sum().backward_async(priority=priority)
+    await asyncio.gather(*tasks)
+
+
+async def test_the_line_moves_again_after_an_interrupt_has_lost_its_callback(engine, monkeypatch):
+    x = leaf(1.0)
+    with monkeypatch.context() as patch:
+        patch.setattr(starts.Starts, "_next_turn", lambda *_: None)
+        tasks = await crowd(x)
+    monkeypatch.setattr(starts, "_LOST_TURN_SECONDS", -1)
+    tasks += await crowd(x, 1)
+    monkeypatch.undo()
+    await asyncio.wait_for(asyncio.gather(*tasks), PATIENCE)
+    assert grad_of(x).tolist() == [MANY + 1]
 
 
 async def test_a_write_to_the_gradient_of_a_pass_in_line_is_noticed(engine):

@@ -138,3 +138,11 @@ async def test_a_deterministic_engine_gives_the_same_bits_with_and_without_a_pla
         (direct,) = await ag.autograd.grad_async(loss, weight, retain_graph=True)
         (planned,) = await ag.autograd.start_grad(loss, weight)
     assert ag.equal(direct, planned)
+
+
+@pytest.mark.parametrize("shape", [(50_000, 4), (4, 50_000), (2000, 64)])
+def test_a_stack_is_never_much_larger_than_its_weight(shape, stacked):
+    weight = ag.ones(shape, requires_grad=True)
+    sum(linear(ag.ones(1, shape[1]), weight).sum() for _ in range(250)).backward()
+    assert (weight.grad == 250).all() and sum(stacked) == 249
+    assert max(stacked) * sum(shape) <= 3 * weight.numel()

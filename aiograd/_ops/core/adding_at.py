@@ -50,7 +50,8 @@ def _add_rows(target: Array, rows: Array, values: Array, is_zero: bool) -> None:
         positions = rows if width == 1 else (rows[:, None] * width + np.arange(width, like=rows)).reshape(-1)
         combine_at(np.add, target.reshape(-1), positions, values.reshape(-1))
         return
-    if is_zero and values.dtype is target.dtype and width <= _PIECE:
+    # Not for float16, whose many mentions of one row must be summed in a wider type.
+    if is_zero and values.dtype is target.dtype and target.itemsize > 2 and width <= _PIECE:
         # `put` goes in order, so of a row's mentions the last stays, here and in the target.
         mentions, last = np.arange(count), np.empty(len(target), np.intp)
         last.put(rows, mentions)

@@ -21,13 +21,14 @@ from aiograd._ops.core.blas import product, product_cost
 Factors: TypeAlias = Mapping[int, Callable[[Array, Array], tuple[Array, Array]]]
 
 _ENOUGH_ROWS = 256  # for BLAS to run at full speed
-_MOST_USES = 64
+_MOST_PER_WEIGHT = 3  # a stack's size, in sizes of its weight
 
 
 class _StackedProducts:
     def __init__(self, left: Array, right: Array) -> None:
         """With room for a number of uses like this one."""
-        room = len(left) * min(_ENOUGH_ROWS // len(left), _MOST_USES)
+        affordable = _MOST_PER_WEIGHT * left.shape[1] * right.shape[1] // (left.size + right.size)
+        room = len(left) * min(_ENOUGH_ROWS // len(left), affordable)
         self._left = host_array((room, left.shape[1]), left.dtype)
         self._right = host_array((room, right.shape[1]), right.dtype)
         self._rows = 0
