@@ -26,6 +26,10 @@ if hasattr(asyncio, "eager_task_factory"):
     LOOPS["eager"] = eager_loop
 
 
+# A closed Dask client can leave one of Tornado's timeouts behind, which is logged in whichever test collects it.
+LEFT_BY_DASK = "Future exception was never retrieved\nfuture: <Future finished exception=TimeoutError('Timeout')"
+
+
 def pytest_asyncio_loop_factories(config, item):
     return {"asyncio": LOOPS["asyncio"]} if item.get_closest_marker("one_loop") else LOOPS
 
@@ -39,4 +43,5 @@ def loop_logs_no_error(request, caplog):
     yield
     if inspect.iscoroutinefunction(request.function):
         records = [record for record in caplog.get_records("call") if record.name == "asyncio"]
-        assert not [record.getMessage() for record in records if record.levelname == "ERROR"]
+        errors = [record.getMessage() for record in records if record.levelname == "ERROR"]
+        assert not [error for error in errors if not error.startswith(LEFT_BY_DASK)]
