@@ -66,5 +66,4 @@ async def _after_waiting(request: Request, engine: Engine, loop: asyncio.Abstrac
         request.roots, request.grads = [], []  # the traceback would keep the graph
         engine._leave(ticket, "failed" if isinstance(error, Exception) else "cancelled")
         raise
-    del ticket
     return await drive(driver)

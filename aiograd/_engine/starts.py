@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-import contextvars
 from time import monotonic
 
+from aiograd._engine.async_calls import call_on
 from aiograd._engine.fair_queue import FairQueue
 from aiograd._engine.waiting import Waiter
 
@@ -24,7 +24,7 @@ class Starts:
         now = monotonic()
         # Ctrl-C can cut the callback short, and the loop may be run again afterwards. A spare one does no harm.
         if not self._taken or now - self._scheduled_at > _LOST_TURN_SECONDS:
-            loop.call_soon(self._next_turn, loop, context=contextvars.Context())
+            call_on(loop, self._next_turn, loop)
             self._scheduled_at = now
         self._taken += 1
         return self._taken <= STARTS_PER_TURN

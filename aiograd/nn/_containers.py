@@ -16,14 +16,21 @@ T = TypeVar("T")
 NamedTensors: TypeAlias = "Mapping[str, Tensor | None] | Iterable[tuple[str, Tensor | None]] | ParameterDict"
 
 
-class _List(Module, Generic[T]):
-    """A list whose items are registered under their positions."""
+class _Container(Module, Generic[T]):
+    """A module whose items are the entries of one of its own tables."""
 
     _table: ClassVar[str] = "_modules"
 
     @property
     def _items(self) -> dict[str, T]:
         return vars(self)[self._table]  # type: ignore[no-any-return]
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+
+class _List(_Container[T]):
+    """A list whose items are registered under their positions."""
 
     def _checked(self, item: Any) -> Any:
         if item is not None and not isinstance(item, Module):
@@ -40,9 +47,6 @@ class _List(Module, Generic[T]):
 
     def _renumber(self, items: list[T]) -> None:
         vars(self)[self._table] = {str(position): item for position, item in enumerate(items)}
-
-    def __len__(self) -> int:
-        return len(self._items)
 
     def __iter__(self) -> Iterator[T]:
         return iter(self._items.values())
@@ -171,23 +175,14 @@ class ParameterList(_List[Parameter]):
         return _described(self._parameters)
 
 
-class _Dict(Module, Generic[T]):
+class _Dict(_Container[T]):
     """A dict whose items are registered under their keys."""
-
-    _table: ClassVar[str] = "_modules"
-
-    @property
-    def _items(self) -> dict[str, T]:
-        return vars(self)[self._table]  # type: ignore[no-any-return]
 
     def __getitem__(self, key: str) -> T:
         return self._items[key]
 
     def __delitem__(self, key: str) -> None:
         del self._items[key]
-
-    def __len__(self) -> int:
-        return len(self._items)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._items)
