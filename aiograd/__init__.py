@@ -5,31 +5,10 @@ from typing import TYPE_CHECKING
 
 from numpy import dtype, newaxis
 
-from aiograd import _lazy, autograd
-from aiograd._device import device
-from aiograd._dtypes import bool_ as bool
-from aiograd._dtypes import (
-    can_cast,
-    float16,
-    float32,
-    float64,
-    get_default_dtype,
-    int8,
-    int16,
-    int32,
-    int64,
-    promote_types,
-    set_default_dtype,
-    uint8,
-    uint16,
-    uint32,
-    uint64,
-)
+from aiograd import autograd
 from aiograd._engine.engine import Engine, current_engine
 from aiograd._engine.graph_task import GraphTask
 from aiograd._engine.offload import offload
-from aiograd._errors import Cancelled, Overloaded
-from aiograd._interrupt import check_cancelled
 from aiograd._ops.arithmetic import (
     add,
     addcdiv,
@@ -276,6 +255,28 @@ from aiograd._tensor.typed_constructors import (
     ShortTensor,
 )
 from aiograd._tensor.values import Size
+from aiograd._values import lazy as _lazy
+from aiograd._values.devices import device
+from aiograd._values.dtypes import bool_ as bool
+from aiograd._values.dtypes import (
+    can_cast,
+    float16,
+    float32,
+    float64,
+    get_default_dtype,
+    int8,
+    int16,
+    int32,
+    int64,
+    promote_types,
+    set_default_dtype,
+    uint8,
+    uint16,
+    uint32,
+    uint64,
+)
+from aiograd._values.errors import Cancelled, Overloaded
+from aiograd._values.interrupt import check_cancelled
 from aiograd.autograd.anomaly_mode import is_anomaly_check_nan_enabled, is_anomaly_enabled
 from aiograd.autograd.grad_mode import (
     enable_grad,

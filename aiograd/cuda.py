@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from aiograd import _memory
-from aiograd._device import DeviceLike
 from aiograd._tensor.values import as_gpu
+from aiograd._values import memory as _memory
+from aiograd._values.devices import DeviceLike
 
 __all__ = ["device_count", "is_available", "synchronize"]
 

@@ -12,17 +12,17 @@ from typing import Any, SupportsIndex, overload
 
 import numpy as np
 
-from aiograd._base import requires_grad, wrap
-from aiograd._device import Device
-from aiograd._dtypes import Array, as_dtype
-from aiograd._graph.steps import is_async
-from aiograd._memory import current
-from aiograd._mode import current_mode
-from aiograd._mode_switch import holding
+from aiograd._graph.base import requires_grad, wrap
 from aiograd._ops.core.arguments import common_device
 from aiograd._ops.core.inplace import check_writable, count_write, write
 from aiograd._ops.core.view_link import link_view
 from aiograd._tensor import Tensor
+from aiograd._values.devices import Device
+from aiograd._values.dtypes import Array, as_dtype
+from aiograd._values.memory import current
+from aiograd._values.mode import current_mode
+from aiograd._values.mode_switch import holding
+from aiograd._values.steps import is_async
 from aiograd.autograd._arguments import bind
 from aiograd.autograd._nested import leaves_of, replace_leaves
 from aiograd.autograd._opaque_call import Derivative, record_opaque

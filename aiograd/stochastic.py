@@ -15,22 +15,22 @@ from typing import Any
 
 import numpy as np
 
-from aiograd._base import alias, edge_of, new, wrap
-from aiograd._dtypes import Array, int64
 from aiograd._engine.gradients import as_array
 from aiograd._engine.work import context_outside_work
+from aiograd._graph.base import alias, edge_of, new, wrap
 from aiograd._graph.node import Edges, Gradients, Node
 from aiograd._graph.saved import Freed, modified_error
-from aiograd._graph.steps import Steps, UserCall, abandon, place_for
 from aiograd._lock import LOCK
-from aiograd._memory import current
-from aiograd._mode import current_mode
 from aiograd._ops.core.arguments import common_device, float_data_of
 from aiograd._ops.core.generator import Generator, draw
 from aiograd._ops.core.promotion import Operand, promote
 from aiograd._ops.factories import tensor
 from aiograd._ops.random import normal_array, uniform_array
 from aiograd._tensor import Tensor
+from aiograd._values.dtypes import Array, int64
+from aiograd._values.memory import current
+from aiograd._values.mode import current_mode
+from aiograd._values.steps import Steps, UserCall, abandon, place_for
 
 __all__ = ["Sample", "bernoulli", "categorical", "normal"]
 

@@ -11,8 +11,8 @@ import types
 import numpy as np
 from workloads import Data
 
-from aiograd._blocks import host_array
-from aiograd._ops.core.adding_at import add_at
+from aiograd._kernels.adding_at import add_at
+from aiograd._kernels.blocks import host_array
 from aiograd._ops.nn.gelu import _exact_into
 
 ARRAYS = types.SimpleNamespace(tensor=lambda values, **options: values)

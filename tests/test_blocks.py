@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import aiograd as ag
-from aiograd import _blocks
-from aiograd._blocks import HUGE_PAGE, MOST_KEPT, host_array
+from aiograd._kernels import blocks
+from aiograd._kernels.blocks import HUGE_PAGE, MOST_KEPT, host_array
 
 SIZE = 100_000
 
@@ -17,8 +17,8 @@ SIZE = 100_000
 @pytest.fixture(autouse=True)
 def clock(monkeypatch):
     now = [0.0]
-    monkeypatch.setattr(_blocks, "_shelves", _blocks._Shelves())
-    monkeypatch.setattr(_blocks, "monotonic", lambda: now[0])
+    monkeypatch.setattr(blocks, "_shelves", blocks._Shelves())
+    monkeypatch.setattr(blocks, "monotonic", lambda: now[0])
     return now
 
 
@@ -66,7 +66,7 @@ def test_what_is_kept_is_bounded():
     assert sum(block() is not None for block in blocks) == MOST_KEPT >> 20
 
 
-@pytest.mark.parametrize("later", [_blocks.let_go_of_unused_blocks, lambda: host_array((3 * SIZE,), ag.float32)])
+@pytest.mark.parametrize("later", [blocks.let_go_of_unused_blocks, lambda: host_array((3 * SIZE,), ag.float32)])
 def test_a_block_that_is_no_longer_asked_for_is_let_go(clock, later):
     block = block_of(host_array((SIZE,), ag.float32))
     later()
@@ -99,6 +99,6 @@ def test_a_grad_in_a_block_is_still_seen_through_its_views(clock, rows, is_let_g
     table[some].sum().backward()
     seen = table.grad[0]
     clock[0] += 2 * is_let_go
-    _blocks.let_go_of_unused_blocks()
+    blocks.let_go_of_unused_blocks()
     table[some].sum().backward()
     assert seen[0].item() == 2 and table.grad.sum().item() == 2 * 100 * 64

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import aiograd
-from aiograd import _interrupt
+from aiograd._values import interrupt
 from aiograd.autograd.graph import saved_tensors_hooks
 from aiograd.nn import functional as F
 from tests.ops import rows_nn_activations as activations
@@ -279,7 +279,7 @@ class StopsAtCheck:
 
 def count_checks(function):
     work = StopsAtCheck(10**6)
-    with _interrupt.watching(_interrupt.Watch(work, lambda: None)):
+    with interrupt.watching(interrupt.Watch(work, lambda: None)):
         function()
     return 10**6 - work.remaining
 
@@ -297,7 +297,7 @@ def count_checks(function):
 def test_a_large_layer_can_be_cancelled_part_of_the_way(layer):
     x = aiograd.ones(8, 8, 128, 128)
     assert count_checks(lambda: layer(x)) >= 8
-    with _interrupt.watching(_interrupt.Watch(StopsAtCheck(5), lambda: None)), pytest.raises(aiograd.Cancelled):
+    with interrupt.watching(interrupt.Watch(StopsAtCheck(5), lambda: None)), pytest.raises(aiograd.Cancelled):
         layer(x)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from aiograd._engine.lane import Strand
 from aiograd._engine.work import Work
-from aiograd._graph.steps import UserCall, abandon
+from aiograd._values.steps import UserCall, abandon
 
 _CALLS_PER_TURN = 32
 

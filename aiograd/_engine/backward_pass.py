@@ -9,9 +9,6 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from aiograd._base import TensorBase, wrap
-from aiograd._device import CPU, Device
-from aiograd._dtypes import Array
 from aiograd._engine.commit import publish
 from aiograd._engine.engine import Engine
 from aiograd._engine.gradients import for_user, is_sole_holder, size_of
@@ -22,15 +19,18 @@ from aiograd._engine.request import Request
 from aiograd._engine.sprint import Sprint, leads_only_to
 from aiograd._engine.state import PassState
 from aiograd._engine.work import Work, current_work
-from aiograd._errors import Cancelled
+from aiograd._graph.base import TensorBase, wrap
 from aiograd._graph.hooks import Hooks
 from aiograd._graph.node import Node
 from aiograd._graph.saved import Freed, modified_error
-from aiograd._graph.steps import HEAVY, Place, Steps, place_for
 from aiograd._lock import LOCK
-from aiograd._memory import copy_to
-from aiograd._mode import Mode, set_mode
-from aiograd._quiet import quiet
+from aiograd._values.devices import CPU, Device
+from aiograd._values.dtypes import Array
+from aiograd._values.errors import Cancelled
+from aiograd._values.memory import copy_to
+from aiograd._values.mode import Mode, set_mode
+from aiograd._values.quiet import quiet
+from aiograd._values.steps import HEAVY, Place, Steps, place_for
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor

@@ -16,9 +16,9 @@ from aiograd._engine.async_calls import AsyncCalls, call_on
 from aiograd._engine.lane import Strand
 from aiograd._engine.waiting import resolve
 from aiograd._engine.work import Work
-from aiograd._errors import Cancelled
-from aiograd._graph.steps import Place, Steps, UserCall, abandon
-from aiograd._interrupt import BREATH_SECONDS, this_thread
+from aiograd._values.errors import Cancelled
+from aiograd._values.interrupt import BREATH_SECONDS, this_thread
+from aiograd._values.steps import Place, Steps, UserCall, abandon
 
 _CLOSED_LOOP_CHECK_SECONDS = 0.1
 

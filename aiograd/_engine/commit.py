@@ -14,14 +14,14 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from aiograd._base import TensorBase, grad_dtype_of, state_of, wrap
-from aiograd._blocks import SMALLEST, host_array, owns_its_memory
-from aiograd._dtypes import Array
 from aiograd._engine.gradients import add_to, as_array, is_sole_holder, size_of
-from aiograd._graph.steps import HEAVY, Place, Steps
+from aiograd._graph.base import TensorBase, grad_dtype_of, state_of, wrap
 from aiograd._graph.version import Version
+from aiograd._kernels.blocks import SMALLEST, host_array, owns_its_memory
 from aiograd._lock import LOCK
-from aiograd._memory import calls_on, compute, current, finish
+from aiograd._values.dtypes import Array
+from aiograd._values.memory import calls_on, compute, current, finish
+from aiograd._values.steps import HEAVY, Place, Steps
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor

@@ -11,7 +11,6 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple, Self
 
-from aiograd._device import Device
 from aiograd._engine.async_calls import call_on
 from aiograd._engine.executor import all_schedulers
 from aiograd._engine.fair_queue import FairQueue
@@ -19,9 +18,10 @@ from aiograd._engine.instruments import Instrument
 from aiograd._engine.threads import Job, ThreadPool
 from aiograd._engine.waiting import outlast_cancels, resolve, running_loop
 from aiograd._engine.work import Work, current_work
-from aiograd._errors import Overloaded
-from aiograd._graph.steps import Place
 from aiograd._lock import LOCK
+from aiograd._values.devices import Device
+from aiograd._values.errors import Overloaded
+from aiograd._values.steps import Place
 
 _CLOSED_LOOP_CHECK_SECONDS = 0.1
 

@@ -9,11 +9,11 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from aiograd._device import Device
 from aiograd._engine.fair_queue import FairQueue
 from aiograd._engine.lane import Lane
 from aiograd._engine.starts import Starts
 from aiograd._lock import LOCK
+from aiograd._values.devices import Device
 
 if TYPE_CHECKING:
     from aiograd._engine.loop_driver import LoopDriver

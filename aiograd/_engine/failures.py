@@ -6,8 +6,8 @@ import asyncio
 import traceback
 from contextlib import suppress
 
-from aiograd._errors import Cancelled
 from aiograd._graph.node import Node, name_of
+from aiograd._values.errors import Cancelled
 
 
 def as_failure(error: BaseException) -> BaseException:

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from aiograd._base import TensorBase, wrap
-from aiograd._blocks import owns_its_memory
-from aiograd._device import Device
-from aiograd._dtypes import Array
+from aiograd._graph.base import TensorBase, wrap
 from aiograd._graph.node import Node, name_of
-from aiograd._memory import current
-from aiograd._rows import column_sums, sums
+from aiograd._kernels.blocks import owns_its_memory
+from aiograd._kernels.sums import column_sums, sums
+from aiograd._values.devices import Device
+from aiograd._values.dtypes import Array
+from aiograd._values.memory import current
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from aiograd._device import Device
+from aiograd._values.devices import Device
 
 _log = logging.getLogger("aiograd")
 

@@ -7,14 +7,14 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from aiograd._base import state_of
-from aiograd._dtypes import Array
 from aiograd._engine.commit import Action, counting_writes, publish
+from aiograd._graph.base import state_of
 from aiograd._graph.version import Version
-from aiograd._interrupt import uninterrupted
 from aiograd._lock import LOCK
-from aiograd._memory import calls_on
-from aiograd._mode import current_mode
+from aiograd._values.dtypes import Array
+from aiograd._values.interrupt import uninterrupted
+from aiograd._values.memory import calls_on
+from aiograd._values.mode import current_mode
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor

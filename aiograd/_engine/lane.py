@@ -7,11 +7,11 @@ from collections import deque
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
-from aiograd._device import Device
 from aiograd._graph.node import Node
-from aiograd._graph.steps import Place, Steps, UserCall
-from aiograd._interrupt import Watch, this_thread
-from aiograd._memory import finish, gpu
+from aiograd._values.devices import Device
+from aiograd._values.interrupt import Watch, this_thread
+from aiograd._values.memory import finish, gpu
+from aiograd._values.steps import Place, Steps, UserCall
 
 if TYPE_CHECKING:
     from aiograd._engine.work import Work

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from aiograd._base import state_of
-from aiograd._dtypes import Array
 from aiograd._engine.commit import Commit
 from aiograd._engine.gradients import for_user
 from aiograd._engine.participants import Participant
 from aiograd._graph.accumulator import AccumulateGrad
-from aiograd._graph.steps import Steps, UserCall
+from aiograd._graph.base import state_of
+from aiograd._values.dtypes import Array
+from aiograd._values.steps import Steps, UserCall
 
 
 class Ledger:

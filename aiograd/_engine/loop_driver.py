@@ -15,9 +15,9 @@ from aiograd._engine.lane import Lane, Strand
 from aiograd._engine.threads import Job, ThreadPool
 from aiograd._engine.waiting import outlast_cancels, prevailing, resolve
 from aiograd._engine.work import Work
-from aiograd._graph.steps import Place, Steps, UserCall
-from aiograd._interrupt import BREATH_SECONDS, Watch, watching
 from aiograd._lock import LOCK
+from aiograd._values.interrupt import BREATH_SECONDS, Watch, watching
+from aiograd._values.steps import Place, Steps, UserCall
 
 # How long a lane keeps a thread that other work is waiting for.
 THREAD_TURN_SECONDS = 4e-3

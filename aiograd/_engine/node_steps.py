@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from aiograd._base import TensorBase
-from aiograd._dtypes import Array
 from aiograd._engine.gradients import conform, for_user, from_user, is_sole_holder, size_of
 from aiograd._engine.instruments import NodeRun, tell
 from aiograd._graph.accumulator import AccumulateGrad
+from aiograd._graph.base import TensorBase
 from aiograd._graph.node import Edges, Extras, Gradients, Node, Pieces, Port, name_of, next_order
-from aiograd._graph.steps import Place, Steps, UserCall, place_for
-from aiograd._memory import compute, current_for, is_host
+from aiograd._values.dtypes import Array
+from aiograd._values.memory import compute, current_for, is_host
+from aiograd._values.steps import Place, Steps, UserCall, place_for
 
 if TYPE_CHECKING:
     from aiograd._engine.backward_pass import Pass

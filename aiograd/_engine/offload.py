@@ -8,13 +8,13 @@ from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any, TypeVar
 
-from aiograd._device import Device, DeviceLike, as_device
 from aiograd._engine.engine import current_engine
 from aiograd._engine.loop_driver import LoopDriver
 from aiograd._engine.waiting import running_loop
 from aiograd._engine.work import Work
-from aiograd._graph.steps import Steps, UserCall, abandon, is_async
-from aiograd._memory import check_available
+from aiograd._values.devices import Device, DeviceLike, as_device
+from aiograd._values.memory import check_available
+from aiograd._values.steps import Steps, UserCall, abandon, is_async
 
 T = TypeVar("T")
 

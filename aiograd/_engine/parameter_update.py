@@ -13,9 +13,6 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from aiograd._base import TensorBase, wrap
-from aiograd._device import CPU, Device
-from aiograd._dtypes import Array
 from aiograd._engine.commit import Action, publish
 from aiograd._engine.gradients import as_array
 from aiograd._engine.joint_writes import overwriting, replacing
@@ -25,12 +22,15 @@ from aiograd._engine.seen import Seen
 from aiograd._engine.taken_grads import TakenGrads, current_grads
 from aiograd._engine.threads import Job
 from aiograd._engine.turns import turn
-from aiograd._graph.steps import HEAVY, Place, Steps, place_for, run_here
+from aiograd._graph.base import TensorBase, wrap
 from aiograd._graph.version import Version
-from aiograd._interrupt import uninterrupted
 from aiograd._lock import LOCK
-from aiograd._memory import current, finish
-from aiograd._quiet import quiet
+from aiograd._values.devices import CPU, Device
+from aiograd._values.dtypes import Array
+from aiograd._values.interrupt import uninterrupted
+from aiograd._values.memory import current, finish
+from aiograd._values.quiet import quiet
+from aiograd._values.steps import HEAVY, Place, Steps, place_for, run_here
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor

@@ -6,12 +6,12 @@ from heapq import heappop
 from time import perf_counter
 from typing import TYPE_CHECKING
 
-from aiograd._base import TensorBase
 from aiograd._engine.lane import Lane
 from aiograd._engine.node_steps import node_steps, observed
 from aiograd._engine.state import DeviceState
+from aiograd._graph.base import TensorBase
 from aiograd._graph.node import Edges, Gradients, Node
-from aiograd._graph.steps import HEAVY, Place
+from aiograd._values.steps import HEAVY, Place
 
 if TYPE_CHECKING:
     from aiograd._engine.backward_pass import Pass

@@ -25,8 +25,8 @@ from aiograd._engine.request import Request
 from aiograd._engine.threads import Job
 from aiograd._engine.waiting import running_loop
 from aiograd._engine.work import Work, current_work
-from aiograd._graph.steps import HEAVY, Place, Steps, UserCall, is_async, run_here
-from aiograd._interrupt import check_cancelled, this_thread, watching
+from aiograd._values.interrupt import check_cancelled, this_thread, watching
+from aiograd._values.steps import HEAVY, Place, Steps, UserCall, is_async, run_here
 
 T = TypeVar("T")
 

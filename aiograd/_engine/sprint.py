@@ -13,12 +13,12 @@ from heapq import heappop, heappush
 from sys import getrefcount
 from typing import Any
 
-from aiograd._device import Device
-from aiograd._dtypes import Array
 from aiograd._engine.gradients import WORTH_REUSING, add_to, conform
 from aiograd._graph.node import Deferred, Edges, Node
 from aiograd._graph.saved import Freed
-from aiograd._graph.steps import HEAVY, Place, Steps, place_for
+from aiograd._values.devices import Device
+from aiograd._values.dtypes import Array
+from aiograd._values.steps import HEAVY, Place, Steps, place_for
 
 _COST_PER_NODE = 3_000
 _COST_PER_BREAK = 80_000

@@ -16,10 +16,10 @@ from collections.abc import Collection, Iterator, Sequence
 from heapq import heappush
 from operator import attrgetter, itemgetter
 
-from aiograd._device import Device
-from aiograd._dtypes import Array
 from aiograd._engine.gradients import add_to, conform, size_of
 from aiograd._graph.node import Edges, Gradients, Node
+from aiograd._values.devices import Device
+from aiograd._values.dtypes import Array
 
 # The table is split by node age: one dict of a million entries would stall the loop each time it grew.
 _SHARD_BITS = 9

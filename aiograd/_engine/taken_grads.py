@@ -9,16 +9,16 @@ import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from aiograd._base import state_of
-from aiograd._device import Device
 from aiograd._engine.async_calls import call_on
 from aiograd._engine.commit import Commit, publish
 from aiograd._engine.loop_driver import LoopDriver
 from aiograd._engine.threads import Job
 from aiograd._engine.waiting import outlast_cancels
-from aiograd._graph.steps import HEAVY, run_here
+from aiograd._graph.base import state_of
 from aiograd._lock import LOCK
-from aiograd._quiet import quiet
+from aiograd._values.devices import Device
+from aiograd._values.quiet import quiet
+from aiograd._values.steps import HEAVY, run_here
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from queue import Empty, SimpleQueue
 from time import perf_counter
 
-from aiograd._blocks import let_go_of_unused_blocks
 from aiograd._engine.fair_queue import FairQueue
+from aiograd._kernels.blocks import let_go_of_unused_blocks
 
 IDLE_SECONDS = 5.0
 _STOP_CHECK_SECONDS = 2e-3

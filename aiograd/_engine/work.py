@@ -9,15 +9,15 @@ from collections.abc import Awaitable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Protocol
 
-from aiograd._device import Device
 from aiograd._engine.failures import annotate, as_failure
 from aiograd._engine.lane import Lane, Strand
-from aiograd._errors import Cancelled
 from aiograd._graph.node import Node
-from aiograd._graph.steps import Place, UserCall
 from aiograd._lock import LOCK
-from aiograd._mode import Mode, current_mode, set_mode
-from aiograd._quiet import quiet
+from aiograd._values.devices import Device
+from aiograd._values.errors import Cancelled
+from aiograd._values.mode import Mode, current_mode, set_mode
+from aiograd._values.quiet import quiet
+from aiograd._values.steps import Place, UserCall
 
 if TYPE_CHECKING:
     from aiograd._engine.engine import Engine

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from aiograd._base import TensorBase
-from aiograd._dtypes import Array, Number, common_dtype
+from aiograd._graph.base import TensorBase
+from aiograd._kernels.masking import dropped
 from aiograd._ops.core.arguments import check_same_dtype, data_of
-from aiograd._ops.core.masking import dropped
 from aiograd._ops.core.operands import promoted_tensors
 from aiograd._ops.core.pointwise import PointwiseFunction, pointwise
 from aiograd._ops.core.precision import widened
 from aiograd._ops.core.promotion import OPERAND_TYPES, Operand, cast, promote
+from aiograd._values.dtypes import Array, Number, common_dtype
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
+from aiograd._kernels.masking import at_least, at_most, chosen, dropped, masked
+from aiograd._kernels.tiles import blockwise
 from aiograd._ops.copies import as_scalar
 from aiograd._ops.core.arguments import data_of
 from aiograd._ops.core.declare import Op
-from aiograd._ops.core.masking import at_least, at_most, chosen, dropped, masked
 from aiograd._ops.core.operands import broadcast_shape
 from aiograd._ops.core.pointwise import pointwise
 from aiograd._ops.core.promotion import Operand, promote
-from aiograd._ops.core.tiles import blockwise
 from aiograd._ops.searching import nonzero
 
 if TYPE_CHECKING:

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from aiograd._dtypes import Array
 from aiograd._ops.core.arguments import check_same_dtype, data_of
 from aiograd._ops.core.pointwise import PointwiseFunction, pointwise
 from aiograd._ops.core.promotion import Operand, promote
+from aiograd._values.dtypes import Array
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor

@@ -8,10 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from aiograd._base import TensorBase, alias, requires_grad, wrap
-from aiograd._blocks import SMALLEST, host_array
-from aiograd._dtypes import Array, Shape
-from aiograd._mode import current_mode
+from aiograd._graph.base import TensorBase, alias, requires_grad, wrap
+from aiograd._kernels.blocks import SMALLEST, host_array
 from aiograd._ops.core.arguments import as_dim, check_broadcasts, data_of
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.inplace import check_writable, store, write_values
@@ -19,7 +17,9 @@ from aiograd._ops.core.operands import at_dim, takes_axis, with_size
 from aiograd._ops.core.promotion import Operand, cast, promote
 from aiograd._ops.core.transfer import move
 from aiograd._ops.core.view_link import retyped
-from aiograd._quiet import quiet
+from aiograd._values.dtypes import Array, Shape
+from aiograd._values.mode import current_mode
+from aiograd._values.quiet import quiet
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor

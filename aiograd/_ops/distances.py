@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from aiograd._dtypes import DTypeLike, float16
 from aiograd._ops.core.arguments import Dims, check_same_dtype, data_of, float_data_of
 from aiograd._ops.core.operands import broadcast_shape, takes_axis
 from aiograd._ops.linalg.norms import matrix_norm, vector_norm
 from aiograd._ops.views import unsqueeze
+from aiograd._values.dtypes import DTypeLike, float16
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor

@@ -10,9 +10,13 @@ from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 import numpy as np
 
-from aiograd._base import TensorBase, requires_grad, wrap
-from aiograd._device import CPU, DeviceLike, as_device
-from aiograd._dtypes import (
+from aiograd._graph.base import TensorBase, requires_grad, wrap
+from aiograd._ops.copies import clone
+from aiograd._ops.core.arguments import as_int, as_ints, data_of
+from aiograd._ops.core.promotion import cast
+from aiograd._ops.core.transfer import move
+from aiograd._values.devices import CPU, DeviceLike, as_device
+from aiograd._values.dtypes import (
     Array,
     DType,
     DTypeLike,
@@ -24,12 +28,8 @@ from aiograd._dtypes import (
     int64,
     promote_types,
 )
-from aiograd._memory import on_host
-from aiograd._ops.copies import clone
-from aiograd._ops.core.arguments import as_int, as_ints, data_of
-from aiograd._ops.core.promotion import cast
-from aiograd._ops.core.transfer import move
-from aiograd._quiet import quiet
+from aiograd._values.memory import on_host
+from aiograd._values.quiet import quiet
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor

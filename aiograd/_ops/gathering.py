@@ -6,9 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from aiograd._base import TensorBase
-from aiograd._dtypes import Number, int64
-from aiograd._memory import extremes
+from aiograd._graph.base import TensorBase
 from aiograd._ops import indexing
 from aiograd._ops.choices import check_mask
 from aiograd._ops.copies import as_scalar
@@ -16,8 +14,10 @@ from aiograd._ops.core.arguments import as_dim, check_same_dtype, data_of
 from aiograd._ops.core.operands import broadcast_shape, dim_and_length, takes_axis, with_size
 from aiograd._ops.core.precision import widened
 from aiograd._ops.core.promotion import Operand, cast
-from aiograd._ops.gathering_kernels import gather_op, scatter_extreme, scatter_op, scatter_product
+from aiograd._ops.scattering import gather_op, scatter_extreme, scatter_op, scatter_product
 from aiograd._ops.views import broadcast, reshape, shaped, view, with_a_dim
+from aiograd._values.dtypes import Number, int64
+from aiograd._values.memory import extremes
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor

@@ -13,13 +13,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from aiograd._base import TensorBase, requires_grad, wrap
-from aiograd._blocks import SMALLEST
-from aiograd._dtypes import Array, Shape, int64
-from aiograd._memory import current, extremes, new_like
-from aiograd._mode import current_mode
+from aiograd._graph.base import TensorBase, requires_grad, wrap
+from aiograd._kernels.adding_at import add_at
+from aiograd._kernels.blocks import SMALLEST, new_like
 from aiograd._ops.copies import as_source, overwrite
-from aiograd._ops.core.adding_at import add_at
 from aiograd._ops.core.arguments import as_dim, as_int, check_broadcasts, check_same_dtype, data_of
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.inplace import check_writable, update, write
@@ -28,7 +25,10 @@ from aiograd._ops.core.promotion import cast
 from aiograd._ops.core.transfer import move
 from aiograd._ops.core.view_link import ViewOp
 from aiograd._ops.views import view
-from aiograd._quiet import quiet
+from aiograd._values.dtypes import Array, Shape, int64
+from aiograd._values.memory import current, extremes
+from aiograd._values.mode import current_mode
+from aiograd._values.quiet import quiet
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, NamedTuple, TypeGuard
 
 import numpy as np
 
-from aiograd._base import TensorBase
-from aiograd._dtypes import DType, DTypeLike, Number, Shape, as_dtype, common_dtype, get_default_dtype
+from aiograd._graph.base import TensorBase
 from aiograd._ops.core.arguments import as_ints, data_of
 from aiograd._ops.core.operands import broadcast_shape
+from aiograd._values.dtypes import DType, DTypeLike, Number, Shape, as_dtype, common_dtype, get_default_dtype
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor

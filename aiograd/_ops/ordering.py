@@ -7,18 +7,18 @@ from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 import numpy as np
 
-from aiograd._base import TensorBase
-from aiograd._dtypes import Array, Shape, int64
+from aiograd._graph.base import TensorBase
+from aiograd._kernels.masking import masked
 from aiograd._ops.choices import maximum, minimum
 from aiograd._ops.core.arguments import Dims, as_dims, as_int, data_of
 from aiograd._ops.core.declare import Op
-from aiograd._ops.core.masking import masked
 from aiograd._ops.core.operands import at_dim, dim_and_length, takes_axis, with_size
 from aiograd._ops.core.precision import widened
-from aiograd._ops.gathering_kernels import gathering
 from aiograd._ops.reductions import keep_dims
 from aiograd._ops.scans import accumulate
+from aiograd._ops.scattering import gathering
 from aiograd._ops.views import reshape, with_a_dim
+from aiograd._values.dtypes import Array, Shape, int64
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from aiograd._dtypes import Array, Number, Shape
+from aiograd._kernels.blas import product, product_cost
 from aiograd._ops.arithmetic import add
 from aiograd._ops.choices import masked_fill
 from aiograd._ops.core.arguments import as_dim, as_int, check_broadcasts, check_same_dtype, data_of
-from aiograd._ops.core.blas import product, product_cost
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.layout import Rule
 from aiograd._ops.core.shared_weights import Factors
 from aiograd._ops.views import permute, reshape, shaped, squeeze, unsqueeze
+from aiograd._values.dtypes import Array, Number, Shape
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor

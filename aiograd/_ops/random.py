@@ -7,9 +7,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 
-from aiograd._base import TensorBase
-from aiograd._dtypes import Array, DType, Shape, float16, float32, float64, int64
-from aiograd._memory import extremes
+from aiograd._graph.base import TensorBase
 from aiograd._ops.copies import overwrite
 from aiograd._ops.core.arguments import as_int, data_of, float_data_of
 from aiograd._ops.core.declare import Op
@@ -17,7 +15,9 @@ from aiograd._ops.core.generator import Generator, default_generator, draw
 from aiograd._ops.core.operands import broadcast_shape, promoted_tensors
 from aiograd._ops.factories import Options, dtype_option, finish, like, shape_option
 from aiograd._ops.searching import searchsorted
-from aiograd._quiet import quiet
+from aiograd._values.dtypes import Array, DType, Shape, float16, float32, float64, int64
+from aiograd._values.memory import extremes
+from aiograd._values.quiet import quiet
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor

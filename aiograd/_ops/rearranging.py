@@ -7,9 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from aiograd._base import TensorBase
-from aiograd._dtypes import Array, int64
-from aiograd._memory import extremes
+from aiograd._graph.base import TensorBase
 from aiograd._ops.copies import cat, clone
 from aiograd._ops.core.arguments import as_dim, as_dims, as_int, as_ints, data_of
 from aiograd._ops.core.declare import Op
@@ -17,6 +15,8 @@ from aiograd._ops.core.operands import matrices_of, takes_axis, with_size
 from aiograd._ops.factories import arange
 from aiograd._ops.gathering import index_select
 from aiograd._ops.views import Sizes, broadcast, broadcast_tensors, reshape, transpose, unsqueeze, view
+from aiograd._values.dtypes import Array, int64
+from aiograd._values.memory import extremes
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor

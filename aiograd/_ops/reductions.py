@@ -8,19 +8,19 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from aiograd._dtypes import Array, DTypeLike, Shape, as_dtype, float16, float32, uint8
-from aiograd._memory import is_host
+from aiograd._kernels.masking import dropped
+from aiograd._kernels.sums import sums
+from aiograd._kernels.tiles import blockwise
 from aiograd._ops.choices import masked_fill
 from aiograd._ops.core.arguments import Dims, as_dims, as_ints, check_broadcasts, data_of, float_data_of
 from aiograd._ops.core.declare import Op
-from aiograd._ops.core.masking import dropped
 from aiograd._ops.core.operands import count_over, takes_axis
 from aiograd._ops.core.precision import widened
 from aiograd._ops.core.promotion import cast
-from aiograd._ops.core.tiles import blockwise
 from aiograd._ops.scans import accumulable, is_divisible, products_before
 from aiograd._ops.views import broadcast
-from aiograd._rows import sums
+from aiograd._values.dtypes import Array, DTypeLike, Shape, as_dtype, float16, float32, uint8
+from aiograd._values.memory import is_host
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor

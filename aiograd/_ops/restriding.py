@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
 
-from aiograd._base import history_of, requires_grad, set_history, state_of, wrap
-from aiograd._mode import changed_mode, current_mode
+from aiograd._graph.base import history_of, requires_grad, set_history, state_of, wrap
 from aiograd._ops.core.inplace import check_writable, write
+from aiograd._values.mode import changed_mode, current_mode
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor

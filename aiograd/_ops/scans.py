@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from aiograd._dtypes import Array, DTypeLike, as_dtype, float32, float64, int64
-from aiograd._memory import is_host
+from aiograd._kernels.sums import MOST_IN_ORDER
 from aiograd._ops.copies import cat, clone
 from aiograd._ops.core.arguments import as_dim, as_int, data_of, float_data_of
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.operands import at_dim, takes_axis
 from aiograd._ops.core.precision import WideOp
 from aiograd._ops.core.promotion import cast
-from aiograd._rows import MOST_IN_ORDER
+from aiograd._values.dtypes import Array, DTypeLike, as_dtype, float32, float64, int64
+from aiograd._values.memory import is_host
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 
 import numpy as np
 
-from aiograd._dtypes import Array, int32, int64
 from aiograd._ops.core.arguments import data_of
 from aiograd._ops.core.declare import MultiOp, Op
 from aiograd._ops.core.operands import promoted_tensors
 from aiograd._ops.core.promotion import Operand, cast
+from aiograd._values.dtypes import Array, int32, int64
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor

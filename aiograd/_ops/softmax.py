@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from aiograd._dtypes import Array, DTypeLike, Shape, as_dtype, get_default_dtype
+from aiograd._kernels.slabs import around, empty, slabs
+from aiograd._kernels.sums import row_peaks, row_sums, sums
+from aiograd._kernels.tiles import blockwise
 from aiograd._ops.core.arguments import Dims, as_dim, as_dims, data_of, float_data_of
 from aiograd._ops.core.operands import takes_axis
 from aiograd._ops.core.precision import WideOp
 from aiograd._ops.core.promotion import cast
-from aiograd._ops.core.slabs import around, empty, slabs
-from aiograd._ops.core.tiles import blockwise
 from aiograd._ops.reductions import keep_dims
-from aiograd._rows import row_peaks, row_sums, sums
+from aiograd._values.dtypes import Array, DTypeLike, Shape, as_dtype, get_default_dtype
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from aiograd._ops import special_kernels
+from aiograd._kernels import special as kernels
 from aiograd._ops.core.arguments import as_int, data_of
 from aiograd._ops.core.pointwise import PointwiseOp, pointwise
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 _SLOPE_AT_ZERO = 2 / math.sqrt(math.pi)
 
 
-_erf = pointwise("erf", special_kernels.erf, to_float=True, x=lambda g, x: g * (_SLOPE_AT_ZERO * np.exp(-x * x)))
+_erf = pointwise("erf", kernels.erf, to_float=True, x=lambda g, x: g * (_SLOPE_AT_ZERO * np.exp(-x * x)))
 
 
 def erf(input: Tensor) -> Tensor:
@@ -26,7 +26,7 @@ def erf(input: Tensor) -> Tensor:
     return _erf(input)
 
 
-_erfc = pointwise("erfc", special_kernels.erfc, to_float=True, x=lambda g, x: g * (-_SLOPE_AT_ZERO * np.exp(-x * x)))
+_erfc = pointwise("erfc", kernels.erfc, to_float=True, x=lambda g, x: g * (-_SLOPE_AT_ZERO * np.exp(-x * x)))
 
 
 def erfc(input: Tensor) -> Tensor:
@@ -34,9 +34,7 @@ def erfc(input: Tensor) -> Tensor:
     return _erfc(input)
 
 
-_erfinv = pointwise(
-    "erfinv", special_kernels.erfinv, to_float=True, x=lambda g, out: g * (np.exp(out * out) / _SLOPE_AT_ZERO)
-)
+_erfinv = pointwise("erfinv", kernels.erfinv, to_float=True, x=lambda g, out: g * (np.exp(out * out) / _SLOPE_AT_ZERO))
 
 
 def erfinv(input: Tensor) -> Tensor:
@@ -52,7 +50,7 @@ def _of_gamma_kind(name: str, kernel: Callable[..., Any], rule: Callable[..., An
 
 
 _polygamma: PointwiseOp = _of_gamma_kind(
-    "polygamma", special_kernels.polygamma, lambda g, x, order: g * _polygamma(x, order + 1)
+    "polygamma", kernels.polygamma, lambda g, x, order: g * _polygamma(x, order + 1)
 )
 
 
@@ -69,7 +67,7 @@ def digamma(input: Tensor) -> Tensor:
     return polygamma(0, input)
 
 
-_lgamma = _of_gamma_kind("lgamma", special_kernels.lgamma, lambda g, x: g * _polygamma(x, 0))
+_lgamma = _of_gamma_kind("lgamma", kernels.lgamma, lambda g, x: g * _polygamma(x, 0))
 
 
 def lgamma(input: Tensor) -> Tensor:

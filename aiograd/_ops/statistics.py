@@ -7,8 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from aiograd._dtypes import Array, float32, float64, int64
-from aiograd._memory import extremes
 from aiograd._ops.core.arguments import as_dim, as_int, data_of, float_data_of
 from aiograd._ops.core.declare import MultiOp
 from aiograd._ops.core.operands import takes_axis, with_size
@@ -16,6 +14,8 @@ from aiograd._ops.factories import as_tensor
 from aiograd._ops.gathering import index_add, index_select
 from aiograd._ops.ordering import sort
 from aiograd._ops.views import with_a_dim
+from aiograd._values.dtypes import Array, float32, float64, int64
+from aiograd._values.memory import extremes
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor

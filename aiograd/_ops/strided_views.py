@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from aiograd._base import link_of, state_of
-from aiograd._dtypes import Array, Number, Shape
-from aiograd._memory import strided
+from aiograd._graph.base import link_of, state_of
 from aiograd._ops.core.arguments import as_dim, as_int, as_ints, data_of
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.operands import at_dim, dim_and_length, matrices_of, with_size
 from aiograd._ops.core.view_link import ViewOp
 from aiograd._ops.core.window import look_through, scatter_window, window_of
 from aiograd._ops.views import with_a_dim
+from aiograd._values.dtypes import Array, Number, Shape
+from aiograd._values.memory import strided
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor

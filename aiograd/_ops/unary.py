@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from aiograd._dtypes import Array
+from aiograd._kernels.masking import at_least, masked
 from aiograd._ops.copies import clone
 from aiograd._ops.core.arguments import as_int, data_of
-from aiograd._ops.core.masking import at_least, masked
 from aiograd._ops.core.pointwise import PointwiseFunction, pointwise
+from aiograd._values.dtypes import Array
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from aiograd._base import TensorBase, requires_grad, wrap
-from aiograd._dtypes import Array, DType, Shape, as_dtype
-from aiograd._memory import compute
-from aiograd._mode import current_mode
+from aiograd._graph.base import TensorBase, requires_grad, wrap
 from aiograd._ops.copies import concatenate, contiguous, detach
 from aiograd._ops.core.arguments import as_dim, as_dims, as_int, as_ints, data_of
 from aiograd._ops.core.operands import at_dim, broadcast_shape, matrices_of, takes_axis, with_size
 from aiograd._ops.core.view_link import MultiViewOp, ViewOp
+from aiograd._values.dtypes import Array, DType, Shape, as_dtype
+from aiograd._values.memory import compute
+from aiograd._values.mode import current_mode
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor

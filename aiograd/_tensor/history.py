@@ -6,7 +6,10 @@ import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from aiograd._base import (
+from aiograd._engine.crowds import awaited_pass
+from aiograd._engine.graph_task import GraphTask
+from aiograd._engine.run import open_pass, run_blocking
+from aiograd._graph.base import (
     RetainedRef,
     TensorBase,
     alias,
@@ -18,18 +21,15 @@ from aiograd._base import (
     state_of,
     wrap,
 )
-from aiograd._dtypes import DType, DTypeLike, as_dtype
-from aiograd._engine.crowds import awaited_pass
-from aiograd._engine.graph_task import GraphTask
-from aiograd._engine.run import open_pass, run_blocking
 from aiograd._graph.hooks import Hooks, RemovableHandle
 from aiograd._graph.node import Node
 from aiograd._graph.version import INFERENCE, Version
 from aiograd._lock import LOCK
-from aiograd._mode import current_mode
 from aiograd._ops.core.arguments import data_of
 from aiograd._ops.core.view_link import retyped
 from aiograd._tensor.requests import Endpoints, backward_request
+from aiograd._values.dtypes import DType, DTypeLike, as_dtype
+from aiograd._values.mode import current_mode
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor

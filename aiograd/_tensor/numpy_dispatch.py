@@ -12,15 +12,15 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from aiograd._base import TensorBase, requires_grad, wrap
-from aiograd._device import Device
-from aiograd._dtypes import as_dtype, get_default_dtype
 from aiograd._engine.gradients import as_array
-from aiograd._memory import current
-from aiograd._mode import current_mode
+from aiograd._graph.base import TensorBase, requires_grad, wrap
 from aiograd._ops import copies, factories
 from aiograd._ops.core.arguments import common_device
 from aiograd._ops.core.promotion import OPERAND_TYPES, cast
+from aiograd._values.devices import Device
+from aiograd._values.dtypes import as_dtype, get_default_dtype
+from aiograd._values.memory import current
+from aiograd._values.mode import current_mode
 
 F = TypeVar("F", bound=Callable[..., Any])
 

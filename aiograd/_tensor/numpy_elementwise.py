@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from aiograd._base import TensorBase
+from aiograd._graph.base import TensorBase
 from aiograd._ops import arithmetic, choices, comparison, unary
 from aiograd._tensor.numpy_dispatch import ADAPTERS, WITHOUT_GRADIENT, as_operands, as_tensors, implements
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from aiograd._base import TensorBase
+from aiograd._graph.base import TensorBase
 from aiograd._ops.linalg import cross, determinants, factoring, norms, solving, spectra
 from aiograd._ops.linalg.matrices import LinAlgError
 from aiograd._ops.views import broadcast_tensors

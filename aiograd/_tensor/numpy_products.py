@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from aiograd._base import TensorBase
+from aiograd._graph.base import TensorBase
 from aiograd._ops import einsum, products
 from aiograd._ops.core.promotion import promote
 from aiograd._tensor.numpy_dispatch import as_tensors, implements

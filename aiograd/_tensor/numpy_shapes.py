@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from aiograd._base import TensorBase, wrap
-from aiograd._memory import compute, on_host
+from aiograd._graph.base import TensorBase, wrap
 from aiograd._ops import copies, gathering, rearranging, reductions, strided_views, views
 from aiograd._ops.core.arguments import as_dim
 from aiograd._ops.core.operands import at_dim, with_size
 from aiograd._tensor.numpy_dispatch import ADAPTERS, WITHOUT_GRADIENT, as_tensors, implements
+from aiograd._values.memory import compute, on_host
 
 WITHOUT_GRADIENT.update(
     (np.array2string, np.array_repr, np.array_str, np.can_cast, np.diag_indices_from, np.empty_like, np.imag),

@@ -7,10 +7,7 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, Self
 
-from aiograd import _dtypes
-from aiograd._base import TensorBase
-from aiograd._device import DeviceLike
-from aiograd._dtypes import DType
+from aiograd._graph.base import TensorBase
 from aiograd._ops import (
     arithmetic,
     choices,
@@ -52,6 +49,9 @@ from aiograd._tensor import (  # noqa: F401  (importing a module of adapters reg
 from aiograd._tensor.history import Differentiable
 from aiograd._tensor.typed_constructors import construct, convert_type
 from aiograd._tensor.values import Values
+from aiograd._values import dtypes
+from aiograd._values.devices import DeviceLike
+from aiograd._values.dtypes import DType
 
 
 def _operator(function: Callable[[Any, Any], Tensor]) -> Callable[[Tensor, Any], Tensor]:
@@ -86,7 +86,7 @@ class Tensor(Values):
             raise TypeError(
                 f"{cls.__name__}: the only keyword is device, got {list(kwargs)}; use aiograd.tensor(data, ...)"
             )
-        dtype = args[0].dtype if args and isinstance(args[0], Tensor) else _dtypes.get_default_dtype()
+        dtype = args[0].dtype if args and isinstance(args[0], Tensor) else dtypes.get_default_dtype()
         return retyped(construct(cls.__name__, args, dtype, device), cls)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -456,15 +456,15 @@ class Tensor(Values):
 
     # Last, because these names hide the built-in types from the rest of the class body.
     type = convert_type
-    byte = _converter(_dtypes.uint8)
-    char = _converter(_dtypes.int8)
-    short = _converter(_dtypes.int16)
-    half = _converter(_dtypes.float16)
-    double = _converter(_dtypes.float64)
-    long = _converter(_dtypes.int64)
-    float = _converter(_dtypes.float32)
-    int = _converter(_dtypes.int32)
-    bool = _converter(_dtypes.bool_)
+    byte = _converter(dtypes.uint8)
+    char = _converter(dtypes.int8)
+    short = _converter(dtypes.int16)
+    half = _converter(dtypes.float16)
+    double = _converter(dtypes.float64)
+    long = _converter(dtypes.int64)
+    float = _converter(dtypes.float32)
+    int = _converter(dtypes.int32)
+    bool = _converter(dtypes.bool_)
 
 
 TensorBase._result_class = Tensor

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from aiograd import _dtypes
-from aiograd._base import TensorBase
-from aiograd._device import DeviceLike
-from aiograd._dtypes import DType
+from aiograd._graph.base import TensorBase
 from aiograd._ops import factories
 from aiograd._tensor.values import Size, same_values
+from aiograd._values import dtypes
+from aiograd._values.devices import DeviceLike
+from aiograd._values.dtypes import DType
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
@@ -53,15 +53,15 @@ def _typed(kind: str, dtype: DType) -> TypedConstructor:
     return made
 
 
-BoolTensor = _typed("Bool", _dtypes.bool_)
-ByteTensor = _typed("Byte", _dtypes.uint8)
-CharTensor = _typed("Char", _dtypes.int8)
-ShortTensor = _typed("Short", _dtypes.int16)
-IntTensor = _typed("Int", _dtypes.int32)
-LongTensor = _typed("Long", _dtypes.int64)
-HalfTensor = _typed("Half", _dtypes.float16)
-FloatTensor = _typed("Float", _dtypes.float32)
-DoubleTensor = _typed("Double", _dtypes.float64)
+BoolTensor = _typed("Bool", dtypes.bool_)
+ByteTensor = _typed("Byte", dtypes.uint8)
+CharTensor = _typed("Char", dtypes.int8)
+ShortTensor = _typed("Short", dtypes.int16)
+IntTensor = _typed("Int", dtypes.int32)
+LongTensor = _typed("Long", dtypes.int64)
+HalfTensor = _typed("Half", dtypes.float16)
+FloatTensor = _typed("Float", dtypes.float32)
+DoubleTensor = _typed("Double", dtypes.float64)
 
 
 def convert_type(input: Tensor, dtype: Any = None, non_blocking: bool = False) -> Any:
@@ -69,6 +69,6 @@ def convert_type(input: Tensor, dtype: Any = None, non_blocking: bool = False) -
     if dtype is None:
         return next((name for name, kind in _BY_NAME.items() if isinstance(input, kind)), input.dtype.name)
     if dtype is TensorBase._result_class:
-        return input.to(dtype=_dtypes.get_default_dtype())
+        return input.to(dtype=dtypes.get_default_dtype())
     named = _BY_NAME.get(dtype.replace("torch.", "aiograd."), dtype) if isinstance(dtype, str) else dtype
     return input.to(dtype=named.dtype if isinstance(named, TypedConstructor) else named)

@@ -9,19 +9,19 @@ from typing import TYPE_CHECKING, Any, SupportsIndex, TypeVar, overload
 
 import numpy as np
 
-from aiograd import _dtypes
-from aiograd._base import TensorBase, history_of, new, requires_grad, state_of, wrap
-from aiograd._device import CPU, Device, DeviceLike, as_device
-from aiograd._dtypes import Array, DType, DTypeLike, as_dtype, get_default_dtype
+from aiograd._graph.base import TensorBase, history_of, new, requires_grad, state_of, wrap
 from aiograd._graph.node import name_of
-from aiograd._memory import address, on_host
-from aiograd._mode import current_mode
 from aiograd._ops import copies, views
 from aiograd._ops.core.arguments import as_dim, data_of
 from aiograd._ops.core.promotion import cast
 from aiograd._ops.core.transfer import move
 from aiograd._ops.core.view_link import ViewOp, retyped
 from aiograd._tensor.history import Differentiable
+from aiograd._values import dtypes
+from aiograd._values.devices import CPU, Device, DeviceLike, as_device
+from aiograd._values.dtypes import Array, DType, DTypeLike, as_dtype, get_default_dtype
+from aiograd._values.memory import address, on_host
+from aiograd._values.mode import current_mode
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
@@ -249,7 +249,7 @@ class Values(Differentiable):
             parts.append(f"size={data.shape}")
         if self._device is not CPU:
             parts.append(f"device='{self._device}'")
-        if data.dtype not in (get_default_dtype(), _dtypes.int64, _dtypes.bool_):
+        if data.dtype not in (get_default_dtype(), dtypes.int64, dtypes.bool_):
             parts.append(f"dtype={data.dtype}")
         try:
             edge = history_of(self)

@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from aiograd import _lazy
 from aiograd._engine.participants import Participant
+from aiograd._values import lazy as _lazy
 from aiograd.autograd import anomaly_mode, forward_ad, grad_mode
 from aiograd.autograd._passes import (
     backward,

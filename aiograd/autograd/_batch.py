@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from aiograd._engine.request import Request
-from aiograd._mode import changed_mode
 from aiograd._ops.copies import stack
 from aiograd._tensor import Tensor
 from aiograd._tensor.requests import Endpoints, GivenGradients, grad_request, listed
+from aiograd._values.mode import changed_mode
 
 
 def row_requests(

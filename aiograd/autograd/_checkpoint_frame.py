@@ -8,16 +8,16 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
 from typing import Any, NamedTuple
 
-from aiograd._base import edge_of
 from aiograd._engine.backward_pass import current_pass
 from aiograd._engine.offload import offload
+from aiograd._graph.base import edge_of
 from aiograd._graph.saved import Packed, modified_error
-from aiograd._graph.steps import abandon, is_async
 from aiograd._graph.version import INFERENCE
-from aiograd._mode import changed_mode, current_mode
 from aiograd._ops.core.op_node import checked_unpacked, pack_with, reattach
 from aiograd._ops.core.view_link import retyped
 from aiograd._tensor import Tensor
+from aiograd._values.mode import changed_mode, current_mode
+from aiograd._values.steps import abandon, is_async
 from aiograd.autograd._checkpoint_conditions import Conditions
 
 

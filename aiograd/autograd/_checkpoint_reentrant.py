@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from aiograd._base import requires_grad
 from aiograd._engine.backward_pass import current_pass
 from aiograd._engine.run import run_blocking
-from aiograd._mode import current_mode
+from aiograd._graph.base import requires_grad
 from aiograd._ops.factories import zeros
 from aiograd._tensor import Tensor
 from aiograd._tensor.requests import backward_request
+from aiograd._values.mode import current_mode
 from aiograd.autograd._arguments import as_tuple
 from aiograd.autograd._checkpoint_conditions import Conditions
 from aiograd.autograd.function import Function

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from aiograd._base import alias, edge_of, new
-from aiograd._dtypes import Array
+from aiograd._graph.base import alias, edge_of, new
 from aiograd._graph.node import Edges, Gradients, Node, OutputSpec
-from aiograd._graph.steps import Place, Steps
-from aiograd._mode import current_mode
 from aiograd._tensor import Tensor
+from aiograd._values.dtypes import Array
+from aiograd._values.mode import current_mode
+from aiograd._values.steps import Place, Steps
 
 
 class Error(Node):

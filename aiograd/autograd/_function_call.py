@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from aiograd._base import TensorBase, alias, edge_of, link_of, new, requires_grad, set_history, wrap
-from aiograd._device import CPU
+from aiograd._graph.base import TensorBase, alias, edge_of, link_of, new, requires_grad, set_history, wrap
 from aiograd._graph.node import OutputSpec
 from aiograd._graph.version import Version
-from aiograd._interrupt import check_cancelled
-from aiograd._mode import changed_mode, current_mode, set_mode
 from aiograd._ops.core.inplace import check_writable, count_write, prepare_rebase
 from aiograd._ops.core.op_node import pack_with
 from aiograd._ops.core.tangents import zeros_for
 from aiograd._ops.core.view_link import FUNCTION, link_view, restriction_of, retyped
 from aiograd._tensor import Tensor
+from aiograd._values.devices import CPU
+from aiograd._values.interrupt import check_cancelled
+from aiograd._values.mode import changed_mode, current_mode, set_mode
 from aiograd.autograd._arguments import as_tuple
 from aiograd.autograd._function_node import Declarations, FunctionCtx, Saved
 

@@ -8,17 +8,17 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from aiograd._base import TensorBase, wrap
-from aiograd._dtypes import Array
 from aiograd._engine.gradients import for_user, from_user
+from aiograd._graph.base import TensorBase, wrap
 from aiograd._graph.node import Edges, Gradients, Node, OutputSpec
 from aiograd._graph.saved import Freed, Packed, modified_error
-from aiograd._graph.steps import Steps, UserCall, place_for, run_here
 from aiograd._graph.version import Version
-from aiograd._memory import place
-from aiograd._mode import SavedHooks, change_mode
 from aiograd._ops.core.op_node import SavedTensor, check_packable, pack_with, reattach, unpack
 from aiograd._tensor import Tensor
+from aiograd._values.dtypes import Array
+from aiograd._values.memory import place
+from aiograd._values.mode import SavedHooks, change_mode
+from aiograd._values.steps import Steps, UserCall, place_for, run_here
 from aiograd.autograd._arguments import as_tuple, checked_flag
 
 

@@ -6,12 +6,12 @@ import inspect
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
-from aiograd._base import link_of, new, set_history
-from aiograd._graph.steps import is_async
-from aiograd._mode import current_mode
+from aiograd._graph.base import link_of, new, set_history
 from aiograd._ops.core.inplace import prepare_rebase
 from aiograd._ops.core.view_link import NO_DERIVATIVE, restriction_of
 from aiograd._tensor import Tensor
+from aiograd._values.mode import current_mode
+from aiograd._values.steps import is_async
 from aiograd.autograd._arguments import as_tuple
 from aiograd.autograd._error_nodes import NotImplemented, attach_outputs, edges_of
 from aiograd.autograd._function_call import FunctionCall

@@ -9,9 +9,9 @@ from aiograd._engine.blocking_driver import BlockingDriver, async_code_error
 from aiograd._engine.crowds import awaited_pass
 from aiograd._engine.graph_task import GraphTask
 from aiograd._engine.run import open_pass, run_blocking
-from aiograd._graph.steps import is_async
 from aiograd._tensor import Tensor
 from aiograd._tensor.requests import Endpoints, GivenGradients, backward_request, grad_request
+from aiograd._values.steps import is_async
 from aiograd.autograd._batch import row_requests, stacked
 from aiograd.autograd._transaction import running_pass
 

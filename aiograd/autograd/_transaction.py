@@ -6,7 +6,6 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple, TypeVar, cast
 
-from aiograd._device import CPU
 from aiograd._engine.backward_pass import Pass, current_pass
 from aiograd._engine.commit import publish
 from aiograd._engine.crowds import awaited_pass
@@ -15,11 +14,12 @@ from aiograd._engine.offload import open_work
 from aiograd._engine.participants import Participant, is_own_cancel, run_to_end, settle, tell_all
 from aiograd._engine.request import Request
 from aiograd._engine.run import drive, open_pass
-from aiograd._graph.steps import HEAVY, Steps, run_here
 from aiograd._lock import LOCK
-from aiograd._quiet import quiet
 from aiograd._tensor import Tensor
 from aiograd._tensor.requests import backward_request
+from aiograd._values.devices import CPU
+from aiograd._values.quiet import quiet
+from aiograd._values.steps import HEAVY, Steps, run_here
 
 __all__ = ["PassOptions", "Transaction", "is_own_cancel", "join_pass", "pass_options", "run_to_end", "running_pass"]
 

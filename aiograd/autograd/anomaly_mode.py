@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from aiograd._mode import current_mode
-from aiograd._mode_switch import ImmediateSwitch, ModeSwitch
+from aiograd._values.mode import current_mode
+from aiograd._values.mode_switch import ImmediateSwitch, ModeSwitch
 from aiograd.autograd._arguments import checked_flag
 
 __all__ = ["detect_anomaly", "is_anomaly_check_nan_enabled", "is_anomaly_enabled", "set_detect_anomaly"]

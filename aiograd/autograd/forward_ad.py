@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from aiograd._base import link_of
-from aiograd._mode import change_mode, current_mode
+from aiograd._graph.base import link_of
 from aiograd._ops.core.arguments import data_of
 from aiograd._ops.core.tangents import DualLevel
 from aiograd._tensor import Tensor
 from aiograd._tensor.values import same_values
+from aiograd._values.mode import change_mode, current_mode
 from aiograd.autograd._passes import grad
 
 __all__ = ["UnpackedDualTensor", "dual_level", "enter_dual_level", "exit_dual_level", "make_dual", "unpack_dual"]

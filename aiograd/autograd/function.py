@@ -8,11 +8,11 @@ import weakref
 from collections.abc import Awaitable, Callable
 from typing import Any, ClassVar, TypeVar, cast
 
-from aiograd._base import requires_grad
 from aiograd._engine.offload import offload
-from aiograd._graph.steps import abandon, is_async
-from aiograd._mode import changed_mode, current_mode
+from aiograd._graph.base import requires_grad
 from aiograd._tensor import Tensor
+from aiograd._values.mode import changed_mode, current_mode
+from aiograd._values.steps import abandon, is_async
 from aiograd.autograd._arguments import as_tuple, bind
 from aiograd.autograd._error_nodes import delay_error, edges_of
 from aiograd.autograd._function_call import FunctionCall

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any, Self, overload
 
-from aiograd._mode import current_mode
-from aiograd._mode_switch import F, ImmediateSwitch, ModeSwitch
+from aiograd._values.mode import current_mode
+from aiograd._values.mode_switch import F, ImmediateSwitch, ModeSwitch
 from aiograd.autograd._arguments import checked_flag
 
 __all__ = [

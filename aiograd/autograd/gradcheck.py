@@ -13,12 +13,12 @@ from typing import Any, TypeAlias, TypedDict, Unpack
 
 import numpy as np
 
-from aiograd._dtypes import Array, float64
 from aiograd._engine.offload import offload
-from aiograd._graph.steps import abandon, is_async
-from aiograd._memory import current
 from aiograd._ops.factories import tensor, zeros_like
 from aiograd._tensor import Tensor
+from aiograd._values.dtypes import Array, float64
+from aiograd._values.memory import current
+from aiograd._values.steps import abandon, is_async
 from aiograd.autograd._error_nodes import UndefinedGrad
 from aiograd.autograd._passes import grad, grad_async
 from aiograd.autograd.forward_ad import dual_level, make_dual, unpack_dual

@@ -10,19 +10,19 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any, Literal
 
-from aiograd._base import edge_of
 from aiograd._engine.backward_pass import current_pass
+from aiograd._graph.base import edge_of
 from aiograd._graph.hooks import Hooks, RemovableHandle
 from aiograd._graph.node import Node
-from aiograd._graph.steps import is_async
 from aiograd._lock import LOCK
-from aiograd._mode import current_mode
-from aiograd._mode_switch import ModeSwitch, holding
 from aiograd._ops.core.arguments import data_of
 from aiograd._ops.core.inplace import count_write
 from aiograd._ops.core.op_node import checked_hooks
 from aiograd._tensor import Tensor
 from aiograd._tensor.requests import GradientEdge
+from aiograd._values.mode import current_mode
+from aiograd._values.mode_switch import ModeSwitch, holding
+from aiograd._values.steps import is_async
 
 __all__ = [
     "GradientEdge",

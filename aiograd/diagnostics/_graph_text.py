@@ -6,10 +6,10 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple, TypeAlias
 
-from aiograd._device import CPU
 from aiograd._graph.accumulator import AccumulateGrad
 from aiograd._graph.node import Node, name_of
 from aiograd._tensor import Tensor
+from aiograd._values.devices import CPU
 from aiograd.autograd.graph import get_gradient_edge
 from aiograd.diagnostics._arguments import check_limit
 

@@ -7,11 +7,11 @@ import math
 from collections.abc import Callable
 from typing import Unpack
 
-from aiograd._dtypes import bool_
 from aiograd._ops.copies import cat
 from aiograd._ops.core.arguments import data_of
 from aiograd._ops.factories import full, zeros, zeros_like
 from aiograd._tensor import Tensor
+from aiograd._values.dtypes import bool_
 from aiograd.nn import functional as F
 from aiograd.nn import init
 from aiograd.nn._basic import Dropout, Linear

@@ -6,11 +6,11 @@ import math
 import warnings
 from collections.abc import Iterable, Mapping
 
-from aiograd._interrupt import uninterrupted
 from aiograd._ops.copies import stack
 from aiograd._ops.factories import zeros
 from aiograd._tensor import Tensor
 from aiograd._tensor.arguments import tensor_list
+from aiograd._values.interrupt import uninterrupted
 from aiograd.autograd.grad_mode import no_grad
 from aiograd.nn.parameter import Parameter
 

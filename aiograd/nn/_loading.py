@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from aiograd._engine.commit import publish
 from aiograd._engine.joint_writes import overwrite_together
-from aiograd._interrupt import uninterrupted
 from aiograd._lock import LOCK
 from aiograd._ops.core.inplace import check_writable
 from aiograd._tensor import Tensor
 from aiograd._tensor.arguments import check_awaited
+from aiograd._values.interrupt import uninterrupted
 from aiograd.nn.parameter import Parameter
 
 if TYPE_CHECKING:

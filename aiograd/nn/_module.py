@@ -6,14 +6,14 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, Self
 
-from aiograd._device import CPU, DeviceLike
-from aiograd._dtypes import DTypeLike, float16, float32, float64
 from aiograd._engine.joint_writes import clear_grads
 from aiograd._graph.hooks import Hooks, RemovableHandle
-from aiograd._interrupt import uninterrupted
 from aiograd._lock import LOCK
 from aiograd._ops.factories import empty
 from aiograd._tensor import Tensor
+from aiograd._values.devices import CPU, DeviceLike
+from aiograd._values.dtypes import DTypeLike, float16, float32, float64
+from aiograd._values.interrupt import uninterrupted
 from aiograd.nn._hooks import ForwardHook, add_hook, call_with_hooks, renumbered
 from aiograd.nn._loading import IncompatibleKeys, dotted, load_state
 from aiograd.nn.parameter import Parameter

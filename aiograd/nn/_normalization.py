@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import ClassVar, Unpack
 
-from aiograd._dtypes import int64
 from aiograd._lock import LOCK
 from aiograd._ops.core.arguments import as_ints, data_of
 from aiograd._ops.factories import ones, zeros
 from aiograd._tensor import Tensor
+from aiograd._values.dtypes import int64
 from aiograd.nn import functional as F
 from aiograd.nn._module import Module
 from aiograd.nn._weights import Placement, add_weight, fill_constant

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from aiograd._interrupt import uninterrupted
 from aiograd._lock import LOCK
 from aiograd._ops.copies import cat
 from aiograd._ops.core.arguments import data_of
 from aiograd._tensor import Tensor
 from aiograd._tensor.arguments import tensor_list
+from aiograd._values.interrupt import uninterrupted
 
 
 def _on_one_device(op: str, parameters: Iterable[Tensor]) -> list[Tensor]:

@@ -6,10 +6,10 @@ import math
 from collections.abc import Iterable
 from typing import Any, TypedDict
 
-from aiograd._device import DeviceLike
-from aiograd._dtypes import DTypeLike
 from aiograd._ops.factories import empty
 from aiograd._tensor import Tensor
+from aiograd._values.devices import DeviceLike
+from aiograd._values.dtypes import DTypeLike
 from aiograd.nn import init
 from aiograd.nn._module import Module
 from aiograd.nn.parameter import Parameter

@@ -6,13 +6,13 @@ import math
 
 import numpy as np
 
-from aiograd._base import wrap
-from aiograd._device import CPU
-from aiograd._dtypes import Array, float64
+from aiograd._graph.base import wrap
 from aiograd._ops.core.arguments import data_of, float_data_of
 from aiograd._ops.core.generator import Generator
 from aiograd._ops.random import normal_array, uniform_array
 from aiograd._tensor import Tensor
+from aiograd._values.devices import CPU
+from aiograd._values.dtypes import Array, float64
 from aiograd.autograd.grad_mode import no_grad
 
 # fmt: off

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from aiograd._dtypes import Array, float32
 from aiograd._engine.parameter_update import Group, State
+from aiograd._values.dtypes import Array, float32
 from aiograd.optim._optimizer import Optimizer, Params
 
 _STEPS_BETWEEN_FLUSHES = 32

@@ -9,18 +9,18 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, TypeAlias, TypeVar
 
-from aiograd._dtypes import Array, float32
 from aiograd._engine.commit import publish
 from aiograd._engine.joint_writes import clear_grads
 from aiograd._engine.parameter_update import Group, State, Step, state_device
-from aiograd._graph.steps import is_async
-from aiograd._interrupt import uninterrupted
 from aiograd._lock import LOCK
 from aiograd._ops.core.arguments import data_of
 from aiograd._ops.core.inplace import check_writable
 from aiograd._ops.factories import tensor
 from aiograd._tensor import Tensor
 from aiograd._tensor.arguments import check_awaited
+from aiograd._values.dtypes import Array, float32
+from aiograd._values.interrupt import uninterrupted
+from aiograd._values.steps import is_async
 from aiograd.autograd.grad_mode import enable_grad
 from aiograd.optim._pieces import in_pieces
 

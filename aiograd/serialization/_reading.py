@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from aiograd._dtypes import Array, as_dtype
-from aiograd._interrupt import check_cancelled
+from aiograd._values.dtypes import Array, as_dtype
+from aiograd._values.interrupt import check_cancelled
 from aiograd.serialization._library import CHUNK_BYTES, LENGTH_BYTES, safetensors
 
 _DTYPES = {"BOOL": "?", "BF16": "<u2"} | {

@@ -17,8 +17,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, Self
 
-from aiograd._dtypes import Array
-from aiograd._interrupt import check_cancelled
+from aiograd._values.dtypes import Array
+from aiograd._values.interrupt import check_cancelled
 from aiograd.serialization._library import CHUNK_BYTES, LENGTH_BYTES
 from aiograd.serialization._reading import START_BYTES, read_file
 from aiograd.serialization._structure import Snapshot

@@ -14,16 +14,16 @@ from typing import Any
 
 import numpy as np
 
-from aiograd._base import wrap
-from aiograd._device import CPU, Device
-from aiograd._dtypes import Array
 from aiograd._engine.seen import Seen
-from aiograd._graph.steps import HEAVY
-from aiograd._interrupt import check_cancelled
+from aiograd._graph.base import wrap
 from aiograd._lock import LOCK
-from aiograd._memory import current
 from aiograd._ops.factories import as_tensor
 from aiograd._tensor import Tensor
+from aiograd._values.devices import CPU, Device
+from aiograd._values.dtypes import Array
+from aiograd._values.interrupt import check_cancelled
+from aiograd._values.memory import current
+from aiograd._values.steps import HEAVY
 
 FORMAT_VERSION = 1
 _VERSION_KEY, _OUTLINE_KEY = "aiograd.version", "aiograd.outline"

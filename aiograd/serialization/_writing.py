@@ -10,7 +10,7 @@ import threading
 from pathlib import Path
 from typing import Self
 
-from aiograd._interrupt import check_cancelled
+from aiograd._values.interrupt import check_cancelled
 from aiograd.serialization._library import safetensors
 from aiograd.serialization._structure import Snapshot
 

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import aiograd as ag
-from aiograd import _blocks
+from aiograd._kernels import blocks
 from tests.helpers import grad_of, leaf
 
 
@@ -77,11 +77,11 @@ def test_an_interrupted_write_fails_no_later_pass():
 @pytest.mark.parametrize("reuses", [False, True])
 def test_blocks_are_still_reused_and_none_is_wrongly_taken_for_kept(monkeypatch, reuses):
     def allocate():
-        _blocks.host_array((100_000,), ag.float32)
+        blocks.host_array((100_000,), ag.float32)
 
     for place in itertools.count():
-        shelves = _blocks._Shelves()
-        monkeypatch.setattr(_blocks, "_shelves", shelves)
+        shelves = blocks._Shelves()
+        monkeypatch.setattr(blocks, "_shelves", shelves)
         if reuses:
             allocate()
         if not interrupted(allocate, place):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import aiograd as ag
-from aiograd._ops.core import blas, tiles
+from aiograd._kernels import blas, tiles
 from tests.helpers import PATIENCE, Blocker, Gate, awaiting, calling, grad_of, leaf, turns, until
 
 

@@ -6,9 +6,9 @@ import operator
 from collections.abc import Awaitable, Sequence
 from typing import Any, TypeAlias
 
-from aiograd._base import TensorBase
-from aiograd._device import CPU, Device
-from aiograd._dtypes import Array, Shape
+from aiograd._graph.base import TensorBase
+from aiograd._values.devices import CPU, Device
+from aiograd._values.dtypes import Array, Shape
 
 Dims: TypeAlias = int | Sequence[int] | None
 

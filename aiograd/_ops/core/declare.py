@@ -24,21 +24,21 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from aiograd._base import TensorBase, edge_of, new
-from aiograd._device import Device
-from aiograd._dtypes import Array
+from aiograd._graph.base import TensorBase, edge_of, new
 from aiograd._graph.node import Edges, Gradients, Node, OutputSpec
 from aiograd._graph.version import INFERENCE, Version
-from aiograd._interrupt import check_cancelled
-from aiograd._memory import run_on
-from aiograd._mode import Mode, current_mode
 from aiograd._ops.core.arguments import common_device
 from aiograd._ops.core.layout import Layout, Rule, parameters_of
 from aiograd._ops.core.op_node import Guards, OpNode, each_guard, pack
 from aiograd._ops.core.saved_attributes import saved_attributes
 from aiograd._ops.core.shared_weights import Factors
 from aiograd._ops.core.unrolled import KERNEL_ERRORS, recorder
-from aiograd._quiet import quiet
+from aiograd._values.devices import Device
+from aiograd._values.dtypes import Array
+from aiograd._values.interrupt import check_cancelled
+from aiograd._values.memory import run_on
+from aiograd._values.mode import Mode, current_mode
+from aiograd._values.quiet import quiet
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor

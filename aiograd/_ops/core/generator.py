@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 
-from aiograd._base import wrap
-from aiograd._device import CPU, DeviceLike, as_device
-from aiograd._interrupt import check_cancelled
-from aiograd._mode import current_mode
+from aiograd._graph.base import wrap
 from aiograd._ops.core.arguments import as_int, data_of
+from aiograd._values.devices import CPU, DeviceLike, as_device
+from aiograd._values.interrupt import check_cancelled
+from aiograd._values.mode import current_mode
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor

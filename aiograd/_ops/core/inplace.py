@@ -7,20 +7,20 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
 
 import numpy as np
 
-from aiograd._base import TensorBase, edge_of, history_of, link_of, requires_grad, set_history, wrap
-from aiograd._dtypes import Array, can_cast
+from aiograd._graph.base import TensorBase, edge_of, history_of, link_of, requires_grad, set_history, wrap
 from aiograd._graph.node import Node
 from aiograd._graph.version import INFERENCE
-from aiograd._interrupt import check_cancelled
 from aiograd._lock import LOCK
-from aiograd._memory import compute, write_array
-from aiograd._mode import current_mode
 from aiograd._ops.core.arguments import data_of
 from aiograd._ops.core.op_node import OpNode, each_guard
 from aiograd._ops.core.promotion import cast
 from aiograd._ops.core.view_link import ViewLink, written_through
 from aiograd._ops.core.window import has_repeats, window_of
-from aiograd._quiet import quiet
+from aiograd._values.dtypes import Array, can_cast
+from aiograd._values.interrupt import check_cancelled
+from aiograd._values.memory import compute, write_array
+from aiograd._values.mode import current_mode
+from aiograd._values.quiet import quiet
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor

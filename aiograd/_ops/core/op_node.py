@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
-from aiograd._base import TensorBase, alias, wrap
-from aiograd._dtypes import Array
 from aiograd._graph.accumulator import AccumulateGrad
+from aiograd._graph.base import TensorBase, alias, wrap
 from aiograd._graph.node import Deferred, Edges, Gradients, Node
 from aiograd._graph.saved import Freed, Origin, Packed, modified_error
-from aiograd._graph.steps import Steps, UserCall, is_async, place_for, run_here
 from aiograd._graph.version import Version
-from aiograd._mode import Mode, SavedHooks, changed_mode
 from aiograd._ops.core.shared_weights import defer_products
+from aiograd._values.dtypes import Array
+from aiograd._values.mode import Mode, SavedHooks, changed_mode
+from aiograd._values.steps import Steps, UserCall, is_async, place_for, run_here
 
 if TYPE_CHECKING:
     from aiograd._ops.core.declare import Op

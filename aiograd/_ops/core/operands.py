@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from aiograd._base import TensorBase, wrap
-from aiograd._dtypes import Array, DType, Shape
+from aiograd._graph.base import TensorBase, wrap
 from aiograd._ops.core.arguments import as_dim, data_of
 from aiograd._ops.core.promotion import promote
-from aiograd._quiet import quiet
+from aiograd._values.dtypes import Array, DType, Shape
+from aiograd._values.quiet import quiet
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor

@@ -15,16 +15,16 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
-from aiograd._base import TensorBase
-from aiograd._dtypes import Array, float16, float32
+from aiograd._graph.base import TensorBase
 from aiograd._graph.node import Edges, Gradients
+from aiograd._kernels.tiles import WORTH_CUTTING, blockwise
 from aiograd._ops.core.arguments import data_of
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.layout import Layout, Rule, parameters_of
 from aiograd._ops.core.promotion import OPERAND_TYPES, cast, promote
-from aiograd._ops.core.tiles import WORTH_CUTTING, blockwise
 from aiograd._ops.core.unrolled import recorder
-from aiograd._quiet import quiet
+from aiograd._values.dtypes import Array, float16, float32
+from aiograd._values.quiet import quiet
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from aiograd._base import TensorBase
-from aiograd._dtypes import float16, float32
+from aiograd._graph.base import TensorBase
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.promotion import cast
+from aiograd._values.dtypes import float16, float32
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor

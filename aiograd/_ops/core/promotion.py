@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from aiograd._base import TensorBase, wrap
-from aiograd._dtypes import Array, DType, Number, as_dtype, common_dtype, get_default_dtype
+from aiograd._graph.base import TensorBase, wrap
 from aiograd._ops.core.arguments import common_device, got_instead
 from aiograd._ops.core.declare import Op
+from aiograd._values.dtypes import Array, DType, Number, as_dtype, common_dtype, get_default_dtype
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor

@@ -11,10 +11,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from aiograd._blocks import host_array
-from aiograd._dtypes import Array
 from aiograd._graph.node import Edges, Node
-from aiograd._ops.core.blas import product, product_cost
+from aiograd._kernels.blas import product, product_cost
+from aiograd._kernels.blocks import host_array
+from aiograd._values.dtypes import Array
 
 # For an op whose first two arguments are multiplied: from the output's gradient and one of them, the factors of the
 # other's gradient. By the position of that other one.

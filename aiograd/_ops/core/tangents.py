@@ -8,11 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from aiograd._base import TensorBase, TensorState, alias, link_of, requires_grad, state_of, wrap
-from aiograd._dtypes import Array
+from aiograd._graph.base import TensorBase, TensorState, alias, link_of, requires_grad, state_of, wrap
 from aiograd._graph.version import INFERENCE
-from aiograd._memory import compute, current
-from aiograd._mode import changed_mode, current_mode
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.inplace import write_values
 from aiograd._ops.core.layout import Layout
@@ -26,6 +23,9 @@ from aiograd._ops.core.window import (
     window_of,
     write_window,
 )
+from aiograd._values.dtypes import Array
+from aiograd._values.memory import compute, current
+from aiograd._values.mode import changed_mode, current_mode
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor

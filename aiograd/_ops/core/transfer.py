@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, Any
 
-from aiograd._base import TensorBase
-from aiograd._device import Device
-from aiograd._memory import copy_to, place
+from aiograd._graph.base import TensorBase
 from aiograd._ops.core.declare import Op
+from aiograd._values.devices import Device
+from aiograd._values.memory import copy_to, place
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor

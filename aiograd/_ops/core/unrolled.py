@@ -15,17 +15,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from aiograd._base import TensorBase, edge_of, new
-from aiograd._dtypes import float32, float64
+from aiograd._graph.base import TensorBase, edge_of, new
 from aiograd._graph.node import next_order
 from aiograd._graph.saved import Freed
 from aiograd._graph.version import Version
-from aiograd._interrupt import check_cancelled
-from aiograd._mode import current_mode
+from aiograd._kernels.tiles import WORTH_CUTTING
 from aiograd._ops.core.layout import Layout, Saving
 from aiograd._ops.core.op_node import OpNode
-from aiograd._ops.core.tiles import WORTH_CUTTING
-from aiograd._quiet import quiet
+from aiograd._values.dtypes import float32, float64
+from aiograd._values.interrupt import check_cancelled
+from aiograd._values.mode import current_mode
+from aiograd._values.quiet import quiet
 
 if TYPE_CHECKING:
     from aiograd._ops.core.declare import Op

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from aiograd._dtypes import Array, Shape
-from aiograd._memory import address, strided
 from aiograd._ops.core.declare import Op
+from aiograd._values.dtypes import Array, Shape
+from aiograd._values.memory import address, strided
 
 
 class Window(NamedTuple):

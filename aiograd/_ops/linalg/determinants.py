@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from aiograd._base import TensorBase
-from aiograd._dtypes import Array
+from aiograd._graph.base import TensorBase
 from aiograd._ops.core.declare import MultiOp, Op
 from aiograd._ops.linalg.matrices import array_of, beside, checked, factoring_cost, identity
 from aiograd._ops.linalg.solving import invert
 from aiograd._ops.products import transposed
+from aiograd._values.dtypes import Array
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor

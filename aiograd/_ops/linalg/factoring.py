@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from aiograd._dtypes import Array
 from aiograd._ops.core.declare import MultiOp, Op
 from aiograd._ops.linalg.matrices import checked, factoring_cost, failure, lapack, mirrored_lower
 from aiograd._ops.linalg.solving import substitute
 from aiograd._ops.products import transposed
+from aiograd._values.dtypes import Array
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from aiograd._base import TensorBase, wrap
-from aiograd._dtypes import Array, float32, float64
-from aiograd._memory import compute, is_host, raising_linalg_errors
+from aiograd._graph.base import TensorBase, wrap
+from aiograd._kernels.blas import product_cost
 from aiograd._ops.core.arguments import data_of
-from aiograd._ops.core.blas import product_cost
 from aiograd._ops.products import transposed
+from aiograd._values.dtypes import Array, float32, float64
+from aiograd._values.memory import compute, is_host, raising_linalg_errors
 
 
 class LinAlgError(RuntimeError):

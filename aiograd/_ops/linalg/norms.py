@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from aiograd._dtypes import Array, DTypeLike, Shape, as_dtype
+from aiograd._kernels.masking import dropped
+from aiograd._kernels.sums import sums
 from aiograd._ops.core.arguments import Dims, as_dim, as_dims, as_ints, float_data_of
-from aiograd._ops.core.masking import dropped
 from aiograd._ops.core.operands import takes_axis
 from aiograd._ops.core.precision import WideOp
 from aiograd._ops.core.promotion import cast
@@ -19,7 +19,7 @@ from aiograd._ops.ordering import amax, amin
 from aiograd._ops.reductions import keep_dims, sum
 from aiograd._ops.unary import abs
 from aiograd._ops.views import movedim, reshape
-from aiograd._rows import sums
+from aiograd._values.dtypes import Array, DTypeLike, Shape, as_dtype
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor

@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from aiograd._dtypes import Array
+from aiograd._kernels.blas import product
 from aiograd._ops.copies import clone
 from aiograd._ops.core.arguments import as_int, check_same_dtype, data_of
-from aiograd._ops.core.blas import product
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.operands import broadcast_shape
 from aiograd._ops.linalg.matrices import checked, factoring_cost, identity, lapack, solve_batches
 from aiograd._ops.products import matmul, transposed
 from aiograd._ops.views import squeeze, unsqueeze
+from aiograd._values.dtypes import Array
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from aiograd._base import TensorBase
-from aiograd._dtypes import Array
+from aiograd._graph.base import TensorBase
 from aiograd._ops.core.declare import MultiOp, Op
 from aiograd._ops.linalg.matrices import array_of, checked, factoring_cost, failure, identity, lapack
 from aiograd._ops.products import transposed
+from aiograd._values.dtypes import Array
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from aiograd._base import TensorBase
-from aiograd._dtypes import Array, DTypeLike
+from aiograd._graph.base import TensorBase
+from aiograd._kernels.masking import at_least, chosen, dropped, masked
 from aiograd._ops import softmax as softmaxes
 from aiograd._ops import unary
 from aiograd._ops.core.arguments import as_dim, data_of, float_data_of
 from aiograd._ops.core.inplace import update
-from aiograd._ops.core.masking import at_least, chosen, dropped, masked
 from aiograd._ops.core.pointwise import pointwise
 from aiograd._ops.views import chunk
+from aiograd._values.dtypes import Array, DTypeLike
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor

@@ -13,21 +13,21 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from aiograd._base import wrap
-from aiograd._dtypes import Array, DType, Shape, float32
+from aiograd._graph.base import wrap
+from aiograd._kernels.blas import product_cost
+from aiograd._kernels.slabs import empty, zeros
+from aiograd._kernels.sums import row_peaks
+from aiograd._kernels.tiles import blocks
 from aiograd._ops.choices import where
 from aiograd._ops.core.arguments import check_broadcasts, check_same_dtype, data_of, float_data_of
-from aiograd._ops.core.blas import product_cost
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.precision import WideOp, widened
 from aiograd._ops.core.promotion import cast
-from aiograd._ops.core.slabs import empty, zeros
-from aiograd._ops.core.tiles import blocks
 from aiograd._ops.nn.dropout import dropout
 from aiograd._ops.products import matrix_product, transposed
 from aiograd._ops.softmax import softmax_rule
 from aiograd._ops.views import expand, reshape, unsqueeze
-from aiograd._rows import row_peaks
+from aiograd._values.dtypes import Array, DType, Shape, float32
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from aiograd._base import wrap
-from aiograd._dtypes import Array, Shape
+from aiograd._graph.base import wrap
+from aiograd._kernels.slabs import around, empty, slabs
 from aiograd._ops.core.arguments import as_int, float_data_of
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.precision import widened
 from aiograd._ops.core.promotion import cast
-from aiograd._ops.core.slabs import around, empty, slabs
 from aiograd._ops.nn.windows import Sizes, per_dimension, pooling_windows, spatial_size
+from aiograd._values.dtypes import Array, Shape
 
 if TYPE_CHECKING:
     from collections.abc import Sequence

@@ -6,24 +6,24 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from aiograd._base import requires_grad, wrap
-from aiograd._dtypes import Array, Shape, int64
-from aiograd._memory import compute, extremes
-from aiograd._mode import current_mode
+from aiograd._graph.base import requires_grad, wrap
+from aiograd._kernels.slabs import around, empty, slabs
+from aiograd._kernels.sums import row_peaks, row_sums
+from aiograd._kernels.tiles import BLOCK
 from aiograd._ops.choices import where
 from aiograd._ops.core.arguments import as_int, check_same_dtype, data_of, float_data_of
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.precision import WideOp, widened
 from aiograd._ops.core.promotion import cast
-from aiograd._ops.core.slabs import around, empty, slabs
-from aiograd._ops.core.tiles import BLOCK
 from aiograd._ops.indexing import take
 from aiograd._ops.nn.labels import all_below
 from aiograd._ops.nn.reduction import as_reduction, reduced
 from aiograd._ops.reductions import sum
 from aiograd._ops.softmax import log_softmax, softmax_op
 from aiograd._ops.views import reshape
-from aiograd._rows import row_peaks, row_sums
+from aiograd._values.dtypes import Array, Shape, int64
+from aiograd._values.memory import compute, extremes
+from aiograd._values.mode import current_mode
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor

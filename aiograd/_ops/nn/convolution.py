@@ -14,15 +14,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from aiograd._dtypes import Array, Shape
-from aiograd._ops.core import blas
+from aiograd._kernels import blas
+from aiograd._kernels.slabs import empty, zeros
+from aiograd._kernels.tiles import blocks
 from aiograd._ops.core.arguments import as_int, check_same_dtype, data_of
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.precision import WideOp
-from aiograd._ops.core.slabs import empty, zeros
-from aiograd._ops.core.tiles import blocks
 from aiograd._ops.nn.windows import Sizes, Windows, per_dimension, slide, spatial_size
 from aiograd._ops.views import squeeze, unsqueeze
+from aiograd._values.dtypes import Array, Shape
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from aiograd._dtypes import Array, float32
 from aiograd._ops.core.arguments import data_of, float_data_of
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.inplace import update
 from aiograd._ops.core.precision import WideOp
 from aiograd._ops.random import rand
+from aiograd._values.dtypes import Array, float32
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor

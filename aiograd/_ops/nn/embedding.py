@@ -6,17 +6,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from aiograd._dtypes import int32, int64
-from aiograd._memory import extremes
+from aiograd._kernels.masking import dropped
 from aiograd._ops.copies import detach
 from aiograd._ops.core.arguments import as_int, data_of
 from aiograd._ops.core.declare import Op
-from aiograd._ops.core.masking import dropped
 from aiograd._ops.core.promotion import cast
 from aiograd._ops.indexing import scatter_into_zeros, setitem, take, take_rows
 from aiograd._ops.linalg.norms import vector_norm
 from aiograd._ops.nn.labels import all_below
 from aiograd._ops.views import reshape
+from aiograd._values.dtypes import int32, int64
+from aiograd._values.memory import extremes
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from aiograd._base import requires_grad
-from aiograd._dtypes import Array, float32
-from aiograd._mode import current_mode
+from aiograd._graph.base import requires_grad
+from aiograd._kernels.slabs import empty, slabs
+from aiograd._kernels.special import erfc
 from aiograd._ops.core.arguments import float_data_of
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.precision import WideOp
-from aiograd._ops.core.slabs import empty, slabs
 from aiograd._ops.nn.activations import logistic
-from aiograd._ops.special_kernels import erfc
+from aiograd._values.dtypes import Array, float32
+from aiograd._values.mode import current_mode
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from aiograd._dtypes import Array, uint64
-from aiograd._memory import extremes, is_host
+from aiograd._values.dtypes import Array, uint64
+from aiograd._values.memory import extremes, is_host
 
 
 def all_below(labels: Array, count: int) -> bool:

@@ -7,10 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from aiograd._dtypes import Array
-from aiograd._memory import extremes
+from aiograd._kernels.masking import chosen
 from aiograd._ops.core.arguments import check_broadcasts, check_same_dtype, data_of, float_data_of
-from aiograd._ops.core.masking import chosen
 from aiograd._ops.core.pointwise import pointwise
 from aiograd._ops.core.precision import widened
 from aiograd._ops.core.promotion import cast
@@ -18,6 +16,8 @@ from aiograd._ops.nn.activations import logistic, logsigmoid, soft_ramp
 from aiograd._ops.nn.reduction import as_reduction, reduced
 from aiograd._ops.reductions import sum
 from aiograd._ops.unary import abs, exp
+from aiograd._values.dtypes import Array
+from aiograd._values.memory import extremes
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor

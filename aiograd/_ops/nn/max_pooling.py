@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 import numpy as np
 from numpy.lib import stride_tricks
 
-from aiograd._dtypes import Array, Shape
+from aiograd._kernels.slabs import empty, slabs
+from aiograd._kernels.tiles import BLOCK
 from aiograd._ops.core.declare import Op
-from aiograd._ops.core.slabs import empty, slabs
-from aiograd._ops.core.tiles import BLOCK
 from aiograd._ops.nn.windows import Sizes, Windows, pooling_windows
+from aiograd._values.dtypes import Array, Shape
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from aiograd._base import requires_grad
-from aiograd._dtypes import Array, Shape, float16, float32
-from aiograd._mode import current_mode
+from aiograd._graph.base import requires_grad
+from aiograd._kernels.slabs import empty, slabs, zeros
+from aiograd._kernels.sums import MOST_IN_ORDER, column_sums, row_sums, sums
 from aiograd._ops.copies import clone, detach, overwrite
 from aiograd._ops.core.arguments import as_int, as_ints, check_same_dtype, data_of, float_data_of
 from aiograd._ops.core.declare import Op
@@ -18,10 +18,10 @@ from aiograd._ops.core.inplace import check_writable
 from aiograd._ops.core.operands import count_over
 from aiograd._ops.core.precision import WideOp, widened
 from aiograd._ops.core.promotion import cast
-from aiograd._ops.core.slabs import empty, slabs, zeros
 from aiograd._ops.unary import sqrt
 from aiograd._ops.views import reshape, shaped
-from aiograd._rows import MOST_IN_ORDER, column_sums, row_sums, sums
+from aiograd._values.dtypes import Array, Shape, float16, float32
+from aiograd._values.mode import current_mode
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor

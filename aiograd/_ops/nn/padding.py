@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from aiograd._base import wrap
-from aiograd._dtypes import Array, Shape
+from aiograd._graph.base import wrap
 from aiograd._ops.copies import as_source, clone, concatenate
 from aiograd._ops.core.arguments import as_ints, data_of
 from aiograd._ops.core.declare import Op
 from aiograd._ops.indexing import getitem, take
+from aiograd._values.dtypes import Array, Shape
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from aiograd._dtypes import Array, Shape
 from aiograd._ops.core.arguments import as_ints, data_of
+from aiograd._values.dtypes import Array, Shape
 
 Sizes: TypeAlias = int | Sequence[int]
 

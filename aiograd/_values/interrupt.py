@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Protocol
 
-from aiograd._errors import Cancelled
+from aiograd._values.errors import Cancelled
 
 # Tiny NumPy calls never drop the GIL, so without a pause every socket call on the loop would wait 5 ms for it.
 BREATH_SECONDS = 250e-6

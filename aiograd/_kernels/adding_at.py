@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from aiograd._dtypes import Array
-from aiograd._memory import combine_at, new_like
-from aiograd._ops.core.tiles import blocks
-from aiograd._rows import sums
+from aiograd._kernels.blocks import new_like
+from aiograd._kernels.sums import sums
+from aiograd._kernels.tiles import blocks
+from aiograd._values.dtypes import Array
+from aiograd._values.memory import combine_at
 
 _WORTH_MOVING_ROWS = 1 << 16  # elements
 _NARROWEST_ROW = 16

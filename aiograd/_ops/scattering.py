@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from aiograd._dtypes import Array, Shape
-from aiograd._memory import combine_at
 from aiograd._ops import indexing
 from aiograd._ops.copies import cat
 from aiograd._ops.core.declare import MultiOp, Op
 from aiograd._ops.core.precision import widened
 from aiograd._ops.core.promotion import cast
 from aiograd._ops.views import broadcast, reshape
+from aiograd._values.dtypes import Array, Shape
+from aiograd._values.memory import combine_at
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor

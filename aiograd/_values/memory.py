@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from aiograd._blocks import host_array
-from aiograd._device import Device
-from aiograd._dtypes import Array
+from aiograd._values.devices import Device
+from aiograd._values.dtypes import Array
 
 _ANYWHERE = nullcontext()
 _HOST_TYPES = (np.ndarray, np.generic)
@@ -69,13 +68,6 @@ def calls_on(device: Device, call: tuple[Any, ...]) -> list[tuple[Any, ...]]:
 def finish(device: Device) -> None:
     """Wait for all that has been launched on a GPU. Never call it on a loop's thread."""
     gpu(device).synchronize()
-
-
-def new_like(like: Array, shape: tuple[int, ...], *, zeroed: bool = False) -> Array:
-    """A new row-major array with the dtype of `like`, in the same kind of memory."""
-    if is_host(like):
-        return host_array(shape, like.dtype, zeroed=zeroed)
-    return (np.zeros_like if zeroed else np.empty_like)(like, shape=shape, order="C")
 
 
 def is_host(array: Array) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from aiograd._dtypes import Array, Shape, float16, float32, float64
+from aiograd._values.dtypes import Array, Shape, float16, float32, float64
 
 # Elements up to which a product with ones is quickest, and no version of OpenBLAS wakes its threads for it.
 _FEW = 9_000

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Self, TypeVar, cast
 
-from aiograd._mode import change_mode, changed_mode
+from aiograd._values.mode import change_mode, changed_mode
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")

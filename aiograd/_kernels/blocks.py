@@ -16,7 +16,8 @@ from time import monotonic
 
 import numpy as np
 
-from aiograd._dtypes import Array, DType, Shape
+from aiograd._values.dtypes import Array, DType, Shape
+from aiograd._values.memory import is_host
 
 # In bytes. The allocator recycles smaller arrays well enough by itself.
 SMALLEST = 1 << 18
@@ -111,6 +112,13 @@ def host_array(shape: Shape, dtype: DType, *, zeroed: bool = False) -> Array:
     if zeroed:
         block.memory[block.start : block.start + size] = 0
     return array
+
+
+def new_like(like: Array, shape: tuple[int, ...], *, zeroed: bool = False) -> Array:
+    """A new row-major array with the dtype of `like`, in the same kind of memory."""
+    if is_host(like):
+        return host_array(shape, like.dtype, zeroed=zeroed)
+    return (np.zeros_like if zeroed else np.empty_like)(like, shape=shape, order="C")
 
 
 def let_go_of_unused_blocks() -> None:

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from aiograd._blocks import host_array
-from aiograd._dtypes import Array, Shape
-from aiograd._interrupt import check_between_tiles, this_thread
+from aiograd._kernels.blocks import host_array
+from aiograd._values.dtypes import Array, Shape
+from aiograd._values.interrupt import check_between_tiles, this_thread
 
 # Elements. A rule's temporaries of this size stay in the cache and are reused by the allocator.
 BLOCK = 1 << 15

@@ -5,15 +5,15 @@ from __future__ import annotations
 import weakref
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from aiograd._device import Device
-from aiograd._dtypes import Array, DType
 from aiograd._graph.accumulator import AccumulateGrad
 from aiograd._graph.hooks import Hooks
 from aiograd._graph.node import Node, next_order
 from aiograd._graph.version import INFERENCE, Version
 from aiograd._lock import LOCK
-from aiograd._memory import place
-from aiograd._mode import current_mode
+from aiograd._values.devices import Device
+from aiograd._values.dtypes import Array, DType
+from aiograd._values.memory import place
+from aiograd._values.mode import current_mode
 
 if TYPE_CHECKING:
     from aiograd._ops.core.view_link import ViewLink

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from aiograd._blocks import SMALLEST, host_array
-from aiograd._dtypes import Array
-from aiograd._graph.steps import HEAVY
-from aiograd._interrupt import check_between_tiles, this_thread
-from aiograd._ops.core.tiles import blocks
+from aiograd._kernels.blocks import SMALLEST, host_array
+from aiograd._kernels.tiles import blocks
+from aiograd._values.dtypes import Array
+from aiograd._values.interrupt import check_between_tiles, this_thread
+from aiograd._values.steps import HEAVY
 
 # All in multiply-adds.
 TILE = 1 << 28  # a few milliseconds

@@ -7,9 +7,9 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from aiograd._dtypes import Array
-from aiograd._memory import new_like
-from aiograd._ops.core.tiles import BLOCK, blocks
+from aiograd._kernels.blocks import new_like
+from aiograd._kernels.tiles import BLOCK, blocks
+from aiograd._values.dtypes import Array
 
 _WHOLE = (slice(None),)
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from aiograd._dtypes import Array, DType, float32, float64
-from aiograd._ops.core.tiles import blockwise
+from aiograd._kernels.tiles import blockwise
+from aiograd._values.dtypes import Array, DType, float32, float64
 
 # Elements. Larger temporaries go back to the operating system when freed, and faulting them in again is slow.
 _PIECE = 4096

@@ -1,0 +1,1 @@
+"""Plain values and the small vocabularies that every layer shares. Nothing here knows a tensor."""
