@@ -6,9 +6,7 @@ from typing import TYPE_CHECKING
 from numpy import dtype, newaxis
 
 from aiograd import autograd
-from aiograd._engine.engine import Engine, current_engine
-from aiograd._engine.graph_task import GraphTask
-from aiograd._engine.offload import offload
+from aiograd._backward.graph_task import GraphTask
 from aiograd._ops.arithmetic import (
     add,
     addcdiv,
@@ -242,6 +240,8 @@ from aiograd._ops.views import (
     unflatten,
     unsqueeze,
 )
+from aiograd._scheduler.engine import Engine, current_engine
+from aiograd._scheduler.offload import offload
 from aiograd._tensor import Tensor
 from aiograd._tensor.typed_constructors import (
     BoolTensor,

@@ -15,17 +15,17 @@ from typing import Any
 
 import numpy as np
 
-from aiograd._engine.gradients import as_array
-from aiograd._engine.work import context_outside_work
+from aiograd._atomic.lock import LOCK
+from aiograd._backward.gradients import as_array
 from aiograd._graph.base import alias, edge_of, new, wrap
 from aiograd._graph.node import Edges, Gradients, Node
 from aiograd._graph.saved import Freed, modified_error
-from aiograd._lock import LOCK
 from aiograd._ops.core.arguments import common_device, float_data_of
 from aiograd._ops.core.generator import Generator, draw
 from aiograd._ops.core.promotion import Operand, promote
 from aiograd._ops.factories import tensor
 from aiograd._ops.random import normal_array, uniform_array
+from aiograd._scheduler.work import context_outside_work
 from aiograd._tensor import Tensor
 from aiograd._values.dtypes import Array, int64
 from aiograd._values.memory import current

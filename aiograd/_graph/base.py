@@ -5,11 +5,11 @@ from __future__ import annotations
 import weakref
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from aiograd._atomic.lock import LOCK
+from aiograd._atomic.version import INFERENCE, Version
 from aiograd._graph.accumulator import AccumulateGrad
 from aiograd._graph.hooks import Hooks
 from aiograd._graph.node import Node, next_order
-from aiograd._graph.version import INFERENCE, Version
-from aiograd._lock import LOCK
 from aiograd._values.devices import Device
 from aiograd._values.dtypes import Array, DType
 from aiograd._values.memory import place

@@ -15,8 +15,8 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
+from aiograd._atomic.lock import LOCK
 from aiograd._graph.hooks import Hooks, RemovableHandle
-from aiograd._lock import LOCK
 from aiograd._values.devices import Device
 from aiograd._values.dtypes import Array, DType, Shape
 from aiograd._values.steps import Place, Steps, run_here

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from aiograd._graph.version import Version
+from aiograd._atomic.version import Version
 
 
 class Freed:

@@ -6,9 +6,11 @@ import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from aiograd._engine.crowds import awaited_pass
-from aiograd._engine.graph_task import GraphTask
-from aiograd._engine.run import open_pass, run_blocking
+from aiograd._atomic.lock import LOCK
+from aiograd._atomic.version import INFERENCE, Version
+from aiograd._backward.crowds import awaited_pass
+from aiograd._backward.graph_task import GraphTask
+from aiograd._backward.life import open_pass, run_blocking
 from aiograd._graph.base import (
     RetainedRef,
     TensorBase,
@@ -23,8 +25,6 @@ from aiograd._graph.base import (
 )
 from aiograd._graph.hooks import Hooks, RemovableHandle
 from aiograd._graph.node import Node
-from aiograd._graph.version import INFERENCE, Version
-from aiograd._lock import LOCK
 from aiograd._ops.core.arguments import data_of
 from aiograd._ops.core.view_link import retyped
 from aiograd._tensor.requests import Endpoints, backward_request

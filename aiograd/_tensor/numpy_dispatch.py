@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from aiograd._engine.gradients import as_array
+from aiograd._backward.gradients import as_array
 from aiograd._graph.base import TensorBase, requires_grad, wrap
 from aiograd._ops import copies, factories
 from aiograd._ops.core.arguments import common_device

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from aiograd._engine.request import Request
+from aiograd._atomic.version import Version
+from aiograd._backward.request import Request
 from aiograd._graph.base import TensorBase, edge_of, wrap
 from aiograd._graph.node import Node, name_of
-from aiograd._graph.version import Version
 from aiograd._ops.core.promotion import cast
 from aiograd._ops.core.transfer import move
 from aiograd._values.devices import CPU

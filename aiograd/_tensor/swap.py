@@ -5,9 +5,9 @@ from __future__ import annotations
 import gc
 import weakref
 
+from aiograd._atomic.lock import LOCK
 from aiograd._graph.base import RetainedRef, link_of, set_history
 from aiograd._graph.saved import Origin
-from aiograd._lock import LOCK
 from aiograd._ops.core.arguments import data_of
 from aiograd._ops.core.view_link import ViewLink
 from aiograd._tensor.tensor import Tensor

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
+from aiograd._atomic.version import INFERENCE, Version
 from aiograd._graph.base import edge_of, requires_grad, wrap
 from aiograd._graph.saved import modified_error
-from aiograd._graph.version import INFERENCE, Version
 from aiograd._ops.core.generator import DrawRecorder, DrawReplayer
 from aiograd._tensor import Tensor
 from aiograd._values.dtypes import Array

@@ -8,13 +8,13 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
 from typing import Any, NamedTuple
 
-from aiograd._engine.backward_pass import current_pass
-from aiograd._engine.offload import offload
+from aiograd._atomic.version import INFERENCE
+from aiograd._backward.backward_pass import current_pass
 from aiograd._graph.base import edge_of
 from aiograd._graph.saved import Packed, modified_error
-from aiograd._graph.version import INFERENCE
 from aiograd._ops.core.op_node import checked_unpacked, pack_with, reattach
 from aiograd._ops.core.view_link import retyped
+from aiograd._scheduler.offload import offload
 from aiograd._tensor import Tensor
 from aiograd._values.mode import changed_mode, current_mode
 from aiograd._values.steps import abandon, is_async

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from aiograd._engine.backward_pass import current_pass
-from aiograd._engine.run import run_blocking
+from aiograd._backward.backward_pass import current_pass
+from aiograd._backward.life import run_blocking
 from aiograd._graph.base import requires_grad
 from aiograd._ops.factories import zeros
 from aiograd._tensor import Tensor

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from aiograd._atomic.version import Version
 from aiograd._graph.base import TensorBase, alias, edge_of, link_of, new, requires_grad, set_history, wrap
 from aiograd._graph.node import OutputSpec
-from aiograd._graph.version import Version
 from aiograd._ops.core.inplace import check_writable, count_write, prepare_rebase
 from aiograd._ops.core.op_node import pack_with
 from aiograd._ops.core.tangents import zeros_for

@@ -8,11 +8,11 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from aiograd._engine.gradients import for_user, from_user
+from aiograd._atomic.version import Version
+from aiograd._backward.gradients import for_user, from_user
 from aiograd._graph.base import TensorBase, wrap
 from aiograd._graph.node import Edges, Gradients, Node, OutputSpec
 from aiograd._graph.saved import Freed, Packed, modified_error
-from aiograd._graph.version import Version
 from aiograd._ops.core.op_node import SavedTensor, check_packable, pack_with, reattach, unpack
 from aiograd._tensor import Tensor
 from aiograd._values.dtypes import Array

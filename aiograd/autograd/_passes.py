@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from aiograd._engine.blocking_driver import BlockingDriver, async_code_error
-from aiograd._engine.crowds import awaited_pass
-from aiograd._engine.graph_task import GraphTask
-from aiograd._engine.run import open_pass, run_blocking
+from aiograd._backward.crowds import awaited_pass
+from aiograd._backward.graph_task import GraphTask
+from aiograd._backward.life import open_pass, run_blocking
+from aiograd._scheduler.blocking_driver import BlockingDriver, async_code_error
 from aiograd._tensor import Tensor
 from aiograd._tensor.requests import Endpoints, GivenGradients, backward_request, grad_request
 from aiograd._values.steps import is_async

@@ -6,15 +6,15 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple, TypeVar, cast
 
-from aiograd._engine.backward_pass import Pass, current_pass
-from aiograd._engine.commit import publish
-from aiograd._engine.crowds import awaited_pass
-from aiograd._engine.ledger import Ledger
-from aiograd._engine.offload import open_work
-from aiograd._engine.participants import Participant, is_own_cancel, run_to_end, settle, tell_all
-from aiograd._engine.request import Request
-from aiograd._engine.run import drive, open_pass
-from aiograd._lock import LOCK
+from aiograd._atomic.lock import LOCK
+from aiograd._backward.backward_pass import Pass, current_pass
+from aiograd._backward.commit import publish
+from aiograd._backward.crowds import awaited_pass
+from aiograd._backward.ledger import Ledger
+from aiograd._backward.life import drive, open_pass
+from aiograd._backward.participants import Participant, is_own_cancel, run_to_end, settle, tell_all
+from aiograd._backward.request import Request
+from aiograd._scheduler.offload import open_work
 from aiograd._tensor import Tensor
 from aiograd._tensor.requests import backward_request
 from aiograd._values.devices import CPU

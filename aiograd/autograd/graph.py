@@ -10,11 +10,11 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any, Literal
 
-from aiograd._engine.backward_pass import current_pass
+from aiograd._atomic.lock import LOCK
+from aiograd._backward.backward_pass import current_pass
 from aiograd._graph.base import edge_of
 from aiograd._graph.hooks import Hooks, RemovableHandle
 from aiograd._graph.node import Node
-from aiograd._lock import LOCK
 from aiograd._ops.core.arguments import data_of
 from aiograd._ops.core.inplace import count_write
 from aiograd._ops.core.op_node import checked_hooks

@@ -9,9 +9,9 @@ from pathlib import Path
 from time import perf_counter
 from typing import NamedTuple, Self
 
-from aiograd._engine.engine import Engine, current_engine
-from aiograd._engine.instruments import Instrument, NodeRun, PassInfo
-from aiograd._lock import LOCK
+from aiograd._atomic.lock import LOCK
+from aiograd._scheduler.engine import Engine, current_engine
+from aiograd._scheduler.instruments import Instrument, NodeRun, PassInfo
 from aiograd.diagnostics._arguments import check_limit
 from aiograd.diagnostics._timeline import PASSES_TRACK, Interval, chrome_events, in_rows
 

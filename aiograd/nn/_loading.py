@@ -6,9 +6,9 @@ import operator
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from aiograd._engine.commit import publish
-from aiograd._engine.joint_writes import overwrite_together
-from aiograd._lock import LOCK
+from aiograd._atomic.joint_writes import overwrite_together
+from aiograd._atomic.lock import LOCK
+from aiograd._backward.commit import publish
 from aiograd._ops.core.inplace import check_writable
 from aiograd._tensor import Tensor
 from aiograd._tensor.arguments import check_awaited

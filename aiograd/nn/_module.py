@@ -6,9 +6,9 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, Self
 
-from aiograd._engine.joint_writes import clear_grads
+from aiograd._atomic.joint_writes import clear_grads
+from aiograd._atomic.lock import LOCK
 from aiograd._graph.hooks import Hooks, RemovableHandle
-from aiograd._lock import LOCK
 from aiograd._ops.factories import empty
 from aiograd._tensor import Tensor
 from aiograd._values.devices import CPU, DeviceLike

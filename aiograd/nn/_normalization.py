@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import ClassVar, Unpack
 
-from aiograd._lock import LOCK
+from aiograd._atomic.lock import LOCK
 from aiograd._ops.core.arguments import as_ints, data_of
 from aiograd._ops.factories import ones, zeros
 from aiograd._tensor import Tensor

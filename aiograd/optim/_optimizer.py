@@ -9,10 +9,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, TypeAlias, TypeVar
 
-from aiograd._engine.commit import publish
-from aiograd._engine.joint_writes import clear_grads
-from aiograd._engine.parameter_update import Group, State, Step, state_device
-from aiograd._lock import LOCK
+from aiograd._atomic.joint_writes import clear_grads
+from aiograd._atomic.lock import LOCK
+from aiograd._backward.commit import publish
 from aiograd._ops.core.arguments import data_of
 from aiograd._ops.core.inplace import check_writable
 from aiograd._ops.factories import tensor
@@ -23,6 +22,7 @@ from aiograd._values.interrupt import uninterrupted
 from aiograd._values.steps import is_async
 from aiograd.autograd.grad_mode import enable_grad
 from aiograd.optim._pieces import in_pieces
+from aiograd.optim._step import Group, State, Step, state_device
 
 T = TypeVar("T")
 Params: TypeAlias = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from aiograd._engine.parameter_update import Group, Rule, State
 from aiograd._kernels.tiles import BLOCK, blocks
 from aiograd._values.dtypes import Array
+from aiograd.optim._step import Group, Rule, State
 
 
 def in_pieces(rule: Rule, parameter: Array, grad: Array, state: State, group: Group) -> tuple[Array, State]:

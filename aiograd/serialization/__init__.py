@@ -6,8 +6,8 @@ import os
 from pathlib import Path
 from typing import IO, Any
 
-from aiograd._engine.offload import offload
-from aiograd._engine.waiting import running_loop
+from aiograd._scheduler.cancels import running_loop
+from aiograd._scheduler.offload import offload
 from aiograd._values.devices import DeviceLike, as_device
 from aiograd.serialization._library import PathLike
 from aiograd.serialization._reading import read_file

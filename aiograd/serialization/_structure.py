@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from aiograd._engine.seen import Seen
+from aiograd._atomic.lock import LOCK
+from aiograd._atomic.seen import Seen
 from aiograd._graph.base import wrap
-from aiograd._lock import LOCK
 from aiograd._ops.factories import as_tensor
 from aiograd._tensor import Tensor
 from aiograd._values.devices import CPU, Device

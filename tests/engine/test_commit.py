@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import aiograd as ag
-from aiograd._engine.commit import Commit
+from aiograd._backward.commit import Commit
 from tests.helpers import Gate, awaiting, calling, grad_of, leaf, until
 
 SIZES = pytest.mark.parametrize("size", [3, 300, 300_000])

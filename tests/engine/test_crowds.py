@@ -8,9 +8,10 @@ import anyio
 import pytest
 
 import aiograd as ag
-from aiograd._engine import backward_pass, starts
-from aiograd._engine.crowds import CROWD
-from aiograd._engine.starts import STARTS_PER_TURN
+from aiograd._backward import backward_pass
+from aiograd._backward.crowds import CROWD
+from aiograd._scheduler import starts
+from aiograd._scheduler.starts import STARTS_PER_TURN
 from tests.helpers import PATIENCE, Gate, awaiting, grad_of, leaf, turns
 
 MANY = 200

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import aiograd as ag
-from aiograd._engine.instruments import Instrument
+from aiograd._scheduler.instruments import Instrument
 from tests.helpers import PATIENCE, Blocker, Gate, awaiting, calling, chain, grad_of, leaf, turns, until
 
 

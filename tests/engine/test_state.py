@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import aiograd as ag
-from aiograd._engine import state as state_module
-from aiograd._engine.sprint import Sprint
-from aiograd._engine.state import PassState
+from aiograd._backward import state as state_module
+from aiograd._backward.sprint import Sprint
+from aiograd._backward.state import PassState
 from aiograd._graph.node import Node, next_order
 
 DEVICES = [ag.device(name) for name in ("cpu", "cpu:1", "cpu:2")]

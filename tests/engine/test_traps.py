@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 import aiograd as ag
-from aiograd._engine import executor
-from aiograd._engine.state import PassState
+from aiograd._backward.state import PassState
+from aiograd._scheduler import executor
 from tests.helpers import PATIENCE, Blocker, Gate, awaiting, calling, chain, grad_of, leaf, run_program, turns, until
 
 

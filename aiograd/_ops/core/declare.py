@@ -24,9 +24,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from aiograd._atomic.version import INFERENCE, Version
 from aiograd._graph.base import TensorBase, edge_of, new
 from aiograd._graph.node import Edges, Gradients, Node, OutputSpec
-from aiograd._graph.version import INFERENCE, Version
 from aiograd._ops.core.arguments import common_device
 from aiograd._ops.core.layout import Layout, Rule, parameters_of
 from aiograd._ops.core.op_node import Guards, OpNode, each_guard, pack

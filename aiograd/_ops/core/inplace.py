@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
 
 import numpy as np
 
+from aiograd._atomic.lock import LOCK
+from aiograd._atomic.version import INFERENCE
 from aiograd._graph.base import TensorBase, edge_of, history_of, link_of, requires_grad, set_history, wrap
 from aiograd._graph.node import Node
-from aiograd._graph.version import INFERENCE
-from aiograd._lock import LOCK
 from aiograd._ops.core.arguments import data_of
 from aiograd._ops.core.op_node import OpNode, each_guard
 from aiograd._ops.core.promotion import cast

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
+from aiograd._atomic.version import Version
 from aiograd._graph.accumulator import AccumulateGrad
 from aiograd._graph.base import TensorBase, alias, wrap
 from aiograd._graph.node import Deferred, Edges, Gradients, Node
 from aiograd._graph.saved import Freed, Origin, Packed, modified_error
-from aiograd._graph.version import Version
 from aiograd._ops.core.shared_weights import defer_products
 from aiograd._values.dtypes import Array
 from aiograd._values.mode import Mode, SavedHooks, changed_mode

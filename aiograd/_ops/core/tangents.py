@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from aiograd._atomic.version import INFERENCE
 from aiograd._graph.base import TensorBase, TensorState, alias, link_of, requires_grad, state_of, wrap
-from aiograd._graph.version import INFERENCE
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.inplace import write_values
 from aiograd._ops.core.layout import Layout

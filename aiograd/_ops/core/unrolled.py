@@ -15,10 +15,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from aiograd._atomic.version import Version
 from aiograd._graph.base import TensorBase, edge_of, new
 from aiograd._graph.node import next_order
 from aiograd._graph.saved import Freed
-from aiograd._graph.version import Version
 from aiograd._kernels.tiles import WORTH_CUTTING
 from aiograd._ops.core.layout import Layout, Saving
 from aiograd._ops.core.op_node import OpNode

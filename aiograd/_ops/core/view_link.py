@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from aiograd._atomic.version import INFERENCE
 from aiograd._graph.base import TensorState, edge_of, new, requires_grad, set_history
 from aiograd._graph.node import Edges, Node, name_of
-from aiograd._graph.version import INFERENCE
 from aiograd._ops.core.declare import MultiOp, Op
 from aiograd._ops.core.op_node import OpNode
 from aiograd._ops.core.window import Window, read_window, window_of, write_window

@@ -1,0 +1,1 @@
+"""Changing several arrays at once."""

@@ -1,0 +1,1 @@
+"""Where and when work runs, and how it stops."""

@@ -1,0 +1,308 @@
+"""The `Engine`: settings, threads, admission and counts, shared by every loop that uses it."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import weakref
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import NamedTuple, Self
+
+from aiograd._atomic.lock import LOCK
+from aiograd._scheduler.async_calls import call_on
+from aiograd._scheduler.cancels import outlast_cancels, resolve, running_loop
+from aiograd._scheduler.executor import all_schedulers
+from aiograd._scheduler.fair_queue import FairQueue
+from aiograd._scheduler.instruments import Instrument
+from aiograd._scheduler.threads import Job, ThreadPool
+from aiograd._scheduler.work import Work, current_work
+from aiograd._values.devices import Device
+from aiograd._values.errors import Overloaded
+from aiograd._values.steps import Place
+
+_CLOSED_LOOP_CHECK_SECONDS = 0.1
+
+
+class DeviceStatistics(NamedTuple):
+    """Backward tasks queued for a device now, and the seconds that it has worked so far."""
+
+    queue_depth: int
+    busy_seconds: float
+
+
+class Statistics(NamedTuple):
+    """Passes running and waiting now, how the earlier ones ended, and each device by name."""
+
+    running: int
+    waiting: int
+    finished: int
+    failed: int
+    cancelled: int
+    devices: dict[str, DeviceStatistics]
+
+
+class Engine:
+    """Runs passes and `offload` calls. With no set-up, a default one serves.
+
+    Args:
+        threads_per_device: threads for large built-in kernels.
+        user_threads_per_device: threads for `def` user code, apart so that code that blocks stalls no kernel.
+        slice_seconds: how long the engine holds the loop in one turn.
+        max_async_nodes: how many async nodes of one pass may be in flight.
+        max_passes: how many awaited passes may run at once. Nested and blocking passes are exempt.
+        max_waiting: how many more may wait for their turn, beyond which a call raises `Overloaded`.
+        deterministic: add a pass's gradients in a fixed order, so that timing cannot change a bit of them.
+    """
+
+    def __init__(
+        self,
+        *,
+        threads_per_device: int = 2,
+        user_threads_per_device: int = 32,
+        slice_seconds: float = 250e-6,
+        max_async_nodes: int | None = None,
+        max_passes: int | None = None,
+        max_waiting: int | None = None,
+        deterministic: bool = False,
+    ) -> None:
+        _check_count("threads_per_device", threads_per_device, 1)
+        _check_count("user_threads_per_device", user_threads_per_device, 1)
+        for name, limit in (("max_async_nodes", max_async_nodes), ("max_passes", max_passes)):
+            _check_count(name, 1 if limit is None else limit, 1)
+        _check_count("max_waiting", max_waiting or 0, 0)
+        if max_waiting is not None and max_passes is None:
+            raise ValueError(f"Engine: max_waiting={max_waiting} has no effect alone; set max_passes too")
+        if not isinstance(slice_seconds, int | float) or not 0 < slice_seconds <= 1:
+            raise ValueError(f"Engine: slice_seconds must be above 0 and at most 1, got {slice_seconds!r}")
+        self.threads_per_device = threads_per_device
+        self.user_threads_per_device = user_threads_per_device
+        self.slice_seconds = slice_seconds
+        self.max_async_nodes = max_async_nodes
+        self.max_passes = max_passes
+        self.max_waiting = max_waiting
+        self.deterministic = deterministic
+        self._instruments: tuple[Instrument, ...] = ()
+        self._outcomes: Counter[str] = Counter()
+        self._loop_seconds: defaultdict[Device, float] = defaultdict(float)
+        self._closed = False
+        self._forget_work()
+        _engines.add(self)
+
+    def _forget_work(self) -> None:
+        self._pools: dict[tuple[Device, Place], ThreadPool] = {}
+        self._active: dict[Work, asyncio.AbstractEventLoop | None] = {}
+        self._holding_slots: set[Work] = set()
+        self._waiting: FairQueue[Work] = FairQueue()
+        self._closers: set[asyncio.Future[None]] = set()
+
+    def install(self) -> None:
+        """Serve every task and thread of the process that has not chosen an engine with `use()`, until closed."""
+        global _installed
+        self._refuse_if_closed("Engine.install")
+        _installed = self
+
+    @contextmanager
+    def use(self) -> Iterator[Self]:
+        """Serve this block, and the tasks started inside it."""
+        previous = _chosen.get()
+        _chosen.set(self)
+        try:
+            yield self
+        finally:
+            _chosen.set(previous)
+
+    async def __aenter__(self) -> Self:
+        """Install the engine, as in an application's lifespan."""
+        self.install()
+        return self
+
+    async def __aexit__(self, error_type: object, *details: object) -> None:
+        await self.aclose(cancel=error_type is not None)
+
+    async def aclose(self, *, cancel: bool = False) -> None:
+        """Take no new work, and wait for what is in flight; or cancel that, as cancelling this call also does."""
+        global _installed, _default
+        loop = running_loop("Engine.aclose")
+        inside = current_work()
+        if inside is not None and inside.engine is self:
+            raise RuntimeError("Engine.aclose: called from one of this engine's own passes, it would wait for itself")
+        self._closed = True
+
+        async def next_change() -> None:
+            change: asyncio.Future[None] = loop.create_future()
+            self._closers.add(change)
+            try:
+                await asyncio.wait([change], timeout=_CLOSED_LOOP_CHECK_SECONDS)
+            finally:
+                self._closers.discard(change)
+
+        try:
+            while not cancel and not self._is_idle():
+                await next_change()
+        finally:
+            for work in list(self._active):
+                work.stop()
+            interruption = await outlast_cancels(self._is_idle, next_change)
+            for pool in list(self._pools.values()):
+                pool.close()
+            if _default is self:
+                _default = Engine()
+            if _installed is self:
+                _installed = _default
+        if interruption is not None:
+            raise interruption
+
+    def add_instrument(self, instrument: Instrument) -> None:
+        """Report the passes that start from now on to `instrument`."""
+        if not isinstance(instrument, Instrument):
+            raise TypeError(f"add_instrument: expected an Instrument, got {instrument!r}; subclass Instrument")
+        with LOCK:
+            self._instruments = (*self._instruments, instrument)
+
+    def remove_instrument(self, instrument: Instrument) -> None:
+        """Report no new pass to `instrument`."""
+        with LOCK:
+            self._instruments = tuple(each for each in self._instruments if each is not instrument)
+
+    def statistics(self) -> Statistics:
+        """A snapshot of the engine's load."""
+        self._drop_work_of_closed_loops()
+        with LOCK:
+            seconds, depths = defaultdict(float, self._loop_seconds), Counter[Device]()
+            for (device, _), pool in self._pools.items():
+                seconds[device] += pool.busy_seconds
+                depths[device] += len(pool.queue)
+            for scheduler in all_schedulers():
+                for device, executor in scheduler.executors.copy().items():
+                    depths[device] += sum(lane.work.engine is self for lane in executor.queue.snapshot())
+            waiting = len(self._waiting)
+            running = sum(work.is_pass for work in self._active) - waiting
+            used = [device for device in {*seconds, *depths} if seconds[device] or depths[device]]
+            devices = {str(device): DeviceStatistics(depths[device], seconds[device]) for device in used}
+            ended = [self._outcomes[outcome] for outcome in ("finished", "failed", "cancelled")]
+        return Statistics(running, waiting, ended[0], ended[1], ended[2], devices)
+
+    def _refuse_if_closed(self, op: str) -> None:
+        if self._closed:
+            raise RuntimeError(f"{op}: this Engine has been closed; make a new one")
+
+    def _enter(self, work: Work, loop: asyncio.AbstractEventLoop | None, op: str, exempt: bool = False) -> None:
+        """Count work as in flight, in the queue for a slot if it needs one."""
+        exempt = exempt or work.parent is not None
+        limited = self.max_passes is not None and work.is_pass and loop is not None and not exempt
+        if limited and len(self._holding_slots) >= (self.max_passes or 0):
+            self._drop_work_of_closed_loops()
+        with LOCK:
+            if not exempt:
+                self._refuse_if_closed(op)
+            if limited and loop is not None:
+                self._take_or_await_slot(work, loop, op)
+            self._active[work] = loop
+
+    def _replace(self, old: Work, new: Work) -> None:
+        """Give `new` the place and the slot of admitted work. A stop that is on its way to `old` reaches it too."""
+        with LOCK:
+            old.children.add(new)
+            new.stopped = new.halted = old.stopped
+            self._active[new] = self._active[old]
+            del self._active[old]
+            if old in self._holding_slots:
+                self._holding_slots ^= {old, new}
+
+    def _take_or_await_slot(self, work: Work, loop: asyncio.AbstractEventLoop, op: str) -> None:
+        if len(self._holding_slots) < (self.max_passes or 0):
+            self._holding_slots.add(work)
+        elif self.max_waiting is not None and len(self._waiting) >= self.max_waiting:
+            raise Overloaded(
+                f"{op}: {self.max_passes} passes are running and {self.max_waiting} waiting; "
+                "try again later, or raise the Engine's max_passes or max_waiting"
+            )
+        else:
+            self._waiting.append(work)
+            work.admission = loop.create_future()
+
+    def _leave(self, work: Work, outcome: str) -> None:
+        with LOCK:
+            if work not in self._active:
+                return
+            del self._active[work]
+            if work.is_pass:
+                self._outcomes[outcome] += 1
+            if work in self._holding_slots:
+                self._holding_slots.remove(work)
+                self._admit_next()
+            elif work.admission is not None:
+                self._waiting.remove(work)
+        for closer in self._closers.copy():
+            call_on(closer.get_loop(), resolve, closer)
+
+    def _admit_next(self) -> None:
+        while self._waiting:
+            work = self._waiting.popleft()
+            if work.admission is not None and call_on(work.admission.get_loop(), resolve, work.admission):
+                self._holding_slots.add(work)
+                return
+
+    def _drop_work_of_closed_loops(self) -> None:
+        for work, loop in self._active.copy().items():
+            if loop is not None and loop.is_closed():
+                work.stop()
+                self._leave(work, "cancelled")
+
+    def _is_idle(self) -> bool:
+        self._drop_work_of_closed_loops()
+        return not self._active
+
+    def _pool(self, device: Device, place: Place) -> ThreadPool:
+        with LOCK:
+            if (device, place) not in self._pools:
+                for_kernels = place is Place.KERNEL_THREAD
+                limit = self.threads_per_device if for_kernels else self.user_threads_per_device
+                pool = ThreadPool(f"aiograd {device} {'kernels' if for_kernels else 'user code'}", limit)
+                self._pools = {**self._pools, (device, place): pool}  # a new dict, so that readers need no lock
+            return self._pools[device, place]
+
+    def _run_aside(self, device: Device, job: Job) -> bool:
+        """Run a job that belongs to no work, such as freeing memory. False if no thread is to be had."""
+        try:
+            self._pool(device, Place.KERNEL_THREAD).submit(job)
+        except RuntimeError:
+            return False
+        return True
+
+    def _threads_have_work(self) -> bool:
+        return any(pool.busy or pool.queue for pool in self._pools.values())
+
+    def _count_loop_time(self, device: Device, seconds: float) -> None:
+        # No lock: the loop must not wait for another thread's commit just to keep a statistic.
+        self._loop_seconds[device] += seconds
+
+
+def _check_count(name: str, value: object, least: int) -> None:
+    if not isinstance(value, int) or isinstance(value, bool) or value < least:
+        raise ValueError(f"Engine: {name} must be an integer of at least {least}, got {value!r}")
+
+
+_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
+_chosen: ContextVar[Engine | None] = ContextVar("aiograd.engine", default=None)
+_installed = _default = Engine()
+
+
+def current_engine() -> Engine:
+    """The engine that a pass started here would use."""
+    inside = current_work()
+    return _chosen.get() or (_installed if inside is None else inside.engine)
+
+
+def _after_fork_in_child() -> None:
+    for engine in _engines:
+        for work, loop in engine._active.items():
+            work.finished |= loop is not None  # so that code which was inside it no longer is
+        engine._forget_work()  # its threads and loops stayed in the parent
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork_in_child)

@@ -1,0 +1,139 @@
+"""One executor per loop and device: an asyncio queue of lanes, and a coroutine that runs them in slices."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import time
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from aiograd._atomic.lock import LOCK
+from aiograd._scheduler.fair_queue import FairQueue
+from aiograd._scheduler.lane import Lane
+from aiograd._scheduler.starts import Starts
+from aiograd._values.devices import Device
+
+if TYPE_CHECKING:
+    from aiograd._scheduler.loop_driver import LoopDriver
+
+
+class _LaneQueue(asyncio.Queue[Lane]):
+    """Like `asyncio.PriorityQueue`, except that low priorities do not starve."""
+
+    def _init(self, maxsize: int) -> None:
+        self._queue: FairQueue[Lane] = FairQueue()
+
+    def snapshot(self) -> list[Lane]:
+        return self._queue.snapshot()
+
+
+class Executor:
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.queue = _LaneQueue()
+        self._scheduler = scheduler
+        self._task: asyncio.Task[None] | None = None
+
+    def put(self, lane: Lane, loop: asyncio.AbstractEventLoop) -> None:
+        if self._task is not None and (self._task.done() or self._task.cancelling()):
+            self._ended(self._task)  # clean-up code may start new work while `asyncio.run` cancels the old
+        self.queue.put_nowait(lane)
+        if self._task is None:
+            # An empty context, so that nothing of this caller's is seen by other callers' passes. Not
+            # `create_task`, since an eager factory would run the first slice inside the caller's turn.
+            context = contextvars.Context()
+            self._task = asyncio.Task(self._drain(), loop=loop, context=context, name="aiograd executor")
+            self._task.add_done_callback(self._ended, context=context)
+            self._scheduler.draining += 1
+
+    async def _drain(self) -> None:
+        while True:
+            self._run_slice()
+            if self.queue.empty():
+                assert self._task is not None
+                self._task.remove_done_callback(self._ended)
+                self._retire()
+                return
+            await asyncio.sleep(0)
+
+    def _run_slice(self) -> None:
+        queue, start = self.queue, time.perf_counter()
+        while not queue.empty():
+            lane = queue.get_nowait()
+            driver: LoopDriver | None = lane.work.driver  # type: ignore[assignment]
+            if driver is None:
+                continue
+            engine = lane.work.engine
+            deadline = start + engine.slice_seconds / self._scheduler.draining
+            try:
+                driver.run_on_loop(lane, deadline)
+            except BaseException:  # Ctrl-C, with this lane neither queued nor running
+                lane.work.stop()
+                raise
+            if time.perf_counter() > deadline:
+                if engine._threads_have_work():
+                    time.sleep(0)  # or they wait 5 ms for the GIL after every NumPy call
+                return
+
+    def _retire(self) -> None:
+        self._task = None
+        self._scheduler.draining -= 1
+
+    def _ended(self, task: asyncio.Task[None]) -> None:
+        """If the executor was cancelled or interrupted, its passes must not wait for it."""
+        if task is not self._task:
+            return
+        self._retire()
+        if task.done() and not task.cancelled():
+            task.exception()  # Ctrl-C, which the loop has already raised
+        while not self.queue.empty():
+            self.queue.get_nowait().work.stop()
+
+
+class Scheduler:
+    """What one loop's passes share. While idle it has no task and no reference to the loop."""
+
+    def __init__(self) -> None:
+        self.executors: dict[Device, Executor] = {}
+        self.starts = Starts()
+        self.drivers = 0  # passes and other work in flight
+        self.draining = 0  # executors with a task; they split the slice between them
+        self.freeing = 0  # stopped passes that are letting go of their graphs; so do they
+        self._commit_turn: weakref.ref[asyncio.Lock] | None = None
+
+    def executor(self, device: Device) -> Executor:
+        if device not in self.executors:
+            self.executors[device] = Executor(self)
+        return self.executors[device]
+
+    def commit_turn(self) -> asyncio.Lock:
+        """Large commits queue here, or they would keep redoing each other's sums.
+
+        Only with those of their own loop: another loop may be blocked or closed.
+        """
+        turn = None if self._commit_turn is None else self._commit_turn()
+        if turn is None:
+            turn = asyncio.Lock()
+            self._commit_turn = weakref.ref(turn)  # weak, because a lock that was waited on holds its loop
+        return turn
+
+
+_schedulers: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, Scheduler] = weakref.WeakKeyDictionary()
+
+
+def scheduler_of(loop: asyncio.AbstractEventLoop, on_new_loop: Callable[[], None]) -> Scheduler:
+    scheduler = _schedulers.get(loop)
+    if scheduler is None:
+        on_new_loop()
+        with LOCK:
+            # A loop that was closed under a pass is kept alive by its own executor.
+            for closed in [known for known in _schedulers if known.is_closed()]:
+                del _schedulers[closed]
+            scheduler = _schedulers[loop] = Scheduler()
+    return scheduler
+
+
+def all_schedulers() -> list[Scheduler]:
+    with LOCK:
+        return [scheduler for loop, scheduler in _schedulers.items() if not loop.is_closed()]
