@@ -19,8 +19,8 @@ lint: .venv/tools-installed
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
-	.venv/bin/mypy tests/typed_program.py
-	.venv/bin/pyright --pythonpath .venv/bin/python tests/typed_program.py
+	.venv/bin/mypy tests/project/typed_program.py
+	.venv/bin/pyright --pythonpath .venv/bin/python tests/project/typed_program.py
 	.venv/bin/lint-imports
 
 docs: .venv/tools-installed

@@ -20,7 +20,7 @@ pytest.importorskip("uvicorn")
 pytest.importorskip("tqdm")
 pytestmark = pytest.mark.one_loop
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 GOOD = {"pixels": [8] * 64, "label": 3}
 
 

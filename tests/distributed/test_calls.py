@@ -22,8 +22,8 @@ distributed = pytest.importorskip("distributed")
 import psutil  # noqa: E402
 
 from aiograd.distributed import WorkerLost, remote, replicate  # noqa: E402
-from tests import distributed_helpers as helpers  # noqa: E402
-from tests.distributed_helpers import (  # noqa: E402
+from tests.distributed import helpers  # noqa: E402
+from tests.distributed.helpers import (  # noqa: E402
     Applying,
     Scale,
     assert_same,
@@ -327,7 +327,7 @@ async def test_a_dropped_module_lives_as_long_as_its_graphs(client):
 
 
 def test_the_example_learns_on_a_given_scheduler(cluster):
-    example = Path(__file__).parents[1] / "examples" / "pipeline.py"
+    example = Path(__file__).parents[2] / "examples" / "pipeline.py"
     command = [sys.executable, example, "--steps", "30", "--scheduler", cluster.scheduler_address]
     assert float(subprocess.run(command, check=True, capture_output=True).stdout.split()[-1]) > 0.9
 

@@ -118,7 +118,7 @@ def test_a_file_of_format_1_still_loads():
         "optimizer": {"state": {0: {"step": ag.tensor(3.0)}}, "param_groups": [{"betas": (0.9, 0.999), "fused": None}]},
         "epoch": 7,
     }
-    loaded = ag.load(Path(__file__).parent / "data" / "format_1.safetensors")
+    loaded = ag.load(Path(__file__).parent / "format_1.safetensors")
     assert plain(loaded) == plain(expected)
     assert loaded["model"]["weight"].data_ptr() == loaded["model"]["tied"].data_ptr()
 

@@ -29,7 +29,7 @@ CONFIG = {
 
 @pytest.fixture
 def example(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "examples")
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
     return importlib.import_module("explain_sentiment")
 
 

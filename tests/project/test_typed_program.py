@@ -1,6 +1,6 @@
 import pytest
 
-from tests import typed_program
+from tests.project import typed_program
 
 
 async def test_the_program_that_is_type_checked_also_runs():

@@ -7,7 +7,7 @@ import pytest
 
 from tests.helpers import run_program
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 NEEDS = {"safetensors": r"\.save|\.load\b", "distributed": "distributed", "scipy": "scipy", "fastapi": "fastapi"}
 NEEDS |= {"opentelemetry.sdk": "opentelemetry", "pandas": "pandas", "httpx": "httpx"}

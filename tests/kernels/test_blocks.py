@@ -61,9 +61,9 @@ def test_threads_never_get_one_block():
 
 def test_what_is_kept_is_bounded():
     arrays = [host_array((1 << 20,), ag.uint8) for _ in range(100)]
-    blocks = list(map(block_of, arrays))
+    kept = list(map(block_of, arrays))
     del arrays
-    assert sum(block() is not None for block in blocks) == MOST_KEPT >> 20
+    assert sum(block() is not None for block in kept) == MOST_KEPT >> 20
 
 
 @pytest.mark.parametrize("later", [blocks.let_go_of_unused_blocks, lambda: host_array((3 * SIZE,), ag.float32)])

@@ -16,8 +16,8 @@ pytest.importorskip("distributed")
 from aiograd.distributed import PartialCommit, WorkerLost, remote
 from aiograd.distributed._link import Lease
 from aiograd.distributed._route import Route
-from tests import distributed_helpers as helpers
-from tests.distributed_helpers import Scale, Spinning, has_left, reached, release, scale_grad, until_usage
+from tests.distributed import helpers
+from tests.distributed.helpers import Scale, Spinning, has_left, reached, release, scale_grad, until_usage
 
 pytestmark = pytest.mark.one_loop
 cluster, client = helpers.cluster, helpers.client
