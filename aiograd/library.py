@@ -12,13 +12,16 @@ from typing import Any, SupportsIndex, overload
 
 import numpy as np
 
-from aiograd._graph.base import requires_grad, wrap
+from aiograd._atomic import keep_trying, try_write
+from aiograd._graph.base import memory_of, own_memory, requires_grad, submit, wrap
 from aiograd._ops.core.arguments import common_device
-from aiograd._ops.core.inplace import check_writable, count_write, write
+from aiograd._ops.core.inplace import check_writable, count_write
 from aiograd._ops.core.view_link import link_view
 from aiograd._tensor import Tensor
 from aiograd._values.devices import Device
 from aiograd._values.dtypes import Array, as_dtype
+from aiograd._values.interpreters import Memory, Write
+from aiograd._values.interrupt import check_cancelled
 from aiograd._values.memory import current
 from aiograd._values.mode import current_mode
 from aiograd._values.mode_switch import holding
@@ -91,65 +94,78 @@ class CustomOp:
         bound = bind(self.name, self._signature, args, kwargs)
         given = list(bound.arguments)  # a function written in C may refuse the defaults that it advertises
         bound.apply_defaults()
-        mode = current_mode()
-        if mode.substitute is not None:
-            bound.arguments.update(replace_leaves(bound.arguments, mode.substitute))
+        return current_mode().interpret("custom_op", functools.partial(CustomOp._record, given=given), self, bound)
+
+    def _record(self, bound: inspect.BoundArguments, given: list[str]) -> Any:
         inputs = leaves_of(bound.arguments)
         mutated = leaves_of([bound.arguments[name] for name in self._mutates])
-        if mode.dual_level is not None and any(mode.dual_level.tangent_of(each) is not None for each in inputs):
-            raise NotImplementedError(f"{self.name} does not support forward mode; wrap it in a Function with a jvp")
-        records = mode.records and any(map(requires_grad, inputs))
+        records = current_mode().records and any(map(requires_grad, inputs))
         for tensor in mutated:
             check_writable(self.name, tensor, records)
         run = functools.partial(self._run, {name: bound.arguments[name] for name in given}, inputs, mutated)
         return record_opaque(self.name, run, bound, mutated, self._derivative)
 
     def _run(self, given: dict[str, Any], inputs: list[Tensor], mutated: list[Tensor]) -> Any:
-        device = common_device(self.name, inputs)
+        device, memory = common_device(self.name, inputs), {each: memory_of(each) for each in inputs}
         with current(device):
-            return self._as_tensors(self._call_on_arrays(given, inputs, mutated), device, inputs, mutated)
+            return self._as_tensors(self._call_on_arrays(given, memory, mutated), device, memory, mutated)
 
-    def _call_on_arrays(self, given: dict[str, Any], inputs: list[Tensor], mutated: list[Tensor]) -> Any:
-        arrays = inspect.BoundArguments(self._signature, replace_leaves(given, lambda each: each._data))
-        watched = [each for each in inputs if _debug.get() and not any(each._writes is m._writes for m in mutated)]
-        copies = [each._data.copy() for each in watched]
-        result = _within_writes(mutated, lambda: self._function(*arrays.args, **arrays.kwargs))
+    def _call_on_arrays(self, given: dict[str, Any], memory: dict[Tensor, Memory], mutated: list[Tensor]) -> Any:
+        watched = [each for each in memory if _debug.get() and not any(each._writes is m._writes for m in mutated)]
+        copies, results = [memory[each][0].copy() for each in watched], []
+
+        def call() -> None:
+            arrays = inspect.BoundArguments(self._signature, replace_leaves(given, lambda each: memory[each][0]))
+            results.append(self._function(*arrays.args, **arrays.kwargs))
+
+        def mutate(write: Write) -> None:
+            def action(*_: Array) -> None:
+                memory.update(zip(mutated, map(own_memory, write.targets)))
+                call()
+
+            keep_trying(lambda: try_write(write.targets, action, write.counted), check_cancelled)
+
+        if mutated:
+            submit(Write(self.name, mutated, mutate))
+        else:
+            call()
         for tensor, before in zip(watched, copies):
-            if tensor._data.tobytes() != before.tobytes():
+            if memory[tensor][0].tobytes() != before.tobytes():
                 count_write(tensor)  # so that nodes which saved it refuse to run
                 raise RuntimeError(f"{self.name} mutated an argument that it did not declare; add it to mutates_args")
-        return result
+        return results.pop()
 
-    def _as_tensors(self, result: Any, device: Device, inputs: list[Tensor], mutated: list[Tensor]) -> Any:
-        kinds = (np.ndarray, np.generic, type(inputs[0]._data)) if inputs else (np.ndarray, np.generic)
+    def _as_tensors(self, result: Any, device: Device, memory: dict[Tensor, Memory], mutated: list[Tensor]) -> Any:
+        arrays = [array for array, _ in memory.values()]  # the inputs', and then the outputs' too
+        kinds = (np.ndarray, np.generic, *map(type, arrays[:1]))
         first = result[0] if isinstance(result, tuple) and result else result
-        view_count = len(leaves_of(first, kinds)) if self._returns_view and inputs else 0
-        outputs: list[Tensor] = []
+        view_count = len(leaves_of(first, kinds)) if self._returns_view and memory else 0
 
         def as_output(array: Array) -> Tensor:
-            output = next((tensor for tensor in mutated if array is tensor._data), None)
+            output = next((tensor for tensor in mutated if array is memory[tensor][0]), None)
             if output is None:
                 array = np.asarray(array) if isinstance(array, np.generic) else array
                 output = wrap(array.astype(as_dtype(array.dtype, self.name), copy=False), device)
-                if not (len(outputs) < view_count and self._link_view(output, inputs[0])):
-                    self._separate(output, inputs + outputs)
-            outputs.append(output)
+                is_view = len(arrays) - len(memory) < view_count
+                if not (is_view and self._link_view(output, *next(iter(memory.items())))):
+                    self._separate(output, arrays)
+            arrays.append(output._data)
             return output
 
         return replace_leaves(result, as_output, kinds)
 
-    def _link_view(self, output: Tensor, source: Tensor) -> bool:
-        if output.dtype == source.dtype and np.may_share_memory(output._data, source._data):
+    def _link_view(self, output: Tensor, source: Tensor, memory: Memory) -> bool:
+        if output.dtype == source.dtype and np.may_share_memory(output._data, memory[0]):
             output._data = output._data.view()
-            link_view(output, source, None)
+            link_view(output, source, memory[1], None)
             return True
         if _debug.get() and output._data.size:
             raise RuntimeError(f"{self.name} declares a view, but its first output is none; remove view_of")
         return False
 
-    def _separate(self, output: Tensor, others: list[Tensor]) -> None:
+    def _separate(self, output: Tensor, others: list[Array]) -> None:
         """An alias that no version counter knows of could give a wrong gradient, so it becomes a copy."""
-        shared = [each._data for each in others if np.may_share_memory(output._data, each._data)]
+        shared = [array for array in others if np.may_share_memory(output._data, array)]
         if _debug.get() and any(np.shares_memory(output._data, array) for array in shared):
             raise RuntimeError(f"{self.name} returned an alias that it did not declare; return a copy, or use view_of")
         if shared:
@@ -194,12 +210,3 @@ def register_autograd(
     if not isinstance(op, CustomOp):
         raise TypeError(f"register_autograd: expected what custom_op returned, got {op!r}")
     op.register_autograd(backward, setup_context=setup_context)
-
-
-def _within_writes(tensors: list[Tensor], call: Callable[[], Any]) -> Any:
-    """The result of a call that counts as one write to each of the tensors."""
-    if not tensors:
-        return call()
-    results: list[Any] = []
-    write(tensors[0], lambda: results.append(_within_writes(tensors[1:], call)))
-    return results.pop()

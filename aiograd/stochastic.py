@@ -15,8 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from aiograd._atomic.lock import LOCK
-from aiograd._backward.gradients import as_array
+from aiograd._atomic import LOCK
 from aiograd._graph.base import alias, edge_of, new, wrap
 from aiograd._graph.node import Edges, Gradients, Node
 from aiograd._graph.saved import Freed, modified_error
@@ -28,7 +27,7 @@ from aiograd._ops.random import normal_array, uniform_array
 from aiograd._scheduler.work import context_outside_work
 from aiograd._tensor import Tensor
 from aiograd._values.dtypes import Array, int64
-from aiograd._values.memory import current
+from aiograd._values.memory import as_array, current
 from aiograd._values.mode import current_mode
 from aiograd._values.steps import Steps, UserCall, abandon, place_for
 
@@ -141,9 +140,10 @@ def _as_coroutine(awaitable: Awaitable[Any]) -> Coroutine[Any, Any, Any]:
 
 
 def _as_read(parameter: Tensor) -> Tensor:
-    """A checkpoint that runs its function again has to draw from the same parameters."""
-    substitute = current_mode().substitute
-    return parameter if substitute is None or not isinstance(parameter, Tensor) else substitute(parameter)
+    """A stand-in that no step replaces, so that the draw and its gradient use the same values."""
+    if not isinstance(parameter, Tensor):
+        return parameter
+    return alias(parameter, edge_of(parameter) if current_mode().records else None)
 
 
 def _sample(node_class: type[_Stochastic], values: Array, *parameters: Tensor) -> Sample:

@@ -1,1 +1,15 @@
-"""Changing several arrays at once."""
+"""Changing arrays so that other threads, a fork and Ctrl-C see all of the change or none.
+
+It lies below the graph, whose nodes need versions, so it knows a tensor only by `_data`, `_writes` and `_device`.
+"""
+
+from aiograd._atomic.holders import other_holders, other_holders_of
+from aiograd._atomic.joint_writes import overwriting, replacing
+from aiograd._atomic.lock import LOCK
+from aiograd._atomic.publishing import Action, attempts, keep_trying, publish
+from aiograd._atomic.version import INFERENCE, Seen, Version, counting_writes, try_write
+
+__all__ = [
+    "INFERENCE", "LOCK", "Action", "Seen", "Version", "attempts", "counting_writes", "keep_trying", "other_holders",
+    "other_holders_of", "overwriting", "publish", "replacing", "try_write",
+]  # fmt: skip

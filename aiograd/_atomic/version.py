@@ -1,47 +1,40 @@
-"""Version counters, which let a node tell that memory it saved has been written to."""
+"""Version counters, which tell that memory has been written to, and keep its writers apart."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from threading import get_ident
-from typing import NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from aiograd._atomic.lock import LOCK
+from aiograd._atomic.publishing import Action, open_writes, publish
+from aiograd._values.dtypes import Array
+
+if TYPE_CHECKING:
+    from aiograd._tensor import Tensor
 
 
 class Version:
     """Shared by all tensors on one piece of memory.
 
-    A node notes `ended` before its forward kernel and compares it with `begun` after its backward one. They are
-    equal only if no write overlapped that whole span, whichever thread made it.
+    A reader notes `ended` first and compares it with `begun` last. They are equal only if no write overlapped that
+    whole span, whichever thread made it. While the two counts differ, only the thread `writer` may write.
     """
 
     # Class-level defaults, because every op makes one of these and few are ever written to.
-    begun = 0
-    ended = 0
+    begun = ended = writer = 0
     aliased = False  # something besides the first tensor may refer to the memory
+    stepped = False  # a step has moved the parameter that was on it to other memory
+    parameters: list[Any] | None = None  # weak references to the Parameters that may be on it
 
-    def write(self, action: Callable[[], object], expected: int | None = None) -> bool:
-        """Run `action` as one write. False, and nothing done, if `begun` is no longer as `expected`.
+    def settled(self) -> int:
+        """What `begun` is, unless another thread writes now or later."""
+        return self.begun and (self.begun if self.writer == get_ident() else self.ended)
 
-        Not a context manager, whose exit Ctrl-C can skip: a write that never ended would fail every later pass.
-        """
-        key, entry = object(), (self, get_ident())
-        try:
-            with LOCK:  # Ctrl-C lands only at a call, so here and in `_end` it cannot part the count from the entry
-                if expected is not None and expected != self.begun:
-                    return False
-                self.begun += 1
-                _open_writes[key] = entry
-            action()
-        finally:
-            try:
-                _end(key)
-            except BaseException:
-                _end(key)
-                raise
-        return True
+    def is_busy(self) -> bool:
+        """Whether another thread is in the middle of a write."""
+        return self.settled() != self.begun
 
 
 class _InferenceVersion(Version):
@@ -54,25 +47,87 @@ class _InferenceVersion(Version):
             "use its .clone(), made outside inference_mode"
         )
 
-    def write(self, action: Callable[[], object], expected: int | None = None) -> bool:
-        action()
-        return True
-
 
 INFERENCE: Version = _InferenceVersion()
-_open_writes: dict[object, tuple[Version, int]] = {}  # each with its thread
+
+
+class Seen(NamedTuple):
+    """A tensor's memory at one moment, to tell later whether it has been replaced or written to."""
+
+    tensor: Tensor
+    array: Array
+    writes: Version
+    settled: int
+
+    @classmethod
+    def now(cls, tensor: Tensor) -> Seen:
+        with LOCK:
+            return cls(tensor, tensor._data, tensor._writes, tensor._writes.settled())
+
+    def is_current(self) -> bool:
+        tensor, array, writes, settled = self
+        return tensor._data is array and tensor._writes is writes and writes.begun == settled
+
+    def is_unwritten(self) -> bool:
+        return self.writes.begun == self.settled
+
+
+def _tally(versions: Iterable[Version]) -> dict[Version, int]:
+    times: dict[Version, int] = {}
+    for version in versions:
+        if version is not INFERENCE:
+            times[version] = times.get(version, 0) + 1
+    return times
+
+
+def _advancing(count: str, times: dict[Version, int]) -> list[Action]:
+    return [(setattr, version, count, getattr(version, count) + times[version]) for version in times]
+
+
+def counting_writes(actions: list[Action], written: Iterable[Version]) -> list[Action]:
+    """The actions, between those that begin and end a write on each of the versions, none of which may be busy."""
+    times = _tally(written)
+    return [*_advancing("begun", times), *actions, *_advancing("ended", times)]
+
+
+def try_write(
+    tensors: Sequence[Tensor], action: Callable[..., object], counted: list[Version], read: Iterable[Seen] = ()
+) -> bool:
+    """Run `action` on the tensors' arrays as one write to each, outside the lock, and add the versions to `counted`.
+
+    False, with nothing done, if another thread is writing to one, or something that was `read` has moved. Not a
+    context manager, whose exit Ctrl-C can skip: a write that never ended would hold up every later one.
+    """
+    key, thread = object(), get_ident()
+    try:
+        with LOCK:
+            versions, arrays = [each._writes for each in tensors], [each._data for each in tensors]
+            if any(map(Version.is_busy, versions)) or not all(map(Seen.is_current, read)):
+                return False
+            times = _tally(versions)
+            for version in times:
+                version.writer = thread
+            publish([*_advancing("begun", times), (open_writes.__setitem__, key, (times, thread))])
+        counted += versions
+        action(*arrays)
+    finally:
+        try:
+            _end(key)
+        except BaseException:
+            _end(key)
+            raise
+    return True
 
 
 def _end(key: object) -> None:
-    with LOCK:
-        if key in _open_writes:
-            _open_writes[key][0].ended += 1
-            del _open_writes[key]
+    """Without the lock, which somebody who waits for this write may hold."""
+    if key in open_writes:
+        publish([*_advancing("ended", open_writes[key][0]), (open_writes.pop, key)])
 
 
 def _end_writes_of_lost_threads() -> None:
-    """They would never end in a forked child, and a commit waits for them."""
-    for key, (_, thread) in _open_writes.copy().items():
+    """They would never end in a forked child."""
+    for key, (_, thread) in open_writes.copy().items():
         if thread != get_ident():
             _end(key)
 

@@ -9,8 +9,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from aiograd._atomic.lock import LOCK
-from aiograd._backward.commit import publish
+from aiograd._atomic import LOCK, publish
 from aiograd._backward.gradients import for_user, is_sole_holder, size_of
 from aiograd._backward.ledger import Ledger
 from aiograd._backward.pass_lane import PassLane
@@ -89,7 +88,7 @@ class Pass(Work):
         self.request = request
         self.blocking = blocking
         mode = self.mode
-        self.as_tensors = as_tensors = request.create_graph or mode.dual_level is not None
+        self.as_tensors = as_tensors = request.create_graph or mode.transforms
         self.step_by_step = as_tensors or mode.anomaly
         if as_tensors and mode.saved_hooks is not None:
             self.least_place = Place.USER_THREAD  # any rule may call the pack hook
@@ -139,7 +138,12 @@ class Pass(Work):
 
     def user_mode(self) -> Mode:
         grad = self.request.create_graph
-        return self.mode.replace(grad=grad, inference=False, watched=True, own_writes=None, substitute=None)
+        return self.mode.replace(
+            grad=grad,
+            inference=False,
+            watched=True,
+            interpreters=tuple(each for each in self.mode.interpreters if each.follows_passes),
+        )
 
     def kernel_context(self) -> contextvars.Context:
         if not self.as_tensors:
@@ -165,8 +169,7 @@ class Pass(Work):
         if not (self.plans_first or self.step_by_step or len(roots) > _MOST_ROOTS_TO_SPRINT) and (
             request.inputs is None or leads_only_to(request.inputs, roots)
         ):
-            # Deferring changes the rounding, and a deterministic pass gives the same bits however it is run.
-            sprint = self.sprint = Sprint(home.device, may_defer=not self.engine.deterministic)
+            sprint = self.sprint = Sprint(home.device)
             going = sprint.start(roots, grads)
             del roots, grads
             at_leaf = self.ledger.accumulate if self.captured is None else self.captured.__setitem__
@@ -190,8 +193,8 @@ class Pass(Work):
             self.wake()
 
     def release(self, node: Node) -> None:
-        if self.freed is not None and node._guards is not None:
-            node._kept = self.freed
+        if self.freed is not None:
+            node._release(self.freed)
 
     def result_cost(self) -> int:
         captured, cost = self.captured or {}, 0

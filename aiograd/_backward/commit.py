@@ -6,42 +6,25 @@ import math
 import operator
 import sys
 import threading
-from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
-from itertools import starmap
+from collections.abc import Iterable, Iterator
 from sys import getrefcount
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from aiograd._atomic.lock import LOCK
-from aiograd._atomic.version import Version
-from aiograd._backward.gradients import add_to, as_array, is_sole_holder, size_of
+from aiograd._atomic import LOCK, Action, Version, counting_writes
+from aiograd._backward.gradients import add_to, is_sole_holder, size_of
 from aiograd._graph.base import TensorBase, grad_dtype_of, state_of, wrap
 from aiograd._kernels.blocks import SMALLEST, host_array, owns_its_memory
 from aiograd._values.dtypes import Array
-from aiograd._values.memory import calls_on, compute, current, finish
+from aiograd._values.memory import as_array, calls_on, compute, current, finish
 from aiograd._values.steps import HEAVY, Place, Steps
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
 
-# A function written in C, and its arguments.
-Action: TypeAlias = tuple[Any, ...]
 _COST_PER_TENSOR = 2_000
 _MOST_UNDER_THE_GIL = 256 if getattr(sys, "_is_gil_enabled", lambda: True)() else -1
-
-
-def publish(actions: Iterable[Action]) -> None:
-    """Perform all actions in one C-level call. Python handles Ctrl-C only between bytecodes, so not in here."""
-    deque(starmap(operator.call, actions), maxlen=0)
-
-
-def counting_writes(actions: list[Action], written: Mapping[Version, int]) -> list[Action]:
-    """The actions, between those that begin and end so many writes on each version counter."""
-    begins = [(setattr, writes, "begun", writes.begun + times) for writes, times in written.items()]
-    ends = [(setattr, writes, "ended", writes.ended + times) for writes, times in written.items()]
-    return [*begins, *actions, *ends]
 
 
 class _Prepared:
@@ -179,7 +162,7 @@ class Commit:
             return actions
         if not written.keys().isdisjoint(given):  # adding to one `.grad` would change what is added to the next
             actions = [(*each[:2], compute(np.copy, each[2])) if each[0] is operator.iadd else each for each in actions]
-        return counting_writes(actions, written)
+        return counting_writes(actions, [each for each in written for _ in range(written[each])])
 
     def _is_prepared(self, key: int, old: Tensor | None) -> bool:
         return key in self._prepared and self._prepared[key].is_current(old)

@@ -17,7 +17,7 @@ from aiograd._kernels.blocks import owns_its_memory
 from aiograd._kernels.sums import column_sums, sums
 from aiograd._values.devices import Device
 from aiograd._values.dtypes import Array
-from aiograd._values.memory import current
+from aiograd._values.memory import as_array, current
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
@@ -69,11 +69,6 @@ def is_sole_holder(holder: dict[Any, Array], key: object) -> bool:
         return False
     array = holder[key]
     return type(array) is np.ndarray and array.flags.writeable and (array.base is None or owns_its_memory(array))
-
-
-def as_array(grad: Array) -> Array:
-    """NumPy turns 0-d results into scalars, which cannot be written to."""
-    return np.asarray(grad) if isinstance(grad, np.generic) else grad
 
 
 def for_user(grad: Array | None, device: Device) -> Tensor | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from aiograd._atomic.version import INFERENCE, Version
+from aiograd._atomic import INFERENCE, Version
 
 if TYPE_CHECKING:
     from aiograd._backward.ledger import Ledger

@@ -14,16 +14,15 @@ from sys import getrefcount
 from typing import Any
 
 from aiograd._backward.gradients import WORTH_REUSING, add_to, conform
-from aiograd._graph.node import Deferred, Edges, Node
+from aiograd._graph.node import Node
 from aiograd._graph.saved import Freed
 from aiograd._values.devices import Device
 from aiograd._values.dtypes import Array
-from aiograd._values.steps import HEAVY, Place, Steps, place_for
+from aiograd._values.steps import HEAVY, Place, Steps
 
 _COST_PER_NODE = 3_000
 _COST_PER_BREAK = 80_000
 _MOST_NODES_TO_CHECK = 256
-_WORTH_DEFERRING = 1 << 15  # a node's cost
 
 
 def leads_only_to(leaves: Sequence[Node], roots: Sequence[Node]) -> bool:
@@ -45,10 +44,8 @@ def leads_only_to(leaves: Sequence[Node], roots: Sequence[Node]) -> bool:
 class Sprint:
     node: Node | None = None  # the one that failed
 
-    def __init__(self, home: Device, *, may_defer: bool = True) -> None:
+    def __init__(self, home: Device) -> None:
         self._home = home
-        self._may_defer = may_defer
-        self._deferred: dict[Node, Deferred] = {}
         self._heap: list[tuple[int, Node]] = []
         self._buffers: dict[Node, Array | None] = {}
 
@@ -69,7 +66,7 @@ class Sprint:
 
     def run(self, freed: Freed | None, at_leaf: Callable[[Any, Array], None]) -> Steps[None]:
         """The engine's hottest loop, which is why the common case of `_arrive` is written out in it."""
-        heap, buffers, deferred, home = self._heap, self._buffers, self._deferred, self._home
+        heap, buffers, home = self._heap, self._buffers, self._home
         going, spent, node = True, 0.0, None
         try:
             while heap and going:
@@ -77,11 +74,11 @@ class Sprint:
                     spent = 0
                     yield Place.LOOP
                 node = heappop(heap)[1]
-                if deferred and node in deferred:
-                    yield from self._catch_up(node)
                 cost = node._cost
                 spent += _COST_PER_NODE + cost
-                edges = (yield from self._before_large(node)) if cost > _WORTH_DEFERRING else node._edges
+                if cost > HEAVY:
+                    yield Place.KERNEL_THREAD
+                edges = node._edges
                 if not edges:
                     at_leaf(node, buffers.pop(node))
                     continue
@@ -105,26 +102,9 @@ class Sprint:
                         heappush(heap, (edge._order, edge))
                         going = edge._extras is None and edge._out_device is home
                 grads = grad = edges = edge = None  # type: ignore[assignment]
-            while deferred:
-                yield from self._catch_up(next(iter(deferred)))
         except Exception:
             self.node = node
             raise
-
-    def _before_large(self, node: Node) -> Steps[Edges]:
-        """Go where the node may run, and give the edges whose gradients it is to compute now."""
-        for edge in node._edges if self._deferred else ():
-            if edge in self._deferred and self._deferred[edge].is_due:
-                yield from self._catch_up(edge)
-        if node._cost > HEAVY:
-            yield Place.KERNEL_THREAD
-        return node._defer(self._buffers[node], self._buffers, self._deferred) if self._may_defer else node._edges
-
-    def _catch_up(self, node: Node) -> Steps[None]:
-        """Add in the gradients for this node that were put off."""
-        yield place_for(self._deferred[node].cost)
-        grad = self._deferred.pop(node).compute(by_columns=self._buffers[node].flags.fnc)  # type: ignore[union-attr]
-        self._buffers[node] = add_to(self._buffers, node, grad)
 
     def is_over(self) -> bool:
         return not self._buffers
@@ -137,9 +117,6 @@ class Sprint:
         """Let go of everything. A graph that nobody else holds is taken apart, so that it is freed in pieces."""
         self.node = None
         self._heap.clear()
-        while self._deferred:
-            self._deferred.popitem()
-            yield
         unheld: list[Node | None] = []
         while self._buffers:
             unheld.append(self._buffers.popitem()[0])

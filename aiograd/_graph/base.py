@@ -5,13 +5,13 @@ from __future__ import annotations
 import weakref
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from aiograd._atomic.lock import LOCK
-from aiograd._atomic.version import INFERENCE, Version
+from aiograd._atomic import INFERENCE, LOCK, Version
 from aiograd._graph.accumulator import AccumulateGrad
 from aiograd._graph.hooks import Hooks
 from aiograd._graph.node import Node, next_order
 from aiograd._values.devices import Device
 from aiograd._values.dtypes import Array, DType
+from aiograd._values.interpreters import Memory, Write
 from aiograd._values.memory import place
 from aiograd._values.mode import current_mode
 
@@ -22,8 +22,8 @@ if TYPE_CHECKING:
 new = object.__new__
 
 
-class RetainedRef(weakref.ref["Tensor"]):
-    """A node's reference to the tensor that retains its gradient; a class of its own, to tell it from users'."""
+class OwnRef(weakref.ref["Tensor"]):
+    """One of our own weak references to a tensor; a class of its own, so that `swap_tensors` can tell users'."""
 
     __slots__ = ()
 
@@ -48,6 +48,8 @@ class TensorState:
 
 
 class TensorBase:
+    """The slots of a tensor. `_data` and `_writes` are replaced together, under the lock, and read without it."""
+
     __slots__ = ("__dict__", "__weakref__", "_data", "_device", "_edge", "_state", "_writes")
     _data: Array
     _device: Device
@@ -57,6 +59,7 @@ class TensorBase:
 
     # The class of an op's results. `Tensor` sets it here, and each subclass of `Tensor` on itself.
     _result_class: ClassVar[type[Tensor]]
+    _is_parameter: ClassVar[bool] = False
 
 
 def wrap(data: Array, device: Device, edge: Node | None = None, writes: Version | None = None) -> Tensor:
@@ -70,10 +73,47 @@ def wrap(data: Array, device: Device, edge: Node | None = None, writes: Version 
     return tensor
 
 
-def alias(tensor: TensorBase, edge: Node | None = None) -> Tensor:
-    """Another Tensor on the same memory and version counter, with the given history."""
-    tensor._writes.aliased = True
-    return wrap(tensor._data, tensor._device, edge, tensor._writes)
+def own_memory(tensor: TensorBase) -> Memory:
+    """The array, with the counter that belongs to it even if a step is just replacing both."""
+    while True:
+        version, array = tensor._writes, tensor._data
+        if tensor._writes is version:
+            return array, version
+
+
+def memory_of(tensor: TensorBase) -> Memory:
+    """The memory that the tensor stands for in this task."""
+    mode = current_mode()
+    return mode.interpret("operand", own_memory, tensor) if mode.interpreters else own_memory(tensor)
+
+
+def values_of(tensor: TensorBase) -> Array:
+    """The array, for code that is not a kernel and has to look at values."""
+    mode = current_mode()
+    return mode.interpret("read", _array_of, tensor) if mode.interpreters else tensor._data
+
+
+def _array_of(tensor: TensorBase) -> Array:
+    return memory_of(tensor)[0]
+
+
+def alias(tensor: TensorBase, edge: Node | None = None, memory: Memory | None = None) -> Tensor:
+    """Another Tensor on the same memory and version counter, with the given history. No step replaces its array."""
+    array, version = memory or memory_of(tensor)
+    version.aliased = True
+    return wrap(array, tensor._device, edge, version)
+
+
+def standing_in(source: Any, stand_in: Tensor) -> Tensor:
+    """`stand_in`, with what interpreters have attached to `source`, such as a tangent."""
+    for interpreter in current_mode().interpreters:
+        interpreter.copied(source, stand_in)
+    return stand_in
+
+
+def submit(write: Write) -> None:
+    """Every change of a tensor in place comes this way."""
+    current_mode().interpret("write", Write.carry_out, write)
 
 
 def state_of(tensor: TensorBase) -> TensorState:
@@ -144,5 +184,5 @@ def set_history(tensor: Tensor, edge: Node | None) -> None:
         if old is not None:
             old._ensure_extras().retained = None
         if edge is not None:
-            edge._ensure_extras().retained = RetainedRef(tensor)
+            edge._ensure_extras().retained = OwnRef(tensor)
     tensor._edge = edge

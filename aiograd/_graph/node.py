@@ -12,11 +12,12 @@ import itertools
 import os
 import traceback
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-from aiograd._atomic.lock import LOCK
+from aiograd._atomic import LOCK
 from aiograd._graph.hooks import Hooks, RemovableHandle
+from aiograd._graph.saved import Freed
 from aiograd._values.devices import Device
 from aiograd._values.dtypes import Array, DType, Shape
 from aiograd._values.steps import Place, Steps, run_here
@@ -36,18 +37,6 @@ class OutputSpec(NamedTuple):
     shape: Shape
     dtype: DType
     device: Device
-
-
-class Deferred(Protocol):
-    """Gradients for one edge that have been put off, because their sum is quicker to compute than they are."""
-
-    is_due: bool  # there is no room for more
-
-    @property
-    def cost(self) -> float: ...
-
-    def compute(self, by_columns: bool) -> Array:
-        """The sum, which lies in memory by rows or by columns."""
 
 
 class Extras:
@@ -153,12 +142,10 @@ class Node:
         """A gradient per edge. Those whose entry in `needs` is None may be left out."""
         raise NotImplementedError
 
-    def _defer(self, grad: Array, totals: Mapping[Node, Array], deferred: dict[Node, Deferred]) -> Edges:
-        """Put off gradients for edges that already have a total, if that pays. Returns the `needs` that are left.
-
-        `_backward` must follow, since it is what checks the saved values.
-        """
-        return self._edges
+    def _release(self, freed: Freed) -> None:
+        """Let go of what was saved. The hot loops, which run only built-in nodes, do this themselves."""
+        if self._guards is not None:
+            self._kept = freed
 
     def _steps(self, grad: Array | None, needs: Edges, as_tensors: bool) -> Steps[Gradients]:
         """`_backward` for the general case: `grad` may be None or a Tensor, and user code may be involved."""

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from aiograd._atomic.version import Version
+from aiograd._atomic import Version
+from aiograd._values.steps import UserCall
+
+if TYPE_CHECKING:
+    from aiograd._graph.pins import Pins
 
 
 class Freed:
@@ -25,26 +28,19 @@ class Freed:
         )
 
 
-class Origin(weakref.ref[Any]):
-    """The tensor that a pack hook was given and, while that lives, the array and version counter it had then."""
-
-    __slots__ = ("array", "version")
-    array: Any
-    version: Version
-
-    def forget(self) -> None:
-        self.array = None
-
-
 class Packed:
-    """What a pack hook made of a saved tensor, with the hook that turns it back."""
+    """What a pack hook made of a saved tensor, with the hook that turns it back. Both hooks run under `pins`."""
 
-    __slots__ = ("origin", "payload", "unpack")
+    __slots__ = ("__weakref__", "payload", "pins", "unpack")
+    payload: Any
 
-    def __init__(self, payload: Any, unpack: Callable[[Any], Any], origin: Origin) -> None:
-        self.origin = origin
-        self.payload = payload
+    def __init__(self, unpack: Callable[[Any], Any], pins: Pins) -> None:
         self.unpack = unpack
+        self.pins = pins
+
+    def fetch(self) -> UserCall:
+        """The call of the unpack hook."""
+        return UserCall(self.unpack, self.payload, prepare=self.pins.enter)
 
 
 def modified_error(node_name: str, what: str, version: Version, expected: int) -> RuntimeError:

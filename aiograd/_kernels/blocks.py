@@ -11,11 +11,11 @@ import math
 import os
 import threading
 from _tracemalloc import is_tracing
-from sys import getrefcount
 from time import monotonic
 
 import numpy as np
 
+from aiograd._atomic import other_holders_of
 from aiograd._values.dtypes import Array, DType, Shape
 from aiograd._values.memory import is_host
 
@@ -68,7 +68,7 @@ class _Shelves:
     def take(self, capacity: int) -> _Block:
         now, shelf = monotonic(), self._by_capacity.get(capacity, [])
         for at in range(len(shelf) - 1, -1, -1):  # the last used is the likeliest to be in the cache
-            if getrefcount(shelf[at].memory) == 2:  # the block's reference and the argument's
+            if not other_holders_of(shelf[at], "memory"):
                 block = shelf[at]
                 block.used_at = now
                 shelf[at:] = [*shelf[at + 1 :], block]
@@ -132,9 +132,9 @@ def owns_its_memory(array: Array) -> bool:
     if array.base is None:
         return True
     # Counted before looking at the shelves: a block that is let go in between then counts as shared.
-    holders = getrefcount(array.base) - 1
+    others = other_holders_of(array, "base")
     base = array.base
-    if holders != 1 + (id(base) in _shelves.ids) or type(base) is not np.ndarray or base.base is not None:
+    if others != (id(base) in _shelves.ids) or type(base) is not np.ndarray or base.base is not None:
         return False
     most = array.nbytes if array.nbytes < SMALLEST else _with_slack(_capacity_for(array.nbytes))
     return base.nbytes <= most and array.flags.forc

@@ -8,23 +8,24 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from aiograd._graph.base import TensorBase, alias, requires_grad, wrap
+from aiograd._graph.base import TensorBase, requires_grad, wrap
 from aiograd._kernels.blocks import SMALLEST, host_array
 from aiograd._ops.core.arguments import as_dim, check_broadcasts, data_of
 from aiograd._ops.core.declare import Op
-from aiograd._ops.core.inplace import check_writable, store, write_values
+from aiograd._ops.core.inplace import assign, check_writable, goes_through_ops, write_in_place
 from aiograd._ops.core.operands import at_dim, takes_axis, with_size
 from aiograd._ops.core.promotion import Operand, cast, promote
 from aiograd._ops.core.transfer import move
-from aiograd._ops.core.view_link import retyped
+from aiograd._ops.core.view_link import DetachOp
 from aiograd._values.dtypes import Array, Shape
-from aiograd._values.mode import current_mode
+from aiograd._values.memory import write_array
 from aiograd._values.quiet import quiet
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
 
 _clone = Op("clone", lambda x, order: x.copy(order=order), x=lambda g: g, linear=True)
+_detach = DetachOp("detach", lambda x: x)
 
 
 def clone(input: Tensor) -> Tensor:
@@ -40,8 +41,7 @@ def contiguous(input: Tensor) -> Tensor:
 def detach(input: Tensor) -> Tensor:
     """A tensor on the same memory, with no history. Writes to either are still noticed."""
     data_of(input, "detach")
-    substitute = current_mode().substitute
-    return retyped(alias(input if substitute is None else substitute(input)), input._result_class)
+    return _detach(input)
 
 
 def _uncat(g: Any, dim: int, tensors_shape: Sequence[Shape]) -> list[Any]:
@@ -144,13 +144,13 @@ def as_scalar(op: str, value: Any, target: Tensor) -> Tensor:
 
 
 def overwrite(op: str, target: Tensor, value: Any) -> Tensor:
-    data, mode = data_of(target, op), current_mode()
+    data = data_of(target, op)
     source = as_source(op, value, target)
     check_broadcasts(op, "the source", source._data.shape, data.shape)
-    records = mode.records and data.dtype.kind == "f" and (requires_grad(target) or requires_grad(source))
-    check_writable(op, target, records)
-    if records or mode.dual_level is not None or mode.substitute is not None:
-        store(target, copy_op(target, cast(move(source, target._device), data.dtype)), records)
+    if data.dtype.kind == "f" and goes_through_ops(target, source):
+        result = copy_op(target, cast(move(source, target._device), data.dtype))
+        assign(op, target, result, requires_grad(result))
     else:
-        write_values(target, source._data)
+        check_writable(op, target, False)
+        write_in_place(op, (target,), write_array, source)
     return target

@@ -13,22 +13,20 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from aiograd._graph.base import TensorBase, requires_grad, wrap
+from aiograd._graph.base import TensorBase, wrap
 from aiograd._kernels.adding_at import add_at
 from aiograd._kernels.blocks import SMALLEST, new_like
 from aiograd._ops.copies import as_source, overwrite
 from aiograd._ops.core.arguments import as_dim, as_int, check_broadcasts, check_same_dtype, data_of
 from aiograd._ops.core.declare import Op
-from aiograd._ops.core.inplace import check_writable, update, write
+from aiograd._ops.core.inplace import check_writable, goes_through_ops, update, write_in_place
 from aiograd._ops.core.operands import at_dim, dim_and_length
 from aiograd._ops.core.promotion import cast
 from aiograd._ops.core.transfer import move
 from aiograd._ops.core.view_link import ViewOp
 from aiograd._ops.views import view
 from aiograd._values.dtypes import Array, Shape, int64
-from aiograd._values.memory import current, extremes
-from aiograd._values.mode import current_mode
-from aiograd._values.quiet import quiet
+from aiograd._values.memory import current, extremes, write_array
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
@@ -232,9 +230,18 @@ def setitem(x: Tensor, key: Any, value: Any) -> None:
     target = _basic_view(x, basic, unless_whole=bool(indices))
     source = as_source("setitem", value, target)
     if indices:
-        put_in_place("setitem", target, source, False, pattern, indices)
+        source = _fitted("setitem", target, source, pattern, indices)
     else:
-        overwrite("setitem", target, _without_leading_ones(source, target._data.ndim))
+        source = _without_leading_ones(source, target._data.ndim)
+        check_broadcasts("setitem", "the source", source._data.shape, target._data.shape)
+    if not goes_through_ops(x, source):
+        # Into `x` itself: a step that has just given it other memory would leave the view, and the write, behind.
+        check_writable("setitem", target, False)
+        write_in_place("setitem", (x,), _put_into, source, False, basic, pattern, *indices)
+    elif indices:
+        update("setitem", target, put, source, False, pattern, *indices)
+    else:
+        overwrite("setitem", target, source)
 
 
 def _without_leading_ones(source: Tensor, ndim: int) -> Tensor:
@@ -253,17 +260,24 @@ def _fitted(op: str, target: Tensor, source: Tensor, pattern: tuple[bool, ...], 
     return source
 
 
+def _put_into(
+    x: Array, values: Array, accumulate: bool, basic: tuple[Any, ...], pattern: tuple[bool, ...], *indices: Array
+) -> None:
+    if indices:
+        (add_at if accumulate else operator.setitem)(x[basic], _key(pattern, indices), values)
+    else:
+        write_array(x[basic], values)
+
+
 def put_in_place(
     op: str, target: Tensor, source: Tensor, accumulate: bool, pattern: tuple[bool, ...], indices: Sequence[Tensor]
 ) -> None:
-    mode, key = current_mode(), _key(pattern, [index._data for index in indices])
     source = _fitted(op, target, source, pattern, indices)
-    if not mode.plain or (mode.records and (requires_grad(target) or requires_grad(source))):
+    if goes_through_ops(target, source):
         update(op, target, put, source, accumulate, pattern, *indices)
-        return
-    check_writable(op, target, False)
-    with current(target._device):
-        write(target, lambda: quiet().run(add_at if accumulate else operator.setitem, target._data, key, source._data))
+    else:
+        check_writable(op, target, False)
+        write_in_place(op, (target,), _put_into, source, accumulate, (...,), pattern, *indices)
 
 
 def _put_arguments(op: str, input: Tensor, indices: Sequence[Tensor], values: Tensor) -> list[Tensor]:

@@ -14,7 +14,6 @@ from aiograd._ops.choices import masked_fill
 from aiograd._ops.core.arguments import as_dim, as_int, check_broadcasts, check_same_dtype, data_of
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.layout import Rule
-from aiograd._ops.core.shared_weights import Factors
 from aiograd._ops.views import permute, reshape, shaped, squeeze, unsqueeze
 from aiograd._values.dtypes import Array, Number, Shape
 
@@ -40,7 +39,6 @@ def _matrix_product(name: str) -> Op:
         a=lambda g, b: product(g, transposed(b)),
         b=_right_operand_rule,
         cost=lambda a, b: product_cost(max(a.size * b.shape[-1], b.size * a.shape[-2]), a, b),
-        factors={0: lambda g, b: (g.T, b.T), 1: lambda g, a: (a, g)},
     )
 
 
@@ -48,16 +46,16 @@ def _matrix_product(name: str) -> Op:
 matrix_product, _batched_product = _matrix_product("mm"), _matrix_product("bmm")
 
 
-def _vector_product(name: str, a: Rule, b: Rule, factors: Factors | None = None) -> Op:
+def _vector_product(name: str, a: Rule, b: Rule) -> Op:
     def cost(a: Array, b: Array) -> float:
         return product_cost(max(a.size, b.size), a, b)
 
-    return Op(name, lambda a, b: a @ b, a=a, b=b, cost=cost, factors=factors)
+    return Op(name, lambda a, b: a @ b, a=a, b=b, cost=cost)
 
 
 _dot = _vector_product("dot", lambda g, b: g * b, lambda g, a: g * a)
-_mv = _vector_product("mv", lambda g, b: g[:, None] * b, lambda g, a: g @ a, {0: lambda g, b: (g[None], b[None])})
-_vm = _vector_product("mv", lambda g, b: b @ g, lambda g, a: a[:, None] * g, {1: lambda g, a: (a[None], g[None])})
+_mv = _vector_product("mv", lambda g, b: g[:, None] * b, lambda g, a: g @ a)
+_vm = _vector_product("mv", lambda g, b: b @ g, lambda g, a: a[:, None] * g)
 
 
 def matmul(input: Tensor, other: Tensor) -> Tensor:
@@ -239,7 +237,6 @@ _linear = Op(
     weight=lambda g, x: product(g.T, x) if g.ndim == 2 else product(_rows(g).T, _rows(x)),
     bias=lambda g: g,
     cost=lambda x, weight, bias: product_cost(x.size * len(weight), x, weight),
-    factors={1: lambda g, x: (g, x) if g.ndim == 2 else (_rows(g), _rows(x))},
 )
 
 

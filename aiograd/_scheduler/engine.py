@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple, Self
 
-from aiograd._atomic.lock import LOCK
+from aiograd._atomic import LOCK
 from aiograd._scheduler.async_calls import call_on
 from aiograd._scheduler.cancels import outlast_cancels, resolve, running_loop
 from aiograd._scheduler.executor import all_schedulers

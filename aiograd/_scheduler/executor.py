@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from aiograd._atomic.lock import LOCK
+from aiograd._atomic import LOCK
 from aiograd._scheduler.fair_queue import FairQueue
 from aiograd._scheduler.lane import Lane
 from aiograd._scheduler.starts import Starts

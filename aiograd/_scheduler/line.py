@@ -6,7 +6,7 @@ import contextlib
 import weakref
 from collections.abc import AsyncIterator
 
-from aiograd._atomic.lock import LOCK
+from aiograd._atomic import LOCK
 from aiograd._scheduler.cancels import Waiter, resolve
 from aiograd._scheduler.fair_queue import FairQueue
 from aiograd._scheduler.loop_driver import LoopDriver

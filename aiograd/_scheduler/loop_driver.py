@@ -9,7 +9,7 @@ from functools import partial
 from time import perf_counter
 from typing import Any
 
-from aiograd._atomic.lock import LOCK
+from aiograd._atomic import LOCK
 from aiograd._scheduler.async_calls import AsyncCalls, call_on
 from aiograd._scheduler.cancels import outlast_cancels, prevailing, resolve
 from aiograd._scheduler.executor import scheduler_of

@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Protocol
 
-from aiograd._atomic.lock import LOCK
+from aiograd._atomic import LOCK
 from aiograd._graph.node import Node
 from aiograd._scheduler.failures import annotate, as_failure
 from aiograd._scheduler.lane import Lane, Strand

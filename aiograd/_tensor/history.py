@@ -6,29 +6,32 @@ import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from aiograd._atomic.lock import LOCK
-from aiograd._atomic.version import INFERENCE, Version
+from aiograd._atomic import INFERENCE, LOCK, publish, replacing
 from aiograd._backward.crowds import awaited_pass
 from aiograd._backward.graph_task import GraphTask
 from aiograd._backward.life import open_pass, run_blocking
 from aiograd._graph.base import (
-    RetainedRef,
+    OwnRef,
     TensorBase,
     alias,
     grad_dtype_of,
     history_of,
     link_of,
+    memory_of,
     requires_grad,
     set_history,
     state_of,
-    wrap,
+    submit,
 )
 from aiograd._graph.hooks import Hooks, RemovableHandle
 from aiograd._graph.node import Node
+from aiograd._ops.copies import detach
 from aiograd._ops.core.arguments import data_of
 from aiograd._ops.core.view_link import retyped
 from aiograd._tensor.requests import Endpoints, backward_request
+from aiograd._tensor.ties import note_parameter, version_beside
 from aiograd._values.dtypes import DType, DTypeLike, as_dtype
+from aiograd._values.interpreters import Write
 from aiograd._values.mode import current_mode
 
 if TYPE_CHECKING:
@@ -37,7 +40,21 @@ if TYPE_CHECKING:
 T = TypeVar("T", bound="Tensor")
 
 
+def _take_memory(write: Write, other: Tensor) -> None:
+    (target,), (data, theirs) = write.targets, memory_of(other)
+    state, version = state_of(target), version_beside(theirs)
+    with LOCK:
+        version.begun = version.ended = target._writes.begun
+        actions = [*replacing(target, data, version), (setattr, target, "_device", other._device)]
+        if (data.shape, data.dtype, other._device) != (target._data.shape, target._data.dtype, target._device):
+            actions.append((setattr, state, "accumulator", None))
+        publish(actions)
+        note_parameter(target)
+
+
 class Differentiable(TensorBase):
+    """History, `.grad`, hooks, and the calls that start a pass."""
+
     __slots__ = ()
 
     @property
@@ -180,12 +197,10 @@ class Differentiable(TensorBase):
     @property
     def data(self) -> Tensor:
         """The same memory with no history. Unlike with `detach`, writes through it go unnoticed."""
-        substitute = current_mode().substitute
-        source = self if substitute is None else substitute(self)
-        source._writes.aliased = True
-        exposed = wrap(source._data, source._device, writes=INFERENCE if self.is_inference() else Version())
-        exposed._writes.aliased = True
-        return retyped(exposed, self._result_class)
+        exposed = detach(self)  # type: ignore[arg-type]
+        if exposed._writes is not INFERENCE:
+            exposed._writes = version_beside(exposed._writes)
+        return exposed
 
     @data.setter
     def data(self, other: Tensor) -> None:
@@ -194,16 +209,8 @@ class Differentiable(TensorBase):
             return
         if requires_grad(self) and data.dtype.kind != "f":
             raise RuntimeError(f"data: a tensor that requires grad needs floating point data, got {data.dtype}")
-        state = state_of(self)
         history_of(self)
-        with LOCK:
-            if (data.shape, data.dtype, other._device) != (self._data.shape, self._data.dtype, self._device):
-                state.accumulator = None
-            # A counter of its own, because graphs and views that have the old memory go on with the old one.
-            writes = Version()
-            writes.aliased = other._writes.aliased = True
-            writes.begun = writes.ended = self._writes.begun
-            self._data, self._device, self._writes, state.view = data, other._device, writes, None
+        submit(Write("data", (self,), _take_memory, other))  # type: ignore[arg-type]
 
     @data.deleter
     def data(self) -> None:
@@ -213,7 +220,9 @@ class Differentiable(TensorBase):
     def _make_subclass(cls: type[T], data: Tensor, require_grad: bool = False) -> T:
         """A leaf of class `cls` on the memory of `data`; what a subclass's `__new__` calls."""
         data_of(data, "_make_subclass", "data")
-        return retyped(alias(data), cls).requires_grad_(require_grad)
+        made = retyped(alias(data), cls).requires_grad_(require_grad)
+        note_parameter(made)
+        return made
 
     def detach_(self) -> Self:
         """Drop the history, making this tensor a leaf that does not require grad."""
@@ -236,7 +245,7 @@ class Differentiable(TensorBase):
         edge = history_of(self)
         if edge is not None:
             state_of(self).retains_grad = True
-            edge._ensure_extras().retained = RetainedRef(self)  # type: ignore[arg-type]
+            edge._ensure_extras().retained = OwnRef(self)  # type: ignore[arg-type]
 
     def register_hook(self, hook: Callable[[Tensor], Any]) -> RemovableHandle:
         """Call `hook(grad)`, a def or async def, on this tensor's gradient. It may return one to use instead."""

@@ -12,14 +12,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from aiograd._backward.gradients import as_array
-from aiograd._graph.base import TensorBase, requires_grad, wrap
+from aiograd._graph.base import TensorBase, requires_grad, values_of, wrap
 from aiograd._ops import copies, factories
 from aiograd._ops.core.arguments import common_device
 from aiograd._ops.core.promotion import OPERAND_TYPES, cast
 from aiograd._values.devices import Device
 from aiograd._values.dtypes import as_dtype, get_default_dtype
-from aiograd._values.memory import current
+from aiograd._values.memory import as_array, current
 from aiograd._values.mode import current_mode
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -75,7 +74,7 @@ def _tensors_in(value: Any) -> Iterator[Any]:
 
 def _bare(value: Any) -> Any:
     if isinstance(value, TensorBase):
-        array = copies.detach(value)._data.view()  # type: ignore[arg-type]
+        array = values_of(copies.detach(value)).view()  # type: ignore[arg-type]
         if type(array) is np.ndarray:
             array.flags.writeable = False  # a write through NumPy would go unnoticed by nodes that saved the tensor
         return array
@@ -110,8 +109,7 @@ def _name_of(key: Any) -> str:
 
 def _has_derivative(tensor: Any) -> bool:
     mode = current_mode()
-    level = mode.dual_level
-    return (mode.records and requires_grad(tensor)) or (level is not None and level.tangent_of(tensor) is not None)
+    return (mode.records and requires_grad(tensor)) or any(each.carries(tensor) for each in mode.interpreters)
 
 
 def _on_arrays(self: Any, key: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import gc
 import weakref
 
-from aiograd._atomic.lock import LOCK
-from aiograd._graph.base import RetainedRef, link_of, set_history
-from aiograd._graph.saved import Origin
+from aiograd._atomic import LOCK
+from aiograd._graph.base import OwnRef, link_of, set_history
 from aiograd._ops.core.arguments import data_of
 from aiograd._ops.core.view_link import ViewLink
 from aiograd._tensor.tensor import Tensor
+from aiograd._tensor.ties import note_parameter
 
 _UNSET = object()
 
@@ -27,7 +27,7 @@ def swap_tensors(t1: Tensor, t2: Tensor) -> None:
     """
     for name, tensor in (("t1", t1), ("t2", t2)):
         data_of(tensor, "swap_tensors", name)
-        if any(type(reference) not in (RetainedRef, Origin) for reference in weakref.getweakrefs(tensor)):
+        if any(not isinstance(reference, OwnRef) for reference in weakref.getweakrefs(tensor)):
             raise RuntimeError(f"swap_tensors: {name} has a weakref, which would then mean other data; drop it first")
         link = link_of(tensor)
         if link is not None and (link.base is t1 or link.base is t2):
@@ -58,6 +58,7 @@ def _has_views_with_history(tensor: Tensor) -> bool:
 
 
 def _repoint_graph(tensor: Tensor) -> None:
+    note_parameter(tensor)
     state = tensor._state
     if state is None:
         return

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, Self
 
-from aiograd._graph.base import TensorBase
+from aiograd._graph.base import TensorBase, values_of
 from aiograd._ops import (
     arithmetic,
     choices,
@@ -449,7 +449,7 @@ class Tensor(Values):
     def __dlpack__(self, **options: Any) -> Any:
         if self.requires_grad:
             raise BufferError("__dlpack__: this tensor requires grad, which the export would lose; use .detach()")
-        return self.detach()._data.__dlpack__(**options)
+        return values_of(self.detach()).__dlpack__(**options)
 
     def __dlpack_device__(self) -> Any:
         return self._data.__dlpack_device__()

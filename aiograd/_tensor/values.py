@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, SupportsIndex, TypeVar, overload
 
 import numpy as np
 
-from aiograd._graph.base import TensorBase, history_of, new, requires_grad, state_of, wrap
+from aiograd._graph.base import TensorBase, alias, history_of, new, requires_grad, state_of, values_of, wrap
 from aiograd._graph.node import name_of
 from aiograd._ops import copies, views
 from aiograd._ops.core.arguments import as_dim, data_of
@@ -17,6 +17,7 @@ from aiograd._ops.core.promotion import cast
 from aiograd._ops.core.transfer import move
 from aiograd._ops.core.view_link import ViewOp, retyped
 from aiograd._tensor.history import Differentiable
+from aiograd._tensor.ties import note_parameter
 from aiograd._values import dtypes
 from aiograd._values.devices import CPU, Device, DeviceLike, as_device
 from aiograd._values.dtypes import Array, DType, DTypeLike, as_dtype, get_default_dtype
@@ -196,15 +197,15 @@ class Values(Differentiable):
         if self._device.is_cuda:
             if not force:
                 raise TypeError(f"numpy: this tensor is on {self._device}, not in host memory; use .cpu().numpy()")
-            return on_host(self._data)  # type: ignore[no-any-return]
-        return copies.detach(self)._data.view()  # type: ignore[arg-type, no-any-return]
+            return on_host(values_of(self))  # type: ignore[no-any-return]
+        return values_of(copies.detach(self)).view()  # type: ignore[arg-type, no-any-return]
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         return np.array(self.numpy(), dtype, copy=copy)
 
     def tolist(self) -> Any:
         """The values as nested lists of Python numbers."""
-        return self._data.tolist()
+        return values_of(self).tolist()
 
     def item(self) -> Any:
         """The only element, as a Python number."""
@@ -213,7 +214,7 @@ class Values(Differentiable):
                 f"a tensor of shape {self._data.shape} is not one scalar, so its value as a number or a truth is "
                 "ambiguous; index it, or reduce it with .sum(), .any() or .all()"
             )
-        return self._data.item()
+        return values_of(self).item()
 
     def __bool__(self) -> bool:
         return bool(self.item())
@@ -243,7 +244,7 @@ class Values(Differentiable):
         return format(self.item(), spec) if not self.ndim else object.__format__(self, spec)
 
     def __repr__(self) -> str:
-        data, prefix = on_host(self._data), "tensor("
+        data, prefix = on_host(values_of(self)), "tensor("
         parts = [np.array2string(data, separator=", ", precision=4, prefix=prefix)]
         if not data.size and data.ndim != 1:
             parts.append(f"size={data.shape}")
@@ -262,27 +263,32 @@ class Values(Differentiable):
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         """Pickles the values, `requires_grad` and attributes; not the history, hooks or `.grad`."""
-        self._writes.aliased = True  # `copy.copy` comes this way, and shares the array
+        return self._reduced(alias(self))
+
+    def _reduced(self, values: Tensor) -> tuple[Any, ...]:
         state = object.__getstate__(self)
         attributes, slots = state if isinstance(state, tuple) else (state, {})
         slots = {name: value for name, value in slots.items() if name not in TensorBase.__slots__}
-        arguments = (_PICKLE_FORMAT, type(self), on_host(self._data), str(self._device), requires_grad(self))
+        arguments = (_PICKLE_FORMAT, type(self), on_host(values_of(values)), str(self._device), requires_grad(self))
         return _rebuild, arguments, (attributes, slots)
 
     def __copy__(self) -> Any:
-        _, arguments, (attributes, slots) = self.__reduce_ex__(4)
+        _, arguments, (attributes, slots) = self._reduced(values := alias(self))
         duplicate = _rebuild(*arguments)
-        duplicate._data, duplicate._writes = self._data, self._writes
+        duplicate._data, duplicate._writes = values._data, values._writes
+        note_parameter(duplicate)
         return _with_attributes(duplicate, attributes, slots)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         if history_of(self) is not None:
             raise RuntimeError("deepcopy: only a leaf tensor can be copied, as its graph cannot; use .detach() first")
-        _, (version, cls, data, *rest), attributes = self.__reduce_ex__(4)
+        _, (version, cls, data, *rest), attributes = self._reduced(values := alias(self))
         duplicate = memo[id(self)] = _rebuild(version, cls, _copy_keeping_aliases(data, memo), *rest)
         if not self.is_inference():
-            duplicate._writes = memo.setdefault(id(self._writes), duplicate._writes)
+            duplicate._writes = memo.setdefault(id(values._writes), duplicate._writes)
             duplicate._writes.aliased = True
+            memo.setdefault(id(memo), []).append(values)  # which keeps that id taken
+            note_parameter(duplicate)
         if self._state is not None:
             state = state_of(duplicate)
             state.has_grad_dtype, state.grad_dtype = self._state.has_grad_dtype, self._state.grad_dtype
@@ -316,4 +322,5 @@ def _rebuild(format_version: int, cls: type[Tensor], data: Array, device: str, n
     tensor._data, tensor._device, tensor._writes = plain._data, plain._device, plain._writes
     tensor._edge = tensor._state = None
     state_of(tensor).requires_grad = needs_grad
+    note_parameter(tensor)
     return tensor

@@ -74,6 +74,11 @@ def is_host(array: Array) -> bool:
     return isinstance(array, _HOST_TYPES)
 
 
+def as_array(result: Array) -> Array:
+    """NumPy turns 0-d results into scalars, which cannot be written to."""
+    return np.asarray(result) if isinstance(result, np.generic) else result
+
+
 def on_host(array: Array) -> Array:
     """The array itself, or a host copy of a GPU array."""
     return array if is_host(array) else array.get()

@@ -7,8 +7,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, TypeAlias
+from functools import partial
+from typing import Any, TypeAlias, TypeVar
 
+from aiograd._values.interpreters import Interpreter
+
+T = TypeVar("T")
 SavedHooks: TypeAlias = tuple[Callable[[Any], Any], Callable[[Any], Any]]
 
 
@@ -20,10 +24,7 @@ class Mode:
     anomaly = False
     check_nan = True
     saved_hooks: SavedHooks | None = None
-    dual_level: Any = None  # the open forward-mode level
-    substitute: Callable[[Any], Any] | None = None  # sees, and may replace, each operand; for checkpoints
-    draws: Any = None  # records or replays random draws; for checkpoints
-    own_writes: list[Any] | None = None  # collects the versions that a Function's own code writes to
+    interpreters: tuple[Interpreter, ...] = ()  # the newest last
 
     # What every op reads is in slots, which are quicker.
     __slots__ = ("__dict__", "plain", "records", "watched")
@@ -32,11 +33,25 @@ class Mode:
         self.__dict__ = fields
         self.watched = watched  # ops check for a cancel
         self.records = self.grad and not self.inference
-        self.plain = not (self.inference or self.anomaly or self.saved_hooks or self.dual_level or self.substitute)
+        self.plain = not (self.inference or self.anomaly or self.saved_hooks or self.interpreters)
 
     def replace(self, **changes: Any) -> Mode:
         watched = changes.pop("watched", self.watched)
         return Mode(self.__dict__ | changes, watched)
+
+    def interpret(self, event: str, carry_out: Callable[..., T], *args: Any) -> T:
+        """Send an event through the interpreters, and then to `carry_out`."""
+        for interpreter in self.interpreters:
+            carry_out = partial(getattr(interpreter, event), carry_out)
+        return carry_out(*args)
+
+    @property
+    def transforms(self) -> bool:
+        """See `Interpreter.transforms`."""
+        return bool(self.interpreters) and any([each.transforms for each in self.interpreters])
+
+    def interpreters_without(self, interpreter: Interpreter) -> tuple[Interpreter, ...]:
+        return tuple([each for each in self.interpreters if each is not interpreter])
 
 
 _DEFAULT = Mode({}, watched=False)
@@ -68,3 +83,8 @@ class changed_mode:
 
     def __exit__(self, *exception: object) -> None:
         set_mode(current_mode().replace(**self._changes))
+
+
+def interpreting(*interpreters: Interpreter, **changes: Any) -> changed_mode:
+    """`changed_mode` with further interpreters on top."""
+    return changed_mode(interpreters=(*current_mode().interpreters, *interpreters), **changes)

@@ -1,84 +1,131 @@
-"""What both kinds of checkpoint need to run a function again as it first ran."""
+"""The interpreters with which both kinds of checkpoint run a function again as it first ran."""
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
-from typing import NamedTuple
+from typing import Any, TypeVar
 
-from aiograd._atomic.version import INFERENCE, Version
-from aiograd._graph.base import edge_of, requires_grad, wrap
+import numpy as np
+
+from aiograd._graph.base import memory_of, requires_grad, wrap
+from aiograd._graph.pins import Pin, Pins
 from aiograd._graph.saved import modified_error
-from aiograd._ops.core.generator import DrawRecorder, DrawReplayer
+from aiograd._ops.core.generator import resumed
 from aiograd._tensor import Tensor
-from aiograd._values.dtypes import Array
-from aiograd._values.mode import changed_mode, current_mode
+from aiograd._values.interpreters import Interpreter, Memory, Sampler, Write
+from aiograd._values.mode import interpreting
+
+T = TypeVar("T")
 
 
-class _Read(NamedTuple):
-    tensor: weakref.ref[Tensor]
-    array: Array
-    version: Version
-    expected: int
+class _FirstReads(Pins):
+    """Pins all that the first run uses. Intermediate results drop out as they die."""
+
+    met_a_differentiable = False
+
+    def add(self, tensor: Tensor, memory: Memory) -> Pin:
+        self.met_a_differentiable |= requires_grad(tensor)
+        return super().add(tensor, memory)
+
+
+class _SameReads(Pins):
+    """Gives a later run the memory that the first one used, and notes which of that it used again."""
+
+    def __init__(self, first: Pins) -> None:
+        super().__init__(first, grows=False)
+        self.used: dict[int, Pin] = {}
+
+    def operand(self, proceed: Callable[[Tensor], Memory], tensor: Tensor) -> Memory:
+        if (pin := self.find(tensor)) is not None:
+            self.used.setdefault(id(tensor), pin)
+        return super().operand(proceed, tensor)
+
+    def write(self, proceed: Callable[[Write], None], write: Write) -> None:
+        """What a step has moved since is written to where it was, so that running again cannot undo the step."""
+        targets = write.targets
+        write.targets = [
+            wrap(pin.array, each._device, None, pin.version)
+            if (pin := self.find(each)) and pin.version.stepped
+            else each
+            for each in targets
+        ]
+        proceed(write)
+        self.follow(targets, write)
+
+
+class _DrawRecorder(Interpreter):
+    """Notes where in its stream each draw began. Other tasks may draw in between, so one state would not do."""
+
+    follows_passes = True
+
+    def __init__(self) -> None:
+        self.states: list[Mapping[str, Any]] = []
+
+    def draw(self, proceed: Callable[..., T], source: np.random.Generator, sample: Sampler[T]) -> T:
+        def noting(used: np.random.Generator) -> T:
+            self.states.append(used.bit_generator.state)
+            return sample(used)
+
+        return proceed(source, noting)
+
+
+class _DrawReplayer(Interpreter):
+    """Repeats recorded draws from private copies, so that the shared stream does not move."""
+
+    follows_passes = True
+
+    def __init__(self, recorder: _DrawRecorder) -> None:
+        self._states = iter(recorder.states)
+
+    def draw(self, proceed: Callable[..., T], source: np.random.Generator, sample: Sampler[T]) -> T:
+        state = next(self._states, None)
+        if state is None:
+            raise RuntimeError(
+                "checkpoint: the recomputation drew more random numbers than the forward pass; "
+                "make the function do the same both times"
+            )
+        return sample(resumed(state))
 
 
 class Conditions:
     """What a function met the first time and must meet again: its random draws, and the arrays of what it read."""
 
     def __init__(self, replay_draws: bool) -> None:
-        self._draws = DrawRecorder(current_mode().draws) if replay_draws else None
-        self._reads: dict[int, _Read] = {}
-        self.read_a_differentiable = False
+        self._draws = [_DrawRecorder()] if replay_draws else []
+        self._first = _FirstReads()
+        self._kept = Pins()
+
+    @property
+    def read_a_differentiable(self) -> bool:
+        return self._first.met_a_differentiable
+
+    def pin(self, tensor: Tensor) -> Memory:
+        """For an argument, which is saved before the function reads it."""
+        pin = self._first.find(tensor) or self._first.add(tensor, memory_of(tensor))
+        return pin.array, pin.version
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        outer, this = current_mode(), weakref.ref(self)
-
-        def forget(key: int, _: object) -> None:
-            if (conditions := this()) is not None:
-                conditions._reads.pop(key, None)
-
-        def note(tensor: Tensor) -> Tensor:
-            used = tensor if outer.substitute is None else outer.substitute(tensor)
-            key, writes, conditions = id(tensor), used._writes, this()
-            if conditions is not None and key not in conditions._reads and writes is not INFERENCE:
-                conditions.read_a_differentiable |= requires_grad(tensor)
-                # Forgotten when the tensor dies, which is how intermediate results drop out.
-                reference = weakref.ref(tensor, partial(forget, key))
-                conditions._reads[key] = _Read(reference, used._data, writes, writes.ended)
-            return used
-
-        own_writes: list[Version] = []
-        with changed_mode(substitute=note, draws=self._draws or outer.draws, own_writes=own_writes):
-            yield
-        if outer.own_writes is not None:
-            outer.own_writes.extend(own_writes)
-        # What the function itself writes to, such as running statistics, cannot be held to its first value.
-        self._reads = {key: read for key, read in self._reads.copy().items() if read.version not in own_writes}
+        self._kept = self._first  # for a backward pass inside the function
+        try:
+            with interpreting(self._first, *self._draws):
+                yield
+        finally:
+            self._kept = Pins(self._first)
+            self._first.close()
 
     @contextmanager
     def replaying(self) -> Iterator[None]:
-        reads, used = self._reads, []
-
-        def as_first_read(tensor: Tensor) -> Tensor:
-            read = reads.get(id(tensor))
-            if read is None or read.tensor() is not tensor:
-                return tensor
-            used.append(read)
-            # Always a stand-in, since the tensor's array may be replaced at any moment.
-            stand_in, level = wrap(read.array, tensor._device, edge_of(tensor), read.version), current_mode().dual_level
-            if level is not None:
-                level.attach(stand_in, level.tangent_of(tensor))
-            return stand_in
-
-        draws = None if self._draws is None else DrawReplayer(self._draws)
+        reads = _SameReads(self._kept)
         try:
-            with changed_mode(grad=True, substitute=as_first_read, draws=draws):
+            with interpreting(reads, *map(_DrawReplayer, self._draws), grad=True):
                 yield
         finally:
-            for read in used:
-                if read.version.begun != read.expected:
-                    what = f"a tensor of shape {read.array.shape} that its function reads"
-                    raise modified_error("checkpoint", what, read.version, read.expected)
+            reads.close()
+            for pin in reads.used.values():
+                # What the function itself writes to, such as running statistics, cannot be held to its first value.
+                is_own = pin.version in self._first.own_writes and not pin.is_split
+                if not is_own and pin.version.begun != (expected := self._first.expected(pin)):
+                    what = f"a tensor of shape {np.shape(pin.array)} that its function reads"
+                    raise modified_error("checkpoint", what, pin.version, expected)

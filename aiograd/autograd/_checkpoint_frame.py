@@ -8,14 +8,15 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
 from typing import Any, NamedTuple
 
-from aiograd._atomic.version import INFERENCE
+from aiograd._atomic import INFERENCE
 from aiograd._backward.backward_pass import current_pass
 from aiograd._graph.base import edge_of
 from aiograd._graph.saved import Packed, modified_error
-from aiograd._ops.core.op_node import checked_unpacked, pack_with, reattach
+from aiograd._ops.core.op_node import checked_unpacked, pack, reattach
 from aiograd._ops.core.view_link import retyped
 from aiograd._scheduler.offload import offload
 from aiograd._tensor import Tensor
+from aiograd._values.interpreters import Memory
 from aiograd._values.mode import changed_mode, current_mode
 from aiograd._values.steps import abandon, is_async
 from aiograd.autograd._checkpoint_conditions import Conditions
@@ -54,15 +55,15 @@ def _describe(tensor: Tensor) -> str:
 class _Input:
     """A tensor argument, saved as a node would save it: outer hooks pack it, and a write to it is an error."""
 
-    def __init__(self, tensor: Tensor) -> None:
-        mode = current_mode()
-        tensor = tensor if mode.substitute is None else mode.substitute(tensor)
+    def __init__(self, tensor: Tensor, memory: Memory) -> None:
         self.edge, self.result_class = edge_of(tensor), tensor._result_class
-        self.version, self.expected = tensor._writes, tensor._writes.ended
-        self.kept: Tensor | Packed = tensor if mode.saved_hooks is None else pack_with(tensor, mode.saved_hooks, False)
+        self.version, self.expected = memory[1], memory[1].ended
+        hooks = current_mode().saved_hooks
+        self.kept: Tensor | Packed = (None if hooks is None else pack(tensor, memory, self.expected, hooks)) or tensor
 
     def fetch(self) -> Any:
-        return self.kept.unpack(self.kept.payload) if isinstance(self.kept, Packed) else self.kept
+        kept = self.kept
+        return kept.pins.run(kept.unpack, kept.payload) if isinstance(kept, Packed) else kept
 
     def restore(self, fetched: Any) -> Tensor:
         tensor: Tensor = fetched
@@ -82,7 +83,10 @@ class _Frame:
         self.conditions = Conditions(options.replay_draws)
         self._function = function
         self._options = options
-        self._args = [_Input(arg) if isinstance(arg, Tensor) and arg._writes is not INFERENCE else arg for arg in args]
+        pin = self.conditions.pin
+        self._args = [
+            _Input(arg, pin(arg)) if isinstance(arg, Tensor) and arg._writes is not INFERENCE else arg for arg in args
+        ]
         self._inputs = [arg for arg in self._args if isinstance(arg, _Input)]
         self._slots: list[weakref.ref[_Slot]] = []
 
@@ -125,7 +129,8 @@ class _Frame:
             if slot is not None:
                 if options.compares and _describe(tensor) != slot.description:
                     raise _differs(f"saved a {_describe(tensor)} in place of a {slot.description}")
-                made[slot] = reattach(tensor, None), tensor._writes.ended
+                kept = reattach(tensor, None)
+                made[slot] = kept, kept._writes.ended
             if options.early_stop and not remaining:
                 raise _EnoughRecomputed
             return tensor  # for a backward pass inside the function

@@ -2,20 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from aiograd._atomic.version import Version
-from aiograd._graph.base import TensorBase, alias, edge_of, link_of, new, requires_grad, set_history, wrap
+from aiograd._graph.accumulator import AccumulateGrad
+from aiograd._graph.base import (
+    alias,
+    edge_of,
+    link_of,
+    memory_of,
+    new,
+    requires_grad,
+    set_history,
+    standing_in,
+)
 from aiograd._graph.node import OutputSpec
+from aiograd._graph.pins import Pins
 from aiograd._ops.core.inplace import check_writable, count_write, prepare_rebase
-from aiograd._ops.core.op_node import pack_with
-from aiograd._ops.core.tangents import zeros_for
+from aiograd._ops.core.op_node import pack
 from aiograd._ops.core.view_link import FUNCTION, link_view, restriction_of, retyped
 from aiograd._tensor import Tensor
 from aiograd._values.devices import CPU
 from aiograd._values.interrupt import check_cancelled
-from aiograd._values.mode import changed_mode, current_mode, set_mode
+from aiograd._values.mode import current_mode, set_mode
 from aiograd.autograd._arguments import as_tuple
 from aiograd.autograd._function_node import Declarations, FunctionCtx, Saved
 
@@ -24,45 +33,65 @@ def _among(tensor: object, others: Sequence[object]) -> bool:
     return bool(others) and id(tensor) in map(id, others)
 
 
+def _nothing_more(call: FunctionCall) -> None:
+    pass
+
+
 class FunctionCall:
+    """`forward` runs inside the call's `with` block, and `finish` follows.
+
+    `forward` may await or take long, and meanwhile a step may land. So if a derivative depends on it, it computes with
+    the arrays that it first met, and those are what is saved, and what its `backward` reads.
+    """
+
     def __init__(self, node_class: type[FunctionCtx], args: Sequence[Any]) -> None:
         check_cancelled()
         self.mode = mode = current_mode()
-        if mode.substitute is not None:
-            args = [mode.substitute(arg) if isinstance(arg, TensorBase) else arg for arg in args]
         self.args = args
         self.inputs: list[Tensor] = [arg for arg in args if isinstance(arg, Tensor)]
         self.edges = tuple(map(edge_of, self.inputs)) if mode.records else (None,) * len(self.inputs)
         self.records = any(self.edges)
-        # As they are now: `forward` may await or take long, and meanwhile an array may be replaced or written to.
-        self.before = {
-            id(tensor): (tensor._data, tensor._writes, tensor._writes.begun, edge)
-            for tensor, edge in zip(self.inputs, self.edges)
-        }
+        self.input_edges = dict(zip(map(id, self.inputs), self.edges))
+        self.pins = Pins()
+        if self.records or mode.transforms:
+            for tensor in self.inputs:
+                self.pins.add(tensor, memory_of(tensor))
+            mode = mode.replace(interpreters=(*mode.interpreters, self.pins))
+        self._pinned = mode
+        self.inside = mode.replace(grad=False)
+        # Each is called with this call, the outputs, and whether each can take a gradient.
+        self.on_outputs: list[Callable[[FunctionCall, list[Any], list[bool]], None]] = []
         self.ctx = ctx = new(node_class)
         ctx._link((), None, None, self.inputs[0]._device if self.inputs else CPU)
         ctx._declared = Declarations(tuple([isinstance(arg, Tensor) and requires_grad(arg) for arg in args]))
         ctx._declared.tensor_positions = [position for position, arg in enumerate(args) if isinstance(arg, Tensor)]
         self.name: str = node_class._forward_cls.__name__
-        self.own_writes: list[Version] = []
+        self.mode.interpret("function", _nothing_more, self)
 
     def __enter__(self) -> None:
-        """`forward` runs inside the call's `with` block."""
-        set_mode(self.mode.replace(grad=False, dual_level=None, own_writes=self.own_writes))
+        set_mode(self.inside)
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, error_type: object, *details: object) -> None:
         set_mode(self.mode)
+        if error_type is not None:
+            self.pins.close()
 
     def finish(self, result: Any, *, writes_are_counted: bool = False) -> Any:
         """Connect what `forward` returned, and return it."""
+        set_mode(self._pinned)
+        try:
+            return self._finish(result, writes_are_counted)
+        finally:
+            set_mode(self.mode)
+            self.pins.close()
+
+    def _finish(self, result: Any, writes_are_counted: bool) -> Any:
         ctx, declared = self.ctx, self.ctx._declared
         raw = list(as_tuple(result))
         if declared.dirty:
             self._check_dirty(raw)
-            if not writes_are_counted:
-                self._count_dirty_writes()
-        if self.mode.own_writes is not None:
-            self.mode.own_writes.extend(self.own_writes)
+            for tensor in () if writes_are_counted else declared.dirty:
+                count_write(tensor)  # `forward` may have written through NumPy, unnoticed
         outputs = [self._own(value, raw) for value in raw]
         differentiable = [
             isinstance(value, Tensor) and value.is_floating_point() and not _among(value, declared.non_differentiable)
@@ -71,12 +100,13 @@ class FunctionCall:
         declared.output_specs = [
             OutputSpec(each._data.shape, each.dtype, each.device) if isinstance(each, Tensor) else None for each in raw
         ]
-        if self.mode.dual_level is not None:
-            self._push_forward(outputs, differentiable)
+        for observer in self.on_outputs:
+            observer(self, outputs, differentiable)
         if self.records:
             self._connect(outputs, differentiable)
             ctx._kept = [self._save(tensor, raw, outputs, differentiable) for tensor in declared.to_save]
             ctx._guards = () if ctx._kept else None
+            ctx._pins = self.pins.resumed()
         declared.to_save = declared.dirty = declared.non_differentiable = ()
         declared.for_jvp, declared.in_forward = None, False
         if not isinstance(result, tuple):
@@ -85,7 +115,7 @@ class FunctionCall:
 
     def _check_dirty(self, raw: list[Any]) -> None:
         for tensor in self.ctx._declared.dirty:
-            if id(tensor) not in self.before or not _among(tensor, raw):
+            if id(tensor) not in self.input_edges or not _among(tensor, raw):
                 raise RuntimeError(
                     f"{self.name}: a tensor given to mark_dirty must be an input that forward modified, and forward "
                     "must return it"
@@ -94,24 +124,18 @@ class FunctionCall:
             if self.records and tensor._is_view() and sum(isinstance(value, Tensor) for value in raw) > 1:
                 raise RuntimeError(f"{self.name}: a Function that modifies a view inplace can return only that view")
 
-    def _count_dirty_writes(self) -> None:
-        """`forward` may have written through NumPy, unnoticed."""
-        with self:
-            for tensor in self.ctx._declared.dirty:
-                count_write(tensor)
-
     def _own(self, value: Any, raw: list[Any]) -> Any:
         """The tensor that the caller gets: never one whose history belongs to somebody else."""
         if not isinstance(value, Tensor) or _among(value, self.ctx._declared.dirty):
             return value
-        if value._state is None and value._edge is None and id(value) not in self.before:
+        if value._state is None and value._edge is None and id(value) not in self.input_edges:
             return value
         restriction = restriction_of(self.mode, FUNCTION)
         link = link_of(value)
-        if id(value) in self.before or (link is None and requires_grad(value)):
+        if id(value) in self.input_edges or (link is None and requires_grad(value)):
             source, value = value, retyped(alias(value), value._result_class)
             if not self._was_recorded_inside(source) or sum(each is source for each in raw) > 1:
-                link_view(value, source, restriction)
+                link_view(value, source, value._writes, restriction)
             link = link_of(value)
         if link is not None and value._state is not None:
             others = (each for each in (*self.inputs, *raw) if isinstance(each, Tensor) and each is not value)
@@ -124,7 +148,7 @@ class FunctionCall:
         return value
 
     def _was_recorded_inside(self, tensor: Tensor) -> bool:
-        return tensor._edge is not None and tensor._edge._order < self.ctx._order and id(tensor) not in self.before
+        return tensor._edge is not None and tensor._edge._order < self.ctx._order and id(tensor) not in self.input_edges
 
     def _connect(self, outputs: list[Any], differentiable: list[bool]) -> None:
         ctx, declared = self.ctx, self.ctx._declared
@@ -153,59 +177,17 @@ class FunctionCall:
     def _save(self, tensor: Tensor | None, raw: list[Any], outputs: list[Any], flows: list[bool]) -> Saved | None:
         if tensor is None:
             return None
-        is_input = id(tensor) in self.before and not _among(tensor, self.ctx._declared.dirty)
+        is_input = id(tensor) in self.input_edges and not _among(tensor, self.ctx._declared.dirty)
         position = None if is_input else max((at for at, each in enumerate(raw) if each is tensor), default=None)
-        if is_input:
-            data, writes, begun, edge = self.before[id(tensor)]
-            value, writes.aliased = wrap(data, tensor._device, None, writes), True
-            expected = min(begun + self.own_writes.count(writes), writes.ended)
-        else:
-            value, expected = alias(tensor), tensor._writes.ended
-            edge = edge_of(tensor) if position is None else None
-        if self.mode.dual_level is not None:
-            tangent = self.mode.dual_level.tangent_of(tensor if position is None else outputs[position])
-            self.mode.dual_level.attach(value, tangent)
+        value = standing_in(tensor if position is None else outputs[position], alias(tensor))
+        edge = self.input_edges[id(tensor)] if is_input else edge_of(tensor) if position is None else None
+        expected, pin = value._writes.ended, self.pins.find(tensor)
+        # Other tensors may have been filled by threads or passes that `forward` started, whose writes look foreign.
+        if pin is not None and (is_input or isinstance(edge, AccumulateGrad)):
+            expected = self.pins.expected(pin)
         output = position if position is not None and flows[position] else None
         if self.mode.saved_hooks is not None:
-            as_it_was = position is None and tensor._data is value._data and self.mode.dual_level is None
-            packed = pack_with(tensor if as_it_was else value, self.mode.saved_hooks, False)
-            return Saved(packed, None, edge, output, value._writes, expected)
+            given = tensor if position is None else value
+            if packed := pack(given, (value._data, value._writes), expected, self.mode.saved_hooks):
+                return Saved(packed, None, edge, output, value._writes, expected)
         return Saved(value, tensor if position is None else None, edge, output, value._writes, expected)
-
-    def _push_forward(self, outputs: list[Any], differentiable: list[bool]) -> None:
-        level, ctx = self.mode.dual_level, self.ctx
-        tangents = [level.tangent_of(arg) for arg in self.args]
-        if all(tangent is None for tangent in tangents):
-            return
-        if ctx._declared.materialize:
-            tangents = [
-                zeros_for(arg) if tangent is None and isinstance(arg, Tensor) and arg.is_floating_point() else tangent
-                for arg, tangent in zip(self.args, tangents)
-            ]
-        with changed_mode(dual_level=None, saved_hooks=None):
-            result = ctx._forward_cls.jvp(ctx, *tangents)
-        results = as_tuple(result)
-        if len(results) != len(outputs):
-            raise RuntimeError(
-                f"{self.name}.jvp returned {len(results)} tangents for {len(outputs)} outputs; return one each"
-            )
-        for output, tangent, flows in zip(outputs, results, differentiable):
-            if tangent is None or not (isinstance(output, Tensor) and output.is_floating_point()):
-                continue
-            if not flows:
-                raise RuntimeError(f"{self.name}.jvp returned a tangent for a non-differentiable output; return None")
-            if not isinstance(tangent, Tensor) or tangent.shape != output.shape:
-                found = tuple(tangent.shape) if isinstance(tangent, Tensor) else type(tangent).__name__
-                raise RuntimeError(f"{self.name}.jvp returned {found}; return a tangent of shape {output._data.shape}")
-            if _among(output, ctx._declared.dirty):
-                level.overwrite(output, tangent)
-                continue
-            # Tangents follow in-place writes, so they share memory exactly where their tensors do.
-            viewed = [
-                given for arg, given in zip(self.args, tangents) if given is not None and arg._writes is output._writes
-            ]
-            if viewed and not any(tangent._writes is given._writes for given in viewed):
-                raise RuntimeError(
-                    f"{self.name}: forward returns a view of an input, so jvp must return the same view of its tangent"
-                )
-            level.attach(output, tangent if viewed else tangent.to(output.dtype, copy=True))

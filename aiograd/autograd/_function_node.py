@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from aiograd._atomic.version import Version
+from aiograd._atomic import Version
 from aiograd._backward.gradients import for_user, from_user
 from aiograd._graph.base import TensorBase, wrap
 from aiograd._graph.node import Edges, Gradients, Node, OutputSpec
+from aiograd._graph.pins import Pins
 from aiograd._graph.saved import Freed, Packed, modified_error
-from aiograd._ops.core.op_node import SavedTensor, check_packable, pack_with, reattach, unpack
+from aiograd._ops.core.op_node import SavedTensor, check_packable, pack, reattach, unpack
 from aiograd._tensor import Tensor
 from aiograd._values.dtypes import Array
 from aiograd._values.memory import place
-from aiograd._values.mode import SavedHooks, change_mode
+from aiograd._values.mode import SavedHooks
 from aiograd._values.steps import Steps, UserCall, place_for, run_here
 from aiograd.autograd._arguments import as_tuple, checked_flag
 
@@ -42,11 +43,11 @@ class _Running:
         self.kept = node._kept
         self.unpacked: tuple[Tensor | None, ...] | None = None
         self.was_read = False
-        self.own_writes: list[Version] = []
+        self.pins = node._pins.resumed()
 
     def enter(self) -> None:
         _running.set(self)
-        change_mode(own_writes=self.own_writes)
+        self.pins.enter()
 
 
 _running: ContextVar[_Running | None] = ContextVar("aiograd.function", default=None)
@@ -74,6 +75,7 @@ class FunctionCtx(Node):
     _forward_cls: ClassVar[Any]
     _declared: Declarations
     _gives_gradient_to_user = True
+    _pins = Pins()  # what `forward` read, until a pass frees the node
 
     def save_for_backward(self, *tensors: Tensor | None) -> None:
         """Keep tensors for `backward`, which reads them from `saved_tensors`."""
@@ -140,7 +142,7 @@ class FunctionCtx(Node):
             tensors = running.unpacked
         if running is not None:
             running.unpacked, running.was_read = tensors, True
-        self._check_unmodified(kept, tensors, [] if running is None else running.own_writes)
+        self._check_unmodified(kept, tensors, {} if running is None else running.pins.own_writes)
         return tensors
 
     def _unfreed(self, kept: Any) -> Sequence[Saved | None]:
@@ -157,8 +159,9 @@ class FunctionCtx(Node):
         saved = kept[position]
         check_packable(saved and saved.value, saved is not None)
         assert saved is not None and isinstance(saved.value, Tensor)
-        self._check_unmodified([saved], [saved.value], [])
-        kept[position] = saved._replace(value=pack_with(saved.value, hooks, False), original=None)
+        self._check_unmodified([saved], [saved.value], {})
+        packed = pack(saved.value, (saved.value._data, saved.version), saved.expected, hooks)
+        kept[position] = saved._replace(value=packed or saved.value, original=None)
         self._kept = kept
 
     def _unpack(self, kept: Sequence[Saved | None] | None) -> Steps[tuple[Tensor | None, ...]]:
@@ -178,15 +181,21 @@ class FunctionCtx(Node):
         return tuple(tensors)
 
     def _check_unmodified(
-        self, kept: Sequence[Saved | None] | None, tensors: Sequence[Tensor | None], own_writes: list[Version]
+        self, kept: Sequence[Saved | None] | None, tensors: Sequence[Tensor | None], own_writes: Mapping[Version, int]
     ) -> None:
         for position, (saved, tensor) in enumerate(zip(kept or (), tensors)):
             # A copy that a pack hook made cannot have been changed by a write to the original.
-            if saved is None or tensor is None or tensor._writes is not saved.version:
+            if saved is None or tensor is None:
                 continue
-            if saved.version.begun != saved.expected + own_writes.count(saved.version):
+            if isinstance(saved.value, Packed) and tensor._writes is not saved.version:
+                continue
+            if saved.version.begun != saved.expected + own_writes.get(saved.version, 0):
                 what = f"saved tensor {position} (a {tensor.dtype} tensor of shape {tensor._data.shape})"
                 raise modified_error(type(self).__name__, what, saved.version, saved.expected)
+
+    def _release(self, freed: Freed) -> None:
+        super()._release(freed)
+        vars(self).pop("_pins", None)
 
     def _backward_function(self) -> Callable[..., Any]:
         return self._forward_cls._backward_function()  # type: ignore[no-any-return]
@@ -208,9 +217,12 @@ class FunctionCtx(Node):
             running.unpacked = yield from self._unpack(running.kept)
         yield place_for(self._cost)
         grads = [self._grad_for_user(each, spec) for each, spec in zip(self._split(grad), declared.output_specs)]
-        result = yield UserCall(self._backward_function(), self, *grads, prepare=running.enter)
+        try:
+            result = yield UserCall(self._backward_function(), self, *grads, prepare=running.enter)
+        finally:
+            running.pins.close()
         if running.was_read:  # again, for a write that came while it computed
-            self._check_unmodified(running.kept, running.unpacked or (), running.own_writes)
+            self._check_unmodified(running.kept, running.unpacked or (), running.pins.own_writes)
         running.kept = running.unpacked = None  # a task that the backward started may keep its context
         return [from_user(each, as_tensors) for each in self._checked_gradients(result, needs)]
 

@@ -6,9 +6,8 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple, TypeVar, cast
 
-from aiograd._atomic.lock import LOCK
+from aiograd._atomic import LOCK, publish
 from aiograd._backward.backward_pass import Pass, current_pass
-from aiograd._backward.commit import publish
 from aiograd._backward.crowds import awaited_pass
 from aiograd._backward.ledger import Ledger
 from aiograd._backward.life import drive, open_pass

@@ -8,11 +8,10 @@ from typing import NamedTuple
 
 from aiograd._graph.base import link_of
 from aiograd._ops.core.arguments import data_of
-from aiograd._ops.core.tangents import DualLevel
 from aiograd._tensor import Tensor
 from aiograd._tensor.values import same_values
 from aiograd._values.mode import change_mode, current_mode
-from aiograd.autograd._passes import grad
+from aiograd.autograd._tangents import DualLevel
 
 __all__ = ["UnpackedDualTensor", "dual_level", "enter_dual_level", "exit_dual_level", "make_dual", "unpack_dual"]
 
@@ -24,11 +23,15 @@ class UnpackedDualTensor(NamedTuple):
     tangent: Tensor | None
 
 
+def _current_level() -> DualLevel | None:
+    return next((each for each in current_mode().interpreters if isinstance(each, DualLevel)), None)
+
+
 def enter_dual_level() -> int:
     """Open the level, in this task, until `exit_dual_level`. Levels do not nest."""
-    if current_mode().dual_level is not None:
+    if _current_level() is not None:
         raise RuntimeError("dual_level: nested forward mode is not supported; take one order with autograd.grad")
-    change_mode(dual_level=DualLevel(grad))
+    change_mode(interpreters=(*current_mode().interpreters, DualLevel()))
     return 0
 
 
@@ -40,7 +43,7 @@ def exit_dual_level(*, level: int | None = None) -> None:
 @contextmanager
 def dual_level() -> Iterator[int]:
     """Tangents live for this block, in this task. Levels do not nest."""
-    number, level = enter_dual_level(), current_mode().dual_level
+    number, level = enter_dual_level(), _open_level("dual_level", None)
     try:
         yield number
     finally:
@@ -48,13 +51,12 @@ def dual_level() -> Iterator[int]:
 
 
 def _close(level: DualLevel) -> None:
-    if current_mode().dual_level is level:
-        change_mode(dual_level=None)
+    change_mode(interpreters=current_mode().interpreters_without(level))
     level.close()
 
 
 def _open_level(op: str, number: int | None) -> DualLevel:
-    level: DualLevel | None = current_mode().dual_level
+    level = _current_level()
     if level is None or number not in (None, 0):
         raise RuntimeError(f"{op}: no such dual level is open; call it inside `with forward_ad.dual_level():`")
     return level
@@ -90,7 +92,7 @@ def make_dual(tensor: Tensor, tangent: Tensor, *, level: int | None = None) -> T
 def unpack_dual(tensor: Tensor, *, level: int | None = None) -> UnpackedDualTensor:
     """A view of `tensor` without its tangent, and that tangent (None if it has none)."""
     data_of(tensor, "unpack_dual", "tensor")
-    current = current_mode().dual_level
+    current = _current_level()
     if current is None:
         return UnpackedDualTensor(tensor, None)
     return UnpackedDualTensor(_view_with_own_tangent(tensor), current.tangent_of(tensor))

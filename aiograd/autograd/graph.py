@@ -10,7 +10,7 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any, Literal
 
-from aiograd._atomic.lock import LOCK
+from aiograd._atomic import LOCK
 from aiograd._backward.backward_pass import current_pass
 from aiograd._graph.base import edge_of
 from aiograd._graph.hooks import Hooks, RemovableHandle

@@ -9,7 +9,7 @@ from pathlib import Path
 from time import perf_counter
 from typing import NamedTuple, Self
 
-from aiograd._atomic.lock import LOCK
+from aiograd._atomic import LOCK
 from aiograd._scheduler.engine import Engine, current_engine
 from aiograd._scheduler.instruments import Instrument, NodeRun, PassInfo
 from aiograd.diagnostics._arguments import check_limit

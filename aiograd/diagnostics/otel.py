@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from dataclasses import dataclass
 
-from aiograd._atomic.lock import LOCK
+from aiograd._atomic import LOCK
 from aiograd._scheduler.instruments import Instrument, NodeRun, PassInfo
 from aiograd.diagnostics._arguments import check_limit
 

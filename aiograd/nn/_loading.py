@@ -6,10 +6,8 @@ import operator
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from aiograd._atomic.joint_writes import overwrite_together
-from aiograd._atomic.lock import LOCK
-from aiograd._backward.commit import publish
-from aiograd._ops.core.inplace import check_writable
+from aiograd._atomic import LOCK, publish
+from aiograd._ops.core.inplace import check_writable, overwrite_together
 from aiograd._tensor import Tensor
 from aiograd._tensor.arguments import check_awaited
 from aiograd._values.interrupt import uninterrupted
@@ -101,8 +99,8 @@ def _copy(op: str, values: dict[Tensor, Tensor]) -> None:
         check_writable(op, target, records=False)
         # A value on the module's own memory could be overwritten before its turn.
         fitted = value.detach().to(target.device, target.dtype, copy=value._writes in written)
-        arrays.append((target, fitted._data))
-    overwrite_together(arrays)
+        arrays.append(fitted._data)
+    overwrite_together(op, list(values), arrays)
 
 
 def _assign(pairs: list[tuple[_Slot, Tensor]]) -> None:

@@ -6,11 +6,11 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, Self
 
-from aiograd._atomic.joint_writes import clear_grads
-from aiograd._atomic.lock import LOCK
+from aiograd._atomic import LOCK
 from aiograd._graph.hooks import Hooks, RemovableHandle
 from aiograd._ops.factories import empty
 from aiograd._tensor import Tensor
+from aiograd._tensor.grads import clear_grads
 from aiograd._values.devices import CPU, DeviceLike
 from aiograd._values.dtypes import DTypeLike, float16, float32, float64
 from aiograd._values.interrupt import uninterrupted

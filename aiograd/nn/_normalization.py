@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import ClassVar, Unpack
 
-from aiograd._atomic.lock import LOCK
 from aiograd._ops.core.arguments import as_ints, data_of
 from aiograd._ops.factories import ones, zeros
+from aiograd._ops.nn.normalization import counted_batch_norm
 from aiograd._tensor import Tensor
 from aiograd._values.dtypes import int64
 from aiograd.nn import functional as F
@@ -149,15 +149,9 @@ class _BatchNorm(_Norm):
         mean, variance, count = self.running_mean, self.running_var, self.num_batches_tracked
         if self.training and not self.track_running_stats:
             mean = variance = count = None
-        momentum = self.momentum
-        if momentum is None:  # a plain average of all batches
-            momentum = 0.0 if count is None else 1 / (count.item() + 1)
-        from_batch = self.training or mean is None
-        output = F.batch_norm(input, mean, variance, self.weight, self.bias, from_batch, momentum, self.eps)
-        if self.training and count is not None:
-            with LOCK:
-                count.add_(1)
-        return output
+        momentum = 0.0 if self.momentum is None and count is None else self.momentum
+        from_batch, count = self.training or mean is None, count if self.training else None
+        return counted_batch_norm(input, mean, variance, count, self.weight, self.bias, from_batch, momentum, self.eps)
 
 
 class BatchNorm1d(_BatchNorm):

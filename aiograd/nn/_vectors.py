@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from aiograd._atomic.lock import LOCK
+from aiograd._atomic import LOCK
 from aiograd._ops.copies import cat
 from aiograd._ops.core.arguments import data_of
 from aiograd._tensor import Tensor

@@ -9,7 +9,7 @@ import numpy as np
 
 from aiograd._values.dtypes import Array, float32
 from aiograd.optim._optimizer import Optimizer, Params
-from aiograd.optim._step import Group, State
+from aiograd.optim._update import Group, State
 
 _STEPS_BETWEEN_FLUSHES = 32
 

@@ -9,20 +9,20 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, TypeAlias, TypeVar
 
-from aiograd._atomic.joint_writes import clear_grads
-from aiograd._atomic.lock import LOCK
-from aiograd._backward.commit import publish
+from aiograd._atomic import LOCK, publish
 from aiograd._ops.core.arguments import data_of
 from aiograd._ops.core.inplace import check_writable
 from aiograd._ops.factories import tensor
 from aiograd._tensor import Tensor
 from aiograd._tensor.arguments import check_awaited
+from aiograd._tensor.grads import clear_grads
 from aiograd._values.dtypes import Array, float32
 from aiograd._values.interrupt import uninterrupted
 from aiograd._values.steps import is_async
 from aiograd.autograd.grad_mode import enable_grad
 from aiograd.optim._pieces import in_pieces
-from aiograd.optim._step import Group, State, Step, state_device
+from aiograd.optim._step import step_async, step_in_place
+from aiograd.optim._update import Group, State, Update, state_device
 
 T = TypeVar("T")
 Params: TypeAlias = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
@@ -109,8 +109,8 @@ class Optimizer:
         """Clear every `.grad`. Do not call it after `step_async`: it would discard other tasks' gradients."""
         clear_grads(self._groups_by_parameter(), set_to_none)
 
-    def _new_step(self, op: str, groups: dict[Tensor, Group]) -> Step:
-        return Step(f"{self._name}.{op}", groups, self.state, self._rule, self._numpy_calls)
+    def _new_update(self, op: str, groups: dict[Tensor, Group]) -> Update:
+        return Update(f"{self._name}.{op}", groups, self.state, self._rule, self._numpy_calls)
 
     def _rule(self, parameter: Array, grad: Array, state: State, group: Group) -> tuple[Array, State]:
         """`_update` in the parameter's dtype, which `Module.to` may have changed since the state was made."""
@@ -137,7 +137,7 @@ class Optimizer:
         for parameter in groups:
             if parameter.grad is not None:
                 check_writable(f"{self._name}.step", parameter, records=False)
-        self._new_step("step", groups).apply_in_place()
+        step_in_place(self._new_update("step", groups))
         return loss
 
     async def step_async(self, grads: Grads | None = None, priority: float = 0) -> None:
@@ -157,7 +157,7 @@ class Optimizer:
             )
         groups = self._groups_by_parameter()
         given = None if grads is None else self._by_parameter(grads, groups)
-        await self._new_step("step_async", groups).apply_async(given, priority)
+        await step_async(self._new_update("step_async", groups), given, priority)
 
     def _by_parameter(self, grads: Grads, parameters: dict[Tensor, Group]) -> dict[Tensor, Tensor]:
         op = f"{self._name}.step_async"

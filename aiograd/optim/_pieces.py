@@ -6,7 +6,7 @@ import numpy as np
 
 from aiograd._kernels.tiles import BLOCK, blocks
 from aiograd._values.dtypes import Array
-from aiograd.optim._step import Group, Rule, State
+from aiograd.optim._update import Group, Rule, State
 
 
 def in_pieces(rule: Rule, parameter: Array, grad: Array, state: State, group: Group) -> tuple[Array, State]:

@@ -9,24 +9,20 @@ import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from aiograd._atomic.lock import LOCK
-from aiograd._backward.commit import Commit, publish
+from aiograd._atomic import LOCK, publish
+from aiograd._backward.commit import Commit
 from aiograd._graph.base import state_of
 from aiograd._scheduler.async_calls import call_on
 from aiograd._scheduler.cancels import outlast_cancels
 from aiograd._scheduler.loop_driver import LoopDriver
 from aiograd._scheduler.threads import Job
+from aiograd._tensor.grads import current_grads
 from aiograd._values.devices import Device
 from aiograd._values.quiet import quiet
 from aiograd._values.steps import HEAVY, run_here
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
-
-
-def current_grads(tensors: Iterable[Tensor]) -> dict[Tensor, Tensor]:
-    """Call it under the lock, so that no commit is seen in part."""
-    return {tensor: grad for tensor in tensors if (grad := state_of(tensor).grad) is not None}
 
 
 class TakenGrads:

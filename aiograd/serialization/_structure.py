@@ -14,8 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from aiograd._atomic.lock import LOCK
-from aiograd._atomic.seen import Seen
+from aiograd._atomic import LOCK, Seen
 from aiograd._graph.base import wrap
 from aiograd._ops.factories import as_tensor
 from aiograd._tensor import Tensor

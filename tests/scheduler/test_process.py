@@ -130,11 +130,11 @@ def test_a_finished_loop_is_not_kept_alive():
 
 def test_a_child_forked_inside_offload_or_during_a_write_can_run_passes():
     program = """
-        from aiograd._ops.core.inplace import write
+        from aiograd._ops.core.inplace import write_in_place
         x, blocker = leaf(1.0), Blocker()
         x.sum().backward()
         def write_slowly():
-            write(x.grad, blocker)
+            write_in_place("test", [x.grad], lambda _: blocker())
         threading.Thread(target=write_slowly).start()
         blocker.entered.wait()
         def fork():

@@ -14,30 +14,33 @@ One rule serves every order. It gets bare arrays, or Tensors when the pass is re
 `np.*` functions and other ops. Of methods, only `.T` and `.reshape` mean the same on both. An op called on bare arrays
 just runs its kernel. A rule may return a broadcast gradient of any float dtype: the engine fits it to its edge. It
 never writes to its arguments.
+
+Only a kernel, or a `fused` rule, looks at values. Wrappers and rules go by shapes and dtypes, so that the ops which
+one call makes are right for any other values too.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, reduce
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from aiograd._atomic.version import INFERENCE, Version
-from aiograd._graph.base import TensorBase, edge_of, new
+from aiograd._atomic import INFERENCE, Version
+from aiograd._graph.base import TensorBase, alias, edge_of, memory_of, new, own_memory, standing_in
 from aiograd._graph.node import Edges, Gradients, Node, OutputSpec
 from aiograd._ops.core.arguments import common_device
 from aiograd._ops.core.layout import Layout, Rule, parameters_of
 from aiograd._ops.core.op_node import Guards, OpNode, each_guard, pack
 from aiograd._ops.core.saved_attributes import saved_attributes
-from aiograd._ops.core.shared_weights import Factors
 from aiograd._ops.core.unrolled import KERNEL_ERRORS, recorder
 from aiograd._values.devices import Device
 from aiograd._values.dtypes import Array
+from aiograd._values.interpreters import Memory
 from aiograd._values.interrupt import check_cancelled
 from aiograd._values.memory import run_on
-from aiograd._values.mode import Mode, current_mode
+from aiograd._values.mode import Mode, SavedHooks, current_mode
 from aiograd._values.quiet import quiet
 
 if TYPE_CHECKING:
@@ -47,8 +50,34 @@ _MOST_ARGUMENTS_CACHED = 64
 _COST_PER_PIECE = 1_500
 
 
+class OpCall:
+    """One call of an op, as interpreters see it. Carrying it out fills in what follows `device`."""
+
+    __slots__ = ("args", "device", "keeps", "memory", "node", "op", "outputs")
+    memory: dict[int, Memory]  # of each Tensor among `args`, by position: what the kernel got, and the node saved
+    keeps: Sequence[Array]
+    outputs: list[Tensor]
+
+    def __init__(self, op: Op, args: Sequence[Any], device: Device | None) -> None:
+        self.op = op
+        self.args = args
+        self.device = device  # where the result goes, if not where the operands are
+        self.node: OpNode | None = None
+
+    def saved(self) -> Iterator[tuple[int, Tensor, Memory, int]]:
+        """For each tensor that the node keeps: its place there, its memory, and the version that the kernel met."""
+        first_output = self.op.layout(len(self.args)).first_output
+        for version, expected, position in each_guard(None if self.node is None else self.node._guards):
+            if position < first_output:
+                yield position, self.args[position], self.memory[position], expected
+            else:
+                output = self.outputs[position - first_output]
+                yield position, output, (output._data, version), expected
+
+
 class Op:
-    """
+    """A kernel with its derivative rules. Call it like the kernel, with Tensors for arrays.
+
     Args:
         name: the public name, for errors. The node is `<Name>Backward0` unless `node` says otherwise.
         parameters: the kernel's parameter names, if it is not a Python function.
@@ -57,7 +86,6 @@ class Op:
         fused: a faster rule of that same form, for bare arrays only. It may write to temporaries that it made.
         linear: the op is linear in its differentiable arguments taken together, which makes forward mode direct.
         cost: the backward work in elements touched, from the kernel's arguments; by default the largest array.
-        factors: for a product of its first two arguments, as `shared_weights` describes.
     """
 
     several = False
@@ -80,7 +108,6 @@ class Op:
         keeps: Sequence[str] = (),
         linear: bool = False,
         cost: Callable[..., float] | None = None,
-        factors: Factors | None = None,
         **rules: Rule,
     ) -> None:
         self.name = name
@@ -94,7 +121,6 @@ class Op:
         self.keeps = tuple(keeps)
         self.linear = linear
         self.cost = cost
-        self.factors = factors
         self._node_name = node or name.title().replace("_", "") + "Backward0"
         self._layouts: dict[int, Layout] = {}
 
@@ -133,32 +159,44 @@ class Op:
         return type(self._node_name, (OpNode,), namespace | saved_attributes(self))
 
     def apply(self, args: Sequence[Any], device: Device | None = None) -> Any:
-        """Run the kernel and record it. `device` is where the result goes, if not where the operands are.
+        """Run the kernel and record it. This is the general case; `unrolled` does the same for the usual call."""
+        for arg in args:
+            if isinstance(arg, TensorBase):
+                break
+        else:
+            return self._on_arrays(args)
+        mode, call = current_mode(), OpCall(self, args, device)
+        if mode.watched:
+            check_cancelled()
+        if mode.plain:
+            self._carry_out(call)
+        else:
+            mode.interpret("op", self._carry_out, call)
+            if call.node is not None and mode.anomaly:
+                call.node._note_call_site()
+            if call.node is not None and mode.saved_hooks is not None:
+                _pack_saved(call, call.node, mode.saved_hooks)
+        return tuple(call.outputs) if self.several else call.outputs[0]
 
-        This is the general case. `unrolled` does the same for the usual call.
-        """
-        mode = current_mode()
-        if mode.substitute is not None:
-            args = [mode.substitute(arg) if isinstance(arg, TensorBase) else arg for arg in args]
-        values, tensor_positions, first, alike = [*args], [], None, True
+    def _carry_out(self, call: OpCall) -> None:
+        mode, args, device = current_mode(), call.args, call.device
+        read = memory_of if mode.interpreters else own_memory
+        values, first, alike = [*args], None, True
+        memory = call.memory = {}
         for position, arg in enumerate(args):
             if isinstance(arg, TensorBase):
-                values[position] = arg._data
-                tensor_positions.append(position)
+                values[position], _ = memory[position] = read(arg)
                 if first is None:
                     first, home, result_class = arg, arg._device, arg._result_class
                 elif arg._device is not home or arg._result_class is not result_class:
                     alike = False
-        if first is None:
-            return self._on_arrays(args)
-        if mode.watched:
-            check_cancelled()
         if not alike:
-            tensors = [args[position] for position in tensor_positions]
+            tensors = [args[position] for position in memory]
             home, result_class = common_device(self.name, tensors), _most_derived(tensors)
             if home.is_cuda and any(tensor._device is not home for tensor in tensors):
                 # A 0-d tensor on `cpu` goes with any device, but a GPU kernel cannot read it there.
-                return self.apply([arg.to(home) if hasattr(arg, "_edge") else arg for arg in args], device)
+                call.args = [arg.to(home) if hasattr(arg, "_edge") else arg for arg in args]
+                return self._carry_out(call)
 
         layout = self._layouts.get(len(args)) or self.layout(len(args))
         edges: list[Node | None] = []
@@ -175,15 +213,16 @@ class Op:
             saving = layout.savings.get(required) or layout.saving(required)
             guards: Guards = ()  # read before the kernel, so that a write during it is noticed too
             for position in saving.arguments:
-                if values[position] is not args[position]:
-                    writes = args[position]._writes
+                if position in memory:
+                    writes = memory[position][1]
                     guards = (writes, writes.ended, position, guards)
 
         result = run_on(home, self.run_kernel, values) if home.is_cuda else self.run_kernel(values)
         keeps: Sequence[Array] = ()
         if self.keeps:
             result, keeps = result[0], result[1:]
-        outputs, carrier = [], None  # the carrier is the first output that can take a gradient
+        call.keeps, call.outputs = keeps, []
+        outputs, carrier = call.outputs, None  # the carrier is the first output that can take a gradient
         for array in result if self.several else (result,):
             output = new(result_class)
             output._data = np.asarray(array) if isinstance(array, np.generic) else array
@@ -195,16 +234,15 @@ class Op:
             if required and carrier is None and array.dtype.kind == "f":
                 carrier = output
         if self.is_view:
-            self._link_views(args[0], outputs, mode)
+            self._link_views(args[0], memory[0][1], outputs, mode)
 
-        node = None
         if carrier is not None:
-            node = new(self.node_class)
+            node = call.node = new(self.node_class)
             data = carrier._data
             cost = data.size if self.cost is None else self.cost(*values)
             if layout.has_shapes:
                 values += [getattr(value, "shape", None) for value in values]
-            for position in tensor_positions:
+            for position in memory:
                 if self.cost is None and values[position].size > cost:
                     cost = values[position].size
                 if position not in saving.arguments:
@@ -221,9 +259,6 @@ class Op:
                 _link_pieces(node, len(args), outputs if self.several else ())
             if not self.several:
                 carrier._edge = node
-        if not mode.plain:
-            self._apply_modes(mode, node, args, keeps, outputs, layout)
-        return tuple(outputs) if self.several else outputs[0]
 
     def run_kernel(self, values: Sequence[Any], kernel: Callable[..., Any] | None = None) -> Any:
         try:
@@ -238,32 +273,8 @@ class Op:
         message = f"{self.name}: {str(error).strip()} (got {' and '.join(arrays)})"
         return RuntimeError(message) if isinstance(error, ValueError) else kind(message)
 
-    def _link_views(self, source: Tensor, outputs: Sequence[Tensor], mode: Mode) -> None:
+    def _link_views(self, source: Tensor, version: Version, outputs: Sequence[Tensor], mode: Mode) -> None:
         raise NotImplementedError
-
-    def _apply_modes(
-        self,
-        mode: Mode,
-        node: OpNode | None,
-        args: Sequence[Any],
-        keeps: Sequence[Array],
-        outputs: list[Tensor],
-        layout: Layout,
-    ) -> None:
-        level = mode.dual_level
-        if level is not None and self.inputs and not self.is_view:
-            level.push_forward(self, layout, args, keeps, outputs)
-        if node is None:
-            return
-        if mode.anomaly:
-            node._note_call_site()
-        if mode.saved_hooks is None and level is None:
-            return
-        for _, _, position in each_guard(node._guards):
-            tensor = args[position] if position < len(args) else outputs[position - layout.first_output]
-            tensor = tensor if level is None else level.snapshot(tensor)
-            node._kept[position] = tensor if mode.saved_hooks is None else pack(tensor, mode, position >= len(args))
-            node._ensure_extras()  # which keeps the node off the engine's fast path
 
     def differentiate(self, grad: Any, needs: Edges, kept: Sequence[Any], layout: Layout, fused: bool) -> Gradients:
         joint = (fused and self.fused) or self.backward
@@ -285,6 +296,14 @@ class MultiOp(Op):
 
     def __call__(self, *args: Any) -> tuple[Tensor, ...]:  # type: ignore[override]
         return self.apply(args)  # type: ignore[no-any-return]
+
+
+def _pack_saved(call: OpCall, node: OpNode, hooks: SavedHooks) -> None:
+    for position, tensor, memory, expected in call.saved():
+        if position >= len(call.args):  # an output's history would make a cycle if the hook kept it
+            tensor = standing_in(tensor, alias(tensor, None, memory))
+        node._kept[position] = pack(tensor, memory, expected, hooks) or node._kept[position]
+        node._ensure_extras()  # which keeps the node off the engine's fast path
 
 
 def _most_derived(tensors: Sequence[Tensor]) -> type[Tensor]:

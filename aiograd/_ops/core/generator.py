@@ -1,4 +1,4 @@
-"""Random number generators, and the tape with which a checkpoint replays its draws."""
+"""Random number generators."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ class Generator:
         """Return to a position that `get_state` gave."""
         text = data_of(new_state, "set_state", "new_state").tobytes()
         try:
-            self._source = _resumed(ast.literal_eval(text.decode()))
+            self._source = resumed(ast.literal_eval(text.decode()))
         except (ValueError, TypeError, KeyError, SyntaxError):
             raise RuntimeError("set_state: this tensor is not a generator's state; pass one from get_state()") from None
         return self
@@ -65,7 +65,7 @@ class Generator:
         return self._source
 
 
-def _resumed(state: Mapping[str, Any]) -> np.random.Generator:
+def resumed(state: Mapping[str, Any]) -> np.random.Generator:
     source = np.random.default_rng(0)
     source.bit_generator.state = state
     return source
@@ -79,40 +79,16 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_drawing.acquire, after_in_parent=_drawing.release, after_in_child=_drawing.release)
 
 
-class DrawRecorder:
-    """Notes where in its stream each draw began. Other tasks may draw in between, so one state would not do."""
-
-    def __init__(self, outer: DrawRecorder | DrawReplayer | None) -> None:
-        self.states: list[Mapping[str, Any]] = []
-        self._outer = outer
-
-    def source_for(self, source: np.random.Generator) -> np.random.Generator:
-        source = source if self._outer is None else self._outer.source_for(source)
-        self.states.append(source.bit_generator.state)
-        return source
-
-
-class DrawReplayer:
-    """Repeats recorded draws from private copies, so that the shared stream does not move."""
-
-    def __init__(self, recorder: DrawRecorder) -> None:
-        self._states = iter(recorder.states)
-
-    def source_for(self, source: np.random.Generator) -> np.random.Generator:
-        state = next(self._states, None)
-        if state is None:
-            raise RuntimeError(
-                "checkpoint: the recomputation drew more random numbers than the forward pass; "
-                "make the function do the same both times"
-            )
-        return _resumed(state)
-
-
 def draw(generator: Generator | None, sample: Callable[[np.random.Generator], T]) -> T:
     """Every random op takes its numbers through this."""
     if generator is not None and not isinstance(generator, Generator):
         raise TypeError(f"generator must be an aiograd.Generator, got {type(generator).__name__}")
     check_cancelled()
-    source, tape = (generator or default_generator)._started(), current_mode().draws
+    source = (generator or default_generator)._started()
     with _drawing:
-        return sample(source if tape is None else tape.source_for(source))
+        drawn: T = current_mode().interpret("draw", _sampled, source, sample)
+    return drawn
+
+
+def _sampled(source: np.random.Generator, sample: Callable[[np.random.Generator], T]) -> T:
+    return sample(source)

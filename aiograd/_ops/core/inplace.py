@@ -1,24 +1,36 @@
-"""In-place writes, written once: compute out of place, then store the values and take over the history."""
+"""In-place writes. Each is one event for interpreters, and counts once, whatever other writers and steps do."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeAlias
 
 import numpy as np
 
-from aiograd._atomic.lock import LOCK
-from aiograd._atomic.version import INFERENCE
-from aiograd._graph.base import TensorBase, edge_of, history_of, link_of, requires_grad, set_history, wrap
+from aiograd._atomic import INFERENCE, LOCK, Action, Seen, Version, keep_trying, overwriting, publish, try_write
+from aiograd._graph.base import (
+    TensorBase,
+    edge_of,
+    history_of,
+    link_of,
+    memory_of,
+    requires_grad,
+    set_history,
+    standing_in,
+    submit,
+    wrap,
+)
 from aiograd._graph.node import Node
 from aiograd._ops.core.arguments import data_of
 from aiograd._ops.core.op_node import OpNode, each_guard
 from aiograd._ops.core.promotion import cast
 from aiograd._ops.core.view_link import ViewLink, written_through
 from aiograd._ops.core.window import has_repeats, window_of
+from aiograd._values import memory
 from aiograd._values.dtypes import Array, can_cast
-from aiograd._values.interrupt import check_cancelled
-from aiograd._values.memory import compute, write_array
+from aiograd._values.interpreters import Write
+from aiograd._values.interrupt import check_cancelled, watching
+from aiograd._values.memory import current, write_array
 from aiograd._values.mode import current_mode
 from aiograd._values.quiet import quiet
 
@@ -26,7 +38,7 @@ if TYPE_CHECKING:
     from aiograd._tensor import Tensor
 
 P = ParamSpec("P")
-_ATTEMPTS_WITHOUT_LOCK = 2
+Check: TypeAlias = Callable[..., object]
 
 
 def inplace(function: Callable[Concatenate[Tensor, P], Tensor]) -> Callable[Concatenate[Tensor, P], Tensor]:
@@ -42,43 +54,10 @@ def inplace(function: Callable[Concatenate[Tensor, P], Tensor]) -> Callable[Conc
     return in_place
 
 
-def update(op: str, target: Tensor, function: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
-    """Make `target` become `function(target, ...)`."""
-    data_of(target, op)
-    records = current_mode().records and any(map(_requires_grad, (target, *args, *kwargs.values())))
-    check_writable(op, target, records)
-    # A commit on another thread may add to the target, as a `.grad`, between reading it and storing the result.
-    for _ in range(_ATTEMPTS_WITHOUT_LOCK):
-        seen = target._writes.begun
-        if store(target, _computed(op, target, records, function, args, kwargs), records, seen):
-            return target
-    with LOCK:
-        store(target, _computed(op, target, records, function, args, kwargs), records)
-    return target
-
-
-def _computed(
-    op: str, target: Tensor, records: bool, function: Callable[..., Tensor], args: Any, kwargs: dict[str, Any]
-) -> Tensor:
-    old, mode = target, current_mode()
-    if records:
-        # The op may save its input, which is about to be overwritten.
-        old = wrap(compute(np.copy, target._data, "C"), target._device, edge_of(target))
-        if mode.dual_level is not None:
-            mode.dual_level.copy_tangent(target, old)
-        args = tuple(old if arg is target else arg for arg in args)
-    result = function(old, *args, **kwargs)
-    if result._data.shape != target._data.shape:
-        raise RuntimeError(
-            f"{op}: the result has shape {result._data.shape}, which does not fit the tensor's shape "
-            f"{target._data.shape}; use the out-of-place op"
-        )
-    if not can_cast(result._data.dtype, target._data.dtype):
-        raise RuntimeError(
-            f"{op}: the result has dtype {result._data.dtype}, which cannot be cast to the tensor's dtype "
-            f"{target._data.dtype}; use the out-of-place op"
-        )
-    return cast(result, target._data.dtype) if records or mode.dual_level is not None else result
+def goes_through_ops(*operands: object) -> bool:
+    """Whether a write of or into these must be an `update`, for its history or for an interpreter."""
+    mode = current_mode()
+    return mode.transforms or (mode.records and any(map(_requires_grad, operands)))
 
 
 def _requires_grad(value: object) -> bool:
@@ -87,47 +66,133 @@ def _requires_grad(value: object) -> bool:
     return isinstance(value, TensorBase) and requires_grad(value)
 
 
-def store(target: Tensor, result: Tensor, records: bool, computed_at: int | None = None) -> bool:
-    """Give a checked `target` the values, history and tangent of `result`. False as for `write`."""
-    edge = history_of(result) if records else None
-    rebase = prepare_rebase(target) if records else None
-    level = current_mode().dual_level
-    tangent = level and level.tangent_of(result)
-    if not write_values(target, result._data, computed_at):
+def update(op: str, target: Tensor, function: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+    """Make `target` become `function(target, ...)`, with that history: compute out of place, then store."""
+    data_of(target, op)
+    records = current_mode().records and any(map(_requires_grad, (target, *args, *kwargs.values())))
+    check_writable(op, target, records)
+    submit(Write(op, (target,), _update, records, function, args, kwargs))
+    return target
+
+
+def _update(write: Write, records: bool, function: Callable[..., Tensor], args: Any, kwargs: dict[str, Any]) -> None:
+    (target,) = write.targets
+    read: list[Seen] = []
+
+    def compute() -> None:
+        read[:] = (seen := Seen.now(target),)
+        # A Tensor of its own, so that no interpreter answers for it with older memory. The op may save its input.
+        array, version = (memory.compute(np.copy, seen.array, "C"), None) if records else (seen.array, seen.writes)
+        old = standing_in(target, wrap(array, target._device, edge_of(target) if records else None, version))
+        result = function(old, *[old if arg is target else arg for arg in args], **kwargs)
+        _check_fits(write.op, result._data, seen.array)
+        write.result = cast(result, seen.array.dtype) if goes_through_ops(result) else result
+
+    keep_trying(lambda: _try_store(write, records, read), compute)
+
+
+def _check_fits(op: str, result: Array, target: Array) -> None:
+    if result.shape != target.shape:
+        raise RuntimeError(
+            f"{op}: the result has shape {result.shape}, which does not fit the tensor's shape {target.shape}; "
+            "use the out-of-place op"
+        )
+    if not can_cast(result.dtype, target.dtype):
+        raise RuntimeError(
+            f"{op}: the result has dtype {result.dtype}, which cannot be cast to the tensor's dtype {target.dtype}; "
+            "use the out-of-place op"
+        )
+
+
+def assign(op: str, target: Tensor, result: Tensor, records: bool) -> None:
+    """Give `target` the values and history of a `result` that fits it, and does not depend on its values."""
+    check_writable(op, target, records)
+    submit(Write(op, (target,), _assign, result, records))
+
+
+def _assign(write: Write, result: Tensor, records: bool) -> None:
+    write.result = result
+    keep_trying(lambda: _try_store(write, records, ()), check_cancelled)
+
+
+def _try_store(write: Write, records: bool, read: Sequence[Seen]) -> bool:
+    (target,), result = write.targets, write.result
+    assert result is not None
+    edge, rebase = (history_of(result), prepare_rebase(target)) if records else (None, None)
+    if not try_write(write.targets, lambda array: quiet().run(write_array, array, result._data), write.counted, read):
         return False
     if rebase is not None:
         _adopt_saved_output(edge, result, target)
         rebase(edge)
-    if level is not None:
-        level.overwrite(target, tangent)
     return True
 
 
-def write(target: TensorBase, action: Callable[[], object], computed_at: int | None = None) -> bool:
-    """Every write to a tensor's memory is an `action` of this, so that nodes which saved it can tell.
+def write_in_place(
+    op: str, targets: Sequence[Tensor], kernel: Callable[..., object], *args: Any, check: Check | None = None
+) -> None:
+    """Run `kernel(*targets, *args)` on arrays, with no history and no copy. Other writers wait for it.
 
-    The action must read `target._data` itself, since a commit may just have replaced a `.grad`'s. False, with nothing
-    written, if the values were computed at a version that another write has since overtaken.
+    Whatever can be wrong with the values must make `check`, which gets the same arrays, raise before the write.
     """
-    mode, writes = current_mode(), target._writes
-    if mode.watched:
-        check_cancelled()
-
-    def noted() -> None:
-        if mode.own_writes is not None:
-            mode.own_writes.append(writes)
-        action()
-
-    return writes.write(noted, computed_at)
+    submit(Write(op, targets, _write_in_place, kernel, check, *args))
 
 
-def write_values(target: TensorBase, values: Array, computed_at: int | None = None) -> bool:
-    return write(target, lambda: quiet().run(write_array, target._data, values), computed_at)
+def _write_in_place(write: Write, kernel: Callable[..., object], check: Check | None, *args: Any) -> None:
+    values = [memory_of(arg)[0] if isinstance(arg, TensorBase) else arg for arg in args]
+
+    def action(*arrays: Array) -> None:
+        with watching(None):  # a cancel between two tiles would leave half a write
+            quiet().run(kernel, *arrays, *values)
+
+    with current(write.targets[0]._device):
+        if check is not None:
+            quiet().run(check, *[target._data for target in write.targets], *values)
+        keep_trying(lambda: try_write(write.targets, action, write.counted), check_cancelled)
 
 
-def count_write(target: TensorBase) -> None:
+def count_write(target: Tensor) -> None:
     """Count a write that was made some other way."""
-    write(target, lambda: None)
+    write_in_place("increment_version", (target,), _already_written)
+
+
+def _already_written(array: Array) -> None:
+    pass
+
+
+def update_together(op: str, targets: Sequence[Tensor], function: Callable[..., Sequence[Tensor]], *args: Any) -> None:
+    """Make small tensors become `function(*targets, *args)`, with no history. Nobody sees only some of them change."""
+    for target in targets:
+        check_writable(op, target, False)
+    submit(Write(op, targets, _update_together, function, *args))
+
+
+def _update_together(write: Write, function: Callable[..., Sequence[Tensor]], *args: Any) -> None:
+    read: list[Seen] = []
+    arrays: list[Array] = []
+
+    def compute() -> None:
+        read[:] = map(Seen.now, write.targets)
+        results = function(*[wrap(each.array, each.tensor._device, None, each.writes) for each in read], *args)
+        arrays[:] = [result._data for result in results]
+
+    keep_trying(lambda: try_overwrite(write, arrays, read), compute)
+
+
+def try_overwrite(
+    write: Write, arrays: Sequence[Array], read: Sequence[Seen] = (), also: Sequence[Action] = ()
+) -> bool:
+    """Copy an array into each target, and `also` do more, in one step. False as for `try_write`."""
+    with LOCK:
+        versions = [target._writes for target in write.targets]
+        if any(map(Version.is_busy, versions)) or not all(map(Seen.is_current, read)):
+            return False
+        quiet().run(publish, [*overwriting(list(zip(write.targets, arrays))), *also, (write.counted.extend, versions)])
+    return True
+
+
+def overwrite_together(op: str, targets: Sequence[Tensor], arrays: Sequence[Array]) -> None:
+    """Write each array into its tensor, which has been checked to take it. Nothing can come between the writes."""
+    submit(Write(op, targets, lambda write: keep_trying(lambda: try_overwrite(write, arrays))))
 
 
 def _current_link(tensor: Tensor) -> ViewLink | None:

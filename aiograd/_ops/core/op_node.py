@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
-from aiograd._atomic.version import Version
+from aiograd._atomic import Version
 from aiograd._graph.accumulator import AccumulateGrad
-from aiograd._graph.base import TensorBase, alias, wrap
-from aiograd._graph.node import Deferred, Edges, Gradients, Node
-from aiograd._graph.saved import Freed, Origin, Packed, modified_error
-from aiograd._ops.core.shared_weights import defer_products
+from aiograd._graph.base import TensorBase, alias, memory_of, standing_in, wrap
+from aiograd._graph.node import Edges, Gradients, Node
+from aiograd._graph.pins import Pins
+from aiograd._graph.saved import Freed, Packed, modified_error
 from aiograd._values.dtypes import Array
-from aiograd._values.mode import Mode, SavedHooks, changed_mode
-from aiograd._values.steps import Steps, UserCall, is_async, place_for, run_here
+from aiograd._values.interpreters import Memory
+from aiograd._values.mode import SavedHooks, interpreting
+from aiograd._values.steps import Steps, is_async, place_for, run_here
 
 if TYPE_CHECKING:
     from aiograd._ops.core.declare import Op
@@ -49,10 +50,6 @@ class OpNode(Node):
         self._check_unmodified(self._guards, kept)
         return grads
 
-    def _defer(self, grad: Array, totals: Mapping[Node, Array], deferred: dict[Node, Deferred]) -> Edges:
-        factors = self._op.factors
-        return defer_products(factors, self._edges, self._unfreed(), grad, totals, deferred) if factors else self._edges
-
     def _check_unmodified(self, guards: Guards | None, kept: Any) -> None:
         while guards:
             version, expected, position, guards = guards
@@ -87,9 +84,12 @@ class OpNode(Node):
                 # A copy that a pack hook made cannot have been changed by a write to the original.
                 if value._writes is not version:
                     version, expected = value._writes, value._writes.begun
-                values[position] = reattach(value, self._edge_at(position)) if as_tensors else value._data
-            elif as_tensors:
-                values[position] = self._as_tensor(value, version, position)
+                values[position] = (
+                    standing_in(value, alias(value, self._edge_at(position))) if as_tensors else value._data
+                )
+            elif as_tensors:  # never the leaf itself, whose array a step may replace before the rule reads it
+                edge = self._edge_at(position)
+                values[position] = wrap(value, self._out_device if edge is None else edge._out_device, edge, version)
             to_check = (version, expected, position, to_check)  # type: ignore[assignment]
         return values, to_check
 
@@ -98,12 +98,6 @@ class OpNode(Node):
         if position >= layout.first_output:
             return self._edge_of_output(position - layout.first_output)
         return self._edges[layout.inputs.index(position)] if position in layout.inputs else None
-
-    def _as_tensor(self, array: Array, version: Version, position: int) -> Tensor:
-        edge = self._edge_at(position)
-        if isinstance(edge, AccumulateGrad) and edge._variable is not None and edge._variable._data is array:
-            return edge._variable
-        return wrap(array, self._out_device if edge is None else edge._out_device, edge, version)
 
     def _user_code(self) -> Iterator[object]:
         yield from super()._user_code()
@@ -114,12 +108,16 @@ class OpNode(Node):
         """A saved value, for users who look at `_saved_self` and its kin."""
         values, guards = run_here(self._unpack(self._unfreed(), True, position), f"reading what {self.name()} saved")
         self._check_unmodified(guards, values)
-        return values[position]
+        value = values[position]
+        return reattach(value, value._edge) if isinstance(value, TensorBase) else value
 
     def _pack_saved(self, position: int, hooks: SavedHooks) -> None:
         kept = list(self._unfreed())
         check_packable(kept[position], any(at == position for _, _, at in each_guard(self._guards)))
-        kept[position] = pack_with(self._saved(position), hooks, position >= self._layout().first_output)
+        tensor = self._saved(position)
+        if position >= self._layout().first_output:
+            tensor = reattach(tensor, None)
+        kept[position] = pack(tensor, memory_of(tensor), tensor._writes.ended, hooks) or kept[position]
         self._ensure_extras()  # which keeps the node off the engine's fast path
         self._kept = kept
 
@@ -162,48 +160,39 @@ def each_guard(guards: Guards | None) -> Iterator[tuple[Version, int, int]]:
     return reversed(found)
 
 
-def pack(tensor: Tensor, mode: Mode, is_output: bool) -> Packed:
-    """Run the mode's pack hook on a tensor that the op being recorded saves."""
-    assert mode.saved_hooks is not None
-    return pack_with(tensor, mode.saved_hooks, is_output)
+def pack(tensor: Tensor, memory: Memory, expected: int, hooks: SavedHooks) -> Packed | None:
+    """Give the pack hook a tensor that was used with this memory, at this version. It sees that memory too.
 
-
-def pack_with(tensor: Tensor, hooks: SavedHooks, is_output: bool) -> Packed:
-    """An output is passed without its history, which would make a cycle if the hook kept it."""
-    pack_hook, unpack_hook = hooks
-    given = reattach(tensor, None) if is_output and tensor._edge is not None else tensor
-    origin = Origin(given, Origin.forget)
-    origin.array, origin.version, before = tensor._data, tensor._writes, tensor._writes.begun
-    with changed_mode(saved_hooks=None, grad=False):
-        payload = pack_hook(given)
-    if origin.version.begun != before:
+    None if somebody else has written to it since, so that the hook may have copied other values than those used.
+    """
+    (pack_hook, unpack_hook), pins, version = hooks, Pins(grows=False), memory[1]
+    pins.add(tensor, memory)
+    packed = Packed(unpack_hook, pins)
+    pins.close_with(packed)  # not sooner, since the hook may start a task that reads the tensor
+    with interpreting(pins, saved_hooks=None, grad=False):
+        packed.payload = pack_hook(tensor)
+    if version in pins.own_writes:
         raise RuntimeError(f"pack hook {pack_hook!r} modified its tensor in place; make it write to a .clone()")
-    return Packed(payload, unpack_hook, origin)
+    return packed if version.begun == expected else None
 
 
 def unpack(packed: Packed, owner: str) -> Steps[Tensor]:
-    return checked_unpacked((yield UserCall(packed.unpack, packed.payload)), packed, owner)
+    return checked_unpacked((yield packed.fetch()), packed, owner)
 
 
 def checked_unpacked(value: Any, packed: Packed, owner: str) -> Tensor:
+    """If the hooks kept the Tensor itself, a stand-in for it as it was, since a step may replace its array."""
     if not isinstance(value, TensorBase):
         raise TypeError(f"the unpack hook of {owner} returned {type(value).__name__}; return a Tensor")
-    origin = packed.origin
-    if id(value) == id(origin()):  # the hooks kept the Tensor itself, whose array may be replaced at any moment
-        return _with_tangent_of(value, wrap(origin.array, value._device, None, origin.version))
-    return value  # type: ignore[return-value]
+    pin = packed.pins.find(value)  # type: ignore[arg-type]
+    if pin is None:
+        return value  # type: ignore[return-value]
+    return standing_in(value, alias(value, None, (pin.array, pin.version)))
 
 
 def reattach(tensor: TensorBase, edge: Node | None) -> Tensor:
-    """The same values and tangent, with the given history."""
+    """The same values and tangent, with the given history: the leaf itself, if that is what they amount to."""
     leaf = edge._variable if isinstance(edge, AccumulateGrad) else None
     if leaf is not None and leaf._data is tensor._data and leaf._writes is tensor._writes:
         return leaf
-    return _with_tangent_of(tensor, alias(tensor, edge))
-
-
-def _with_tangent_of(source: TensorBase, result: Tensor) -> Tensor:
-    state = source._state
-    if state is not None and state.tangent is not None:
-        state.tangent_level.attach(result, state.tangent)
-    return result
+    return standing_in(tensor, alias(tensor, edge))

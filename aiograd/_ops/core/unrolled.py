@@ -9,13 +9,15 @@ The code is written and compiled on an op's first use, for ops with one output a
 
 from __future__ import annotations
 
+import itertools
+import linecache
 from collections.abc import Callable
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from aiograd._atomic.version import Version
+from aiograd._atomic import Version
 from aiograd._graph.base import TensorBase, edge_of, new
 from aiograd._graph.node import next_order
 from aiograd._graph.saved import Freed
@@ -30,6 +32,7 @@ from aiograd._values.quiet import quiet
 if TYPE_CHECKING:
     from aiograd._ops.core.declare import Op
 
+_serial_numbers = itertools.count()  # several ops have one name
 KERNEL_ERRORS = (ValueError, OverflowError, IndexError, TypeError)
 _NAMES: dict[str, Any] = {
     "__name__": __name__,
@@ -55,7 +58,7 @@ def record({arguments}):
         result_class = a0._result_class
     if not mode.plain or (device := a0._device).is_cuda:
         return general({arguments})
-    v0 = a0._data
+    v0 = a0._data{view_version}
     {unwrap}
     if mode.watched:
         check_cancelled()
@@ -110,7 +113,13 @@ _FIND_EDGE = """
         e{n} = {unless_plain}a{n}._edge if a{n}._state is None else edge_of(a{n})"""
 _GUARD = """
             if v{n} is not a{n} and ({saved}):
-                guards = (a{n}._writes, a{n}._writes.ended, {n}, guards)"""
+                guards = (writes := a{n}._writes, writes.ended, {n}, guards)
+                if a{n}._data is not v{n}:  # a step has landed, so the counter may be that of the next array
+                    return general({arguments})"""
+_VIEW_VERSION = """
+    w0 = a0._writes
+    if a0._data is not v0:
+        return general({arguments})"""
 
 _BACKWARD = """
 def backward(node, grad, needs):
@@ -139,7 +148,10 @@ def recorder(op: Op, general: Callable[..., Any]) -> Callable[..., Any]:
         names["Tensor"] = TensorBase._result_class
         names.update((f"rule{index}", rule) for index, rule in enumerate(layout.getters))
         source = _record_source(op, layout) + _backward_source(op, layout)
-        exec(compile(source, f"{__file__}[{op.name}]", "exec"), names)
+        # With no time of change, `linecache` keeps these lines for tracebacks, though no such file exists.
+        file = f"{__file__}[{op.name}.{next(_serial_numbers)}]"
+        linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
+        exec(compile(source, file, "exec"), names)
         op.node_class._backward = names["backward"]  # type: ignore[method-assign]
         function.__code__ = names["record"].__code__
         return function(*args)
@@ -185,10 +197,13 @@ def _record_source(op: Op, layout: Layout) -> str:
         find_edges="".join(_FIND_EDGE.format(n=n, unless_plain=unless_plain[n]) for n in layout.inputs),
         has_edge=" or ".join(f"e{n} is not None" for n in layout.inputs) or "False",
         frees=when(lambda saving: saving.frees),
-        guard="".join(_GUARD.format(n=n, saved=saved[n]) for n in positions if saved[n] != "False"),
+        guard="".join(
+            _GUARD.format(n=n, saved=saved[n], arguments=arguments) for n in positions if saved[n] != "False"
+        ),
         kernel=kernel,
         keeps="".join(f", k{index}" for index in range(len(op.keeps))),
-        version="op._link_views(a0, (result,), mode)" if op.is_view else "result._writes = Version()",
+        view_version=_VIEW_VERSION.format(arguments=arguments) if op.is_view else "",
+        version="op._link_views(a0, w0, (result,), mode)" if op.is_view else "result._writes = Version()",
         edges="".join(f"e{n}," for n in layout.inputs),
         cost=cost,
         kept=", ".join(f"v{n} if {saved[n]} or v{n} is a{n} else None" for n in positions),

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from aiograd._atomic.version import INFERENCE
+from aiograd._atomic import INFERENCE, Version
 from aiograd._graph.base import TensorState, edge_of, new, requires_grad, set_history
 from aiograd._graph.node import Edges, Node, name_of
 from aiograd._ops.core.declare import MultiOp, Op
@@ -31,6 +31,8 @@ NO_DERIVATIVE = ("was returned by an op that has no derivative", "write to its .
 
 
 class ViewLink:
+    """Ties a view to the tensor whose history it shares. `seen_version` is the count that its own history is for."""
+
     __slots__ = ("base", "restriction", "seen_version", "tangent_base")
     base: Tensor
     seen_version: int
@@ -98,9 +100,9 @@ def _window_node(node_class: type[N], edges: Edges, output: Tensor, kept: list[A
     return node
 
 
-def link_view(view: Tensor, source: Tensor, restriction: tuple[str, str] | None) -> None:
-    """Make a new tensor, whose array is a view of `source`'s, known as a view."""
-    writes = view._writes = source._writes
+def link_view(view: Tensor, source: Tensor, writes: Version, restriction: tuple[str, str] | None) -> None:
+    """Make a new tensor, whose array views what `source` had under that counter, known as a view."""
+    view._writes = writes
     writes.aliased = True
     if writes is INFERENCE:
         return
@@ -137,10 +139,19 @@ class ViewOp(Op):
 
     is_view = True
 
-    def _link_views(self, source: Tensor, outputs: Sequence[Tensor], mode: Mode) -> None:
+    def _link_views(self, source: Tensor, version: Version, outputs: Sequence[Tensor], mode: Mode) -> None:
         restriction = restriction_of(mode, SEVERAL if self.several else None)
         for output in outputs:
-            link_view(output, source, restriction)
+            link_view(output, source, version, restriction)
+
+
+class DetachOp(Op):
+    """An op whose result is on its argument's memory and counter, and shares no history with it."""
+
+    is_view = True
+
+    def _link_views(self, source: Tensor, version: Version, outputs: Sequence[Tensor], mode: Mode) -> None:
+        outputs[0]._writes, version.aliased = version, True
 
 
 class MultiViewOp(MultiOp, ViewOp):

@@ -8,19 +8,21 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from aiograd._atomic import LOCK
 from aiograd._graph.base import requires_grad
 from aiograd._kernels.slabs import empty, slabs, zeros
 from aiograd._kernels.sums import MOST_IN_ORDER, column_sums, row_sums, sums
-from aiograd._ops.copies import clone, detach, overwrite
+from aiograd._ops.copies import clone, detach
 from aiograd._ops.core.arguments import as_int, as_ints, check_same_dtype, data_of, float_data_of
-from aiograd._ops.core.declare import Op
-from aiograd._ops.core.inplace import check_writable
+from aiograd._ops.core.declare import MultiOp, Op
+from aiograd._ops.core.inplace import update_together
 from aiograd._ops.core.operands import count_over
 from aiograd._ops.core.precision import WideOp, widened
 from aiograd._ops.core.promotion import cast
 from aiograd._ops.unary import sqrt
 from aiograd._ops.views import reshape, shaped
 from aiograd._values.dtypes import Array, Shape, float16, float32
+from aiograd._values.interrupt import uninterrupted
 from aiograd._values.mode import current_mode
 
 if TYPE_CHECKING:
@@ -219,14 +221,28 @@ def _channel_moments(x: Array) -> Array:
 _moments = Op("batch_norm", _channel_moments)
 
 
-def _track(x: Tensor, statistics: Sequence[Tensor], momentum: float) -> None:
-    for running in statistics:
-        if current_mode().records and requires_grad(running):
-            raise RuntimeError("batch_norm: a running statistic requires grad, but training overwrites it; detach it")
-        check_writable("batch_norm", running, False)
-    moments = _moments(widened(detach(x)))
-    for index, running in enumerate(statistics):
-        overwrite("batch_norm", running, running * (1 - momentum) + moments[index] * momentum)
+def _blended(mean: Array, variance: Array, moments: Array, momentum: float | None, *count: Array) -> tuple[Array, ...]:
+    """The statistics with one more batch in them; as they were, if that would make a finite one non-finite."""
+    share = 1 / (count[0] + 1) if momentum is None else momentum
+    old = np.stack([mean, variance]).astype(moments.dtype)
+    new = old * (1 - share) + moments * share
+    means, variances = new[0].astype(mean.dtype), new[1].astype(variance.dtype)
+    is_sound = np.isfinite(moments).all() & (np.isfinite(np.stack([means, variances])) >= np.isfinite(old)).all()
+    return np.where(is_sound, means, mean), np.where(is_sound, variances, variance), *(n + is_sound for n in count)
+
+
+_blend = MultiOp("batch_norm", _blended)
+
+
+def _with_batch(*operands: Any) -> Sequence[Tensor]:
+    mean, variance, *count, moments, momentum = operands
+    return _blend(mean, variance, moments, momentum, *count)
+
+
+def _track(x: Tensor, statistics: Sequence[Tensor], momentum: float | None) -> None:
+    if current_mode().records and any(map(requires_grad, statistics)):
+        raise RuntimeError("batch_norm: a running statistic requires grad, but training overwrites it; detach it")
+    update_together("batch_norm", statistics, _with_batch, _moments(widened(detach(x))), momentum)
 
 
 def batch_norm(
@@ -242,8 +258,23 @@ def batch_norm(
     """Bring each channel to mean 0 and variance 1; then scale and shift it.
 
     In training the statistics are the batch's, and the running ones move towards them, in place, by `momentum`.
-    Otherwise the running ones are used.
+    A batch whose statistics are not finite leaves them as they are. Outside of training the running ones are used.
     """
+    return counted_batch_norm(input, running_mean, running_var, None, weight, bias, training, momentum, eps)
+
+
+def counted_batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    count: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    training: bool,
+    momentum: float | None,
+    eps: float,
+) -> Tensor:
+    """`batch_norm` that also counts the batch, in the same write. Without `momentum`, all batches weigh the same."""
     op, shape = "batch_norm", float_data_of(input, "batch_norm").shape
     if not input._data.size and len(shape) == 1:
         return clone(input)
@@ -260,12 +291,17 @@ def batch_norm(
     if not training:
         if mean is None:
             raise RuntimeError(f"{op}: outside of training it needs running_mean and running_var; got None")
-        scale = (1 if weight is None else widened(weight)) / sqrt(widened(variance) + eps)
+        with uninterrupted(), LOCK:  # both from between the same two batches
+            mean, variance = clone(mean), widened(variance) + eps
+        scale = (1 if weight is None else widened(weight)) / sqrt(variance)
         result = (widened(x) - mean) * scale
         return shaped(cast(result if bias is None else result + bias, x._data.dtype), shape)
     if batch * rest == 1:
         raise ValueError(f"{op}: input of shape {shape} has one value a channel, too few to train on; use a batch")
     result = _batch_norm(x, weight, bias, (0, 2), float(eps), True)
     if running_mean is not None and running_var is not None and x._data.size:
-        _track(x, (running_mean, running_var), momentum)
+        counts = () if count is None else (count,)
+        _track(x, (running_mean, running_var, *counts), momentum if momentum is None else float(momentum))
+    elif count is not None:
+        count.add_(1)
     return shaped(result, shape)

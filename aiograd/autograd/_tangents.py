@@ -4,14 +4,24 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from aiograd._atomic.version import INFERENCE
-from aiograd._graph.base import TensorBase, TensorState, alias, link_of, requires_grad, state_of, wrap
-from aiograd._ops.core.declare import Op
-from aiograd._ops.core.inplace import write_values
+from aiograd._atomic import INFERENCE
+from aiograd._graph.base import (
+    TensorBase,
+    TensorState,
+    alias,
+    edge_of,
+    link_of,
+    requires_grad,
+    standing_in,
+    state_of,
+    wrap,
+)
+from aiograd._ops.core.declare import Op, OpCall
+from aiograd._ops.core.inplace import write_in_place
 from aiograd._ops.core.layout import Layout
 from aiograd._ops.core.view_link import ViewOp
 from aiograd._ops.core.window import (
@@ -23,14 +33,22 @@ from aiograd._ops.core.window import (
     window_of,
     write_window,
 )
-from aiograd._values.dtypes import Array
-from aiograd._values.memory import compute, current
+from aiograd._tensor import Tensor
+from aiograd._values.interpreters import Interpreter, Write
+from aiograd._values.memory import compute, current, write_array
 from aiograd._values.mode import changed_mode, current_mode
+from aiograd.autograd import _passes
+from aiograd.autograd._arguments import as_tuple
+from aiograd.autograd._nested import leaves_of
 
 if TYPE_CHECKING:
-    from aiograd._tensor import Tensor
+    import inspect
+
+    from aiograd.autograd._function_call import FunctionCall
+    from aiograd.library import CustomOp
 
 
+T = TypeVar("T")
 _view_window = ViewOp("as_strided", look_through, base=lambda g, window: scatter_window(g, window))
 
 
@@ -44,11 +62,12 @@ def _is_plain_memory(tensor: Tensor) -> bool:
     return is_writable and not requires_grad(tensor)
 
 
-class DualLevel:
-    """The tangents of one `dual_level` block. `grad` is `autograd.grad`, which ops may not import."""
+class DualLevel(Interpreter):
+    """The tangents of one `dual_level` block. An op's float outputs get one if any of its inputs has one."""
 
-    def __init__(self, grad: Callable[..., tuple[Tensor | None, ...]]) -> None:
-        self._grad = grad
+    transforms = follows_passes = True
+
+    def __init__(self) -> None:
         self._states: weakref.WeakSet[TensorState] = weakref.WeakSet()
 
     def close(self) -> None:
@@ -59,6 +78,11 @@ class DualLevel:
         state = state_of(tensor)
         state.tangent, state.tangent_level = tangent, self
         self._states.add(state)
+
+    def _beneath(self, **changes: Any) -> changed_mode:
+        """For computing tangents, which only the interpreters under this one are to see."""
+        stack = current_mode().interpreters
+        return changed_mode(interpreters=stack[: stack.index(self)] if self in stack else stack, **changes)
 
     def _holder(self, tensor: Tensor) -> Tensor:
         """A view has no tangent of its own, so that a write through any alias is seen by all."""
@@ -77,21 +101,30 @@ class DualLevel:
         if holder is tensor:
             return state.tangent
         whole, window = state.tangent, window_of(holder._data, tensor._data)
-        with changed_mode(dual_level=None):
+        with self._beneath():
             return (_view_window if is_laid_out_as_base(whole._data, window) else read_window)(whole, window)
 
-    def copy_tangent(self, source: Tensor, target: Tensor) -> None:
-        tangent = self.tangent_of(source)
-        self.attach(target, None if tangent is None else tangent.clone())
+    def carries(self, tensor: Tensor) -> bool:
+        return self.tangent_of(tensor) is not None
 
-    def overwrite(self, target: Tensor, tangent: Tensor | None) -> None:
+    def copied(self, source: Tensor, stand_in: Tensor) -> None:
+        if (tangent := self.tangent_of(source)) is not None:
+            # Tangents follow writes in place, so they share memory exactly where their tensors do.
+            self.attach(stand_in, tangent if stand_in._writes is source._writes else tangent.clone())
+
+    def write(self, proceed: Callable[[Write], None], write: Write) -> None:
+        proceed(write)
+        if write.result is not None:
+            self._overwrite(write.targets[0], self.tangent_of(write.result))
+
+    def _overwrite(self, target: Tensor, tangent: Tensor | None) -> None:
         """Follow an in-place write to `target`."""
         holder = self._holder(target)
         whole = self.tangent_of(holder)
         if (whole is None and tangent is None) or current_mode().inference:
             return
         if holder is not target:
-            with changed_mode(dual_level=None):
+            with self._beneath():
                 whole = zeros_for(holder) if whole is None else whole
                 tangent = write_window(whole, 0 if tangent is None else tangent, window_of(holder._data, target._data))
         tangent, old = zeros_for(holder) if tangent is None else tangent, self.tangent_of(holder)
@@ -99,25 +132,39 @@ class DualLevel:
         if old is None or not _is_plain_memory(old) or requires_grad(tangent) or requires_grad(holder):
             self.attach(holder, tangent)
         else:
-            write_values(old, tangent._data)
+            write_in_place("copy_", (old,), write_array, tangent)
 
-    def snapshot(self, tensor: Tensor) -> Tensor:
-        """What a node saves, so that a backward pass inside the level has the tangent too."""
-        saved = alias(tensor)
-        self.attach(saved, self.tangent_of(tensor))
-        return saved
+    def custom_op(self, proceed: Callable[..., T], op: CustomOp, arguments: inspect.BoundArguments) -> T:
+        if any(map(self.carries, leaves_of(arguments.arguments))):
+            raise NotImplementedError(f"{op.name} does not support forward mode; wrap it in a Function with a jvp")
+        return proceed(op, arguments)
 
-    def push_forward(
-        self, op: Op, layout: Layout, args: Sequence[Any], keeps: Sequence[Array], outputs: list[Tensor]
-    ) -> None:
+    def function(self, proceed: Callable[[FunctionCall], None], call: FunctionCall) -> None:
+        call.inside = call.inside.replace(interpreters=call.inside.interpreters_without(self))
+        call.on_outputs.append(self._through_function)
+        proceed(call)
+
+    def op(self, proceed: Callable[[OpCall], None], call: OpCall) -> None:
+        proceed(call)
+        if call.op.inputs and not call.op.is_view:
+            self._push_forward(call)
+        if call.node is not None:  # it keeps Tensors, so that a backward pass inside the level has the tangents too
+            for position, tensor, memory, _ in call.saved():
+                call.node._kept[position] = standing_in(tensor, alias(tensor, None, memory))
+                call.node._ensure_extras()  # which keeps the node off the engine's fast path
+
+    def _push_forward(self, call: OpCall) -> None:
+        op, args, outputs, layout = call.op, [*call.args], call.outputs, call.op.layout(len(call.args))
         tangents = [self.tangent_of(args[position]) for position in layout.inputs]
         floats = [output._data.dtype.kind == "f" for output in outputs]
         if all(tangent is None for tangent in tangents) or not any(floats) or current_mode().inference:
             return
+        for position, memory in call.memory.items():  # as the kernel had them, whatever step has landed since
+            args[position] = alias(args[position], edge_of(args[position]) if current_mode().records else None, memory)
         shapes = [getattr(getattr(arg, "_data", arg), "shape", None) for arg in args] if layout.has_shapes else []
-        values = [*args, *shapes, *keeps, *outputs]
+        values = [*args, *shapes, *call.keeps, *outputs]
         with (
-            changed_mode(dual_level=None, substitute=None, saved_hooks=None),
+            self._beneath(saved_hooks=None),
             np.errstate(all="ignore"),
             current(outputs[0]._device),
         ):
@@ -154,8 +201,9 @@ class DualLevel:
                 total = total + rule(tangent, *layout.getters[rule](values))
         return total
 
+    @staticmethod
     def _by_transposing(
-        self, op: Op, layout: Layout, values: list[Any], tangents: list[Tensor | None], outputs: list[Tensor]
+        op: Op, layout: Layout, values: list[Any], tangents: list[Tensor | None], outputs: list[Tensor]
     ) -> Sequence[Tensor | None]:
         """A backward rule is linear in the output's gradient, so its own backward is the forward derivative."""
         records = current_mode().records and any(
@@ -173,5 +221,43 @@ class DualLevel:
             if not products:
                 return [None] * len(outputs)
             wanted = [probe for probe in probes if probe is not None]
-            found = iter(self._grad(products, wanted, retain_graph=True, create_graph=records, allow_unused=True))
+            found = iter(_passes.grad(products, wanted, retain_graph=True, create_graph=records, allow_unused=True))
         return [None if probe is None else next(found) for probe in probes]
+
+    def _through_function(self, call: FunctionCall, outputs: list[Any], differentiable: list[bool]) -> None:
+        ctx = call.ctx
+        tangents = [self.tangent_of(arg) for arg in call.args]
+        if all(tangent is None for tangent in tangents):
+            return
+        if ctx._declared.materialize:
+            tangents = [
+                zeros_for(arg) if tangent is None and isinstance(arg, Tensor) and arg.is_floating_point() else tangent
+                for arg, tangent in zip(call.args, tangents)
+            ]
+        with changed_mode(interpreters=current_mode().interpreters_without(self), saved_hooks=None):
+            result = ctx._forward_cls.jvp(ctx, *tangents)
+        results = as_tuple(result)
+        if len(results) != len(outputs):
+            raise RuntimeError(
+                f"{call.name}.jvp returned {len(results)} tangents for {len(outputs)} outputs; return one each"
+            )
+        for output, tangent, flows in zip(outputs, results, differentiable):
+            if tangent is None or not (isinstance(output, Tensor) and output.is_floating_point()):
+                continue
+            if not flows:
+                raise RuntimeError(f"{call.name}.jvp returned a tangent for a non-differentiable output; return None")
+            if not isinstance(tangent, Tensor) or tangent.shape != output.shape:
+                found = tuple(tangent.shape) if isinstance(tangent, Tensor) else type(tangent).__name__
+                raise RuntimeError(f"{call.name}.jvp returned {found}; return a tangent of shape {output._data.shape}")
+            if any(output is each for each in ctx._declared.dirty):
+                self._overwrite(output, tangent)
+                continue
+            # Tangents follow in-place writes, so they share memory exactly where their tensors do.
+            viewed = [
+                given for arg, given in zip(call.args, tangents) if given is not None and arg._writes is output._writes
+            ]
+            if viewed and not any(tangent._writes is given._writes for given in viewed):
+                raise RuntimeError(
+                    f"{call.name}: forward returns a view of an input, so jvp must return the same view of its tangent"
+                )
+            self.attach(output, tangent if viewed else tangent.to(output.dtype, copy=True))
