@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from numpy import dtype, newaxis
 
 from aiograd import autograd
-from aiograd._backward.graph_task import GraphTask
+from aiograd._backward import GraphTask
 from aiograd._ops.arithmetic import (
     add,
     addcdiv,
@@ -240,8 +240,7 @@ from aiograd._ops.views import (
     unflatten,
     unsqueeze,
 )
-from aiograd._scheduler.engine import Engine, current_engine
-from aiograd._scheduler.offload import offload
+from aiograd._scheduler import Engine, current_engine, offload
 from aiograd._tensor import Tensor
 from aiograd._tensor.typed_constructors import (
     BoolTensor,

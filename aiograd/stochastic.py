@@ -24,12 +24,12 @@ from aiograd._ops.core.generator import Generator, draw
 from aiograd._ops.core.promotion import Operand, promote
 from aiograd._ops.factories import tensor
 from aiograd._ops.random import normal_array, uniform_array
-from aiograd._scheduler.work import context_outside_work
+from aiograd._scheduler import context_outside_work
 from aiograd._tensor import Tensor
 from aiograd._values.dtypes import Array, int64
 from aiograd._values.memory import as_array, current
 from aiograd._values.mode import current_mode
-from aiograd._values.steps import Steps, UserCall, abandon, place_for
+from aiograd._values.steps import Routine, UserCall, abandon, place_for
 
 __all__ = ["Sample", "bernoulli", "categorical", "normal"]
 
@@ -103,7 +103,7 @@ class _Stochastic(Node):
         if self._is_waiting():
             yield self._await_reward
 
-    def _steps(self, grad: Array | None, needs: Edges, as_tensors: bool) -> Steps[Gradients]:
+    def _routine(self, grad: Array | None, needs: Edges, as_tensors: bool) -> Routine[Gradients]:
         name = type(self).__name__
         if self._reward is None:
             raise RuntimeError(f"{name}: this sample has no reward; call sample.reinforce(reward) before backward")

@@ -36,7 +36,7 @@ from pathlib import Path
 import numpy as np
 
 import aiograd as ag
-from aiograd._scheduler.work import Work
+from aiograd._scheduler import Work
 
 HERE = Path(__file__).parent
 sys.path.append(str(HERE.parent))

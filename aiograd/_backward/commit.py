@@ -2,33 +2,32 @@
 
 from __future__ import annotations
 
-import math
 import operator
-import sys
 import threading
-from collections.abc import Iterable, Iterator
-from sys import getrefcount
+from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from aiograd._atomic import LOCK, Action, Version, counting_writes
-from aiograd._backward.gradients import add_to, is_sole_holder, size_of
+from aiograd._atomic import LOCK, Action, Version, counting_writes, other_holders_of
+from aiograd._backward.gradients import add, add_to, is_sole_holder, size_of
 from aiograd._graph.base import TensorBase, grad_dtype_of, state_of, wrap
-from aiograd._kernels.blocks import SMALLEST, host_array, owns_its_memory
+from aiograd._kernels.blocks import owns_its_memory
 from aiograd._values.dtypes import Array
 from aiograd._values.memory import as_array, calls_on, compute, current, finish
-from aiograd._values.steps import HEAVY, Place, Steps
+from aiograd._values.steps import HEAVY, Place, Routine, run_here
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
 
 _COST_PER_TENSOR = 2_000
-_MOST_UNDER_THE_GIL = 256 if getattr(sys, "_is_gil_enabled", lambda: True)() else -1
 
 
 class _Prepared:
-    """What one `.grad` is to become, and the state of it from which that was computed."""
+    """What one `.grad` is to become, and the state of it from which that was computed.
+
+    Not a `Seen`, whose hold on the old array would make that look shared.
+    """
 
     __slots__ = ("new", "old", "old_count", "old_writes")
     new: Any
@@ -37,7 +36,7 @@ class _Prepared:
         self.old = old
         if old is not None:
             with LOCK:
-                self.old_writes, self.old_count = old._writes, old._writes.ended
+                self.old_writes, self.old_count = old._writes, old._writes.settled()
 
     def is_current(self, grad: Tensor | None) -> bool:
         if grad is not self.old:
@@ -46,6 +45,12 @@ class _Prepared:
 
 
 class Commit:
+    """The gradients that are to be added to `.grad`s. Nothing changes until its `actions` are published.
+
+    A `.grad` that has none takes the staged array over, or a copy. One whose memory somebody else can see is added to
+    in place, while publishing. Any other gets a sum that was prepared aside.
+    """
+
     adopted: Commit | None = None  # what checkpoints have handed over
     _grads_of_several: frozenset[int] = frozenset()
 
@@ -84,7 +89,7 @@ class Commit:
             while self._staged:
                 other.adopted.stage(*self._take_one())
 
-    def merge_adopted(self) -> Steps[None]:
+    def merge_adopted(self) -> Routine[None]:
         adopted, self.adopted = self.adopted, None
         while adopted is not None and adopted._staged:
             yield Place.KERNEL_THREAD
@@ -102,7 +107,7 @@ class Commit:
         self._prepared.pop(key, None)
         return self._tensors.pop(key), grad
 
-    def prepare(self) -> Steps[None]:
+    def prepare(self) -> Routine[None]:
         """Compute the sums, off the loop and outside the lock."""
         for key, tensor in self._tensors.items():
             yield Place.KERNEL_THREAD
@@ -114,13 +119,21 @@ class Commit:
                     finish(tensor._device)
             yield Place.LOOP
 
-    def actions(self, budget: float, given: Iterable[Version] = ()) -> list[Action] | None:
+    def prepare_here(self) -> None:
+        run_here(self.prepare(), "backward")
+
+    def let_go(self) -> Iterator[Array]:
+        """Of the arrays that publishing has replaced, one at a time."""
+        while self.replaced:
+            yield self.replaced.pop()
+
+    def actions(self, budget: float, given: Collection[Version] = ()) -> list[Action] | None:
         """What to publish, or None if the sums still to be done cost more than `budget`. Call it under the lock.
 
         `given` has the versions of the gradients that the pass started from, whose memory a staged one may still be.
         """
         actions: list[Action] = []
-        written: dict[Version, int] = {}
+        written: list[Version] = []
         seen: set[int] = set()
         for key, tensor in self._tensors.items():
             state = tensor._state or state_of(tensor)
@@ -133,24 +146,21 @@ class Commit:
                     actions.append((setattr, state, "grad", wrap(self._staged[key], tensor._device, None, Version())))
                     continue
             else:
-                if old._writes.begun != old._writes.ended:
-                    return None  # another thread is writing to it now
+                if old._writes.is_busy():
+                    return None
                 if id(old) in seen and id(old) not in self._grads_of_several:
                     self._grads_of_several |= {id(old)}  # two new arrays for one tensor would lose a gradient
                     return self.actions(budget, given)
                 seen.add(id(old))
                 if not self._create_graph:
-                    written[old._writes] = written.get(old._writes, 0) + 1
-                if self._is_tiny_and_plain(self._staged[key], old._data, tensor):
-                    actions.append((operator.iadd, old._data, self._staged[key]))
-                    continue
+                    written.append(old._writes)
                 if self._adds_in_place(old):
                     self._check_fit(tensor, self._staged[key], old)
                     actions += calls_on(old._device, (operator.iadd, old._data, _array_of(self._staged[key])))
                     continue
             if not self._is_prepared(key, old):
                 budget -= _COST_PER_TENSOR + size_of(self._staged[key])
-                if budget < 0 or (tensor._device.is_cuda and budget != math.inf):
+                if budget < 0 or tensor._device.is_cuda:
                     return None
                 with current(tensor._device):
                     self._prepare(key, tensor, old)
@@ -160,29 +170,18 @@ class Commit:
                 actions += [(self.replaced.append, old._data), (setattr, old, "_data", self._prepared[key].new)]
         if not written:
             return actions
-        if not written.keys().isdisjoint(given):  # adding to one `.grad` would change what is added to the next
+        if any([each in given for each in written]):  # adding to one `.grad` would change what is added to the next
             actions = [(*each[:2], compute(np.copy, each[2])) if each[0] is operator.iadd else each for each in actions]
-        return counting_writes(actions, [each for each in written for _ in range(written[each])])
+        return counting_writes(actions, written)
 
     def _is_prepared(self, key: int, old: Tensor | None) -> bool:
         return key in self._prepared and self._prepared[key].is_current(old)
-
-    def _is_tiny_and_plain(self, grad: Array, total: Array, tensor: Tensor) -> bool:
-        """Whether adding in place is both quickest and unseen: NumPy keeps the GIL for so few elements."""
-        return (
-            type(grad) is np.ndarray
-            and not self._create_graph
-            and grad.size <= _MOST_UNDER_THE_GIL
-            and grad.shape == total.shape == tensor._data.shape
-            and grad.dtype is total.dtype
-            and total.flags.carray
-        )
 
     def _adds_in_place(self, old: Tensor | None) -> bool:
         """Whether somebody else can see the memory of this `.grad`, so that replacing its array would show."""
         if old is None or self._create_graph or not old._writes.aliased:
             return False
-        if getrefcount(old._data) == 2 and owns_its_memory(old._data) and id(old) not in self._grads_of_several:
+        if not other_holders_of(old, "_data") and owns_its_memory(old._data) and id(old) not in self._grads_of_several:
             return False
         data = old._data
         if not getattr(data.flags, "writeable", True) or any(n > 1 and not s for n, s in zip(data.shape, data.strides)):
@@ -208,7 +207,8 @@ class Commit:
         self._check_fit(tensor, grad, old)
         prepared = _Prepared(old)
         if old is not None:
-            prepared.new = old + grad if self._create_graph else _sum(old._data, _array_of(grad))
+            total = add(old, grad) if self._create_graph else add(old._data, _array_of(grad))
+            prepared.new = total if self._create_graph else as_array(total).astype(old._data.dtype, copy=False)
         elif isinstance(grad, TensorBase):
             prepared.new = grad.clone()  # type: ignore[attr-defined]
         else:
@@ -229,12 +229,6 @@ class Commit:
                 f"backward: a gradient has shape {tuple(grad.shape)} and dtype {grad.dtype}, but its tensor now "
                 f"takes shape {tensor._data.shape} and dtype {dtype}; run the forward pass again after changing it"
             )
-
-
-def _sum(total: Array, grad: Array) -> Array:
-    if total.nbytes >= SMALLEST and type(total) is np.ndarray and total.flags.c_contiguous:
-        return np.add(total, grad, out=host_array(total.shape, total.dtype))
-    return as_array(total + grad).astype(total.dtype, copy=False)
 
 
 def _laid_out_like(data: Array, grad: Array) -> Array:

@@ -6,14 +6,14 @@ A gradient is a bare array, or a Tensor when the pass is itself being recorded.
 from __future__ import annotations
 
 import math
-from sys import getrefcount
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from aiograd._atomic import other_holders
 from aiograd._graph.base import TensorBase, wrap
 from aiograd._graph.node import Node, name_of
-from aiograd._kernels.blocks import owns_its_memory
+from aiograd._kernels.blocks import SMALLEST, host_array, owns_its_memory
 from aiograd._kernels.sums import column_sums, sums
 from aiograd._values.devices import Device
 from aiograd._values.dtypes import Array
@@ -22,7 +22,7 @@ from aiograd._values.memory import as_array, current
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
 
-WORTH_REUSING = 2048  # elements; below this a new array is quicker than finding out who holds the old one
+_WORTH_REUSING = 2048  # elements; below this a new array is quicker than finding out who holds the old one
 
 
 def conform(grad: Array, edge: Node, producer: Node, index: int) -> Array:
@@ -45,27 +45,26 @@ def conform(grad: Array, edge: Node, producer: Node, index: int) -> Array:
     return grad
 
 
-def add_to(buffers: dict[Any, Array], key: object, grad: Array) -> Array:
-    """Take `buffers[key]` out and return it plus `grad`, in its own memory if nobody else can see that."""
-    if (
-        type(grad) is np.ndarray
-        and grad.size >= WORTH_REUSING
-        and buffers[key].dtype is grad.dtype
-        and is_sole_holder(buffers, key)
-    ):
-        total = buffers.pop(key)
-        total += grad
-        return total
-    return buffers.pop(key) + grad
+def add(total: Array, grad: Array) -> Array:
+    """The sum, in new memory. Every sum of two gradients is this, or `add_to`."""
+    is_large = type(total) is type(grad) is np.ndarray and total.nbytes >= SMALLEST
+    if is_large and total.flags.c_contiguous and total.dtype is grad.dtype:
+        return np.add(total, grad, host_array(total.shape, total.dtype))
+    return total + grad
+
+
+def add_to(held: dict[Any, Array], key: object, grad: Array) -> Array:
+    """Take `held[key]` out and return it plus `grad`, in its own memory if nobody else can see that."""
+    if type(grad) is not np.ndarray or grad.size < _WORTH_REUSING:
+        return held.pop(key) + grad
+    if held[key].dtype is grad.dtype and is_sole_holder(held, key):
+        return np.add(total := held.pop(key), grad, total)
+    return add(held.pop(key), grad)
 
 
 def is_sole_holder(holder: dict[Any, Array], key: object) -> bool:
-    """Whether `holder[key]` is a whole, writable array that nothing else refers to.
-
-    The array is named only through its holder, so that the count is the same on every interpreter version: the
-    holder's reference and the argument's.
-    """
-    if getrefcount(holder[key]) != 2:
+    """Whether `holder[key]` is a whole, writable array that nothing else refers to."""
+    if other_holders(holder, key):
         return False
     array = holder[key]
     return type(array) is np.ndarray and array.flags.writeable and (array.base is None or owns_its_memory(array))

@@ -8,11 +8,10 @@ from collections.abc import AsyncIterator, Generator
 from typing import Any, NamedTuple, TypeVar
 
 from aiograd._backward.backward_pass import Pass
-from aiograd._backward.life import drive
+from aiograd._backward.life import life
+from aiograd._backward.request import Request
 from aiograd._graph.node import name_of
-from aiograd._scheduler.async_calls import call_on
-from aiograd._scheduler.cancels import outlast_cancels, prevailing, resolve
-from aiograd._scheduler.loop_driver import LoopDriver
+from aiograd._scheduler import LoopDriver, call_on, outlast_cancels, raise_as_it_is, resolve
 
 T = TypeVar("T")
 _NODES_IN_REPR = 5
@@ -29,21 +28,22 @@ class GraphTask(asyncio.Task[T]):
     """A running backward pass, from `start_backward` or `start_grad`. It is done only once it has unwound."""
 
     def __init__(self, driver: LoopDriver) -> None:
-        if not isinstance(driver, LoopDriver):
+        if not (isinstance(driver, LoopDriver) and isinstance(driver.work, Pass)):
             raise TypeError("a GraphTask cannot be constructed; call start_backward() or start_grad()")
-        self._driver = driver
-        self._pass: Pass = driver.work  # type: ignore[assignment]
-        self._pass.plans_first = True  # for the total of its progress
+        self._driver, self._pass = driver, driver.work
         self._cancel_messages: list[Any] = []
         self._watchers: set[asyncio.Future[None]] = set()
-        self._coroutine = drive(driver)
+        self._coroutine = driver.drive(life(self._pass, driver, plans_first=True))  # for the total of its progress
         super().__init__(self._coroutine, loop=driver.loop, name=f"aiograd pass {self._pass.id}")
         self.add_done_callback(GraphTask._tell_watchers)
 
     @property
     def progress(self) -> Progress:
         """How far the pass has come."""
-        return Progress(self._pass.done, self._pass.state.total if self._pass.planned else 0)
+        state = self._pass.state
+        if state is None or not state.is_planned:
+            return Progress(0, 0)
+        return Progress(sum(each.done for each in state.devices.values()), state.total)
 
     @property
     def committed(self) -> bool:
@@ -116,23 +116,28 @@ class GraphTask(asyncio.Task[T]):
             else:
                 return self.result()
             self.cancel(*cancel.args[:1])
-            cancel = prevailing(cancel, await outlast_cancels(self.done, self._next_change))
+            cancel = await outlast_cancels(self.done, self._next_change, cancel) or cancel
             cancel.__context__ = error if self.cancelled() else self.exception()
-            raise cancel
+            raise_as_it_is(cancel)
         finally:
             self = cancel = error = None  # type: ignore[assignment]  # or the traceback would hold a cycle
 
     def __repr__(self) -> str:
-        run, (done, total) = self._pass, self.progress
+        backward, (done, total) = self._pass, self.progress
         if self.done():
-            return f"<GraphTask {run.outcome} {done}/{total} nodes committed={run.committed}>"
-        status = "stopping" if run.stopped else "paused" if run.paused else "queued" if run.admission else "running"
-        calls = self._driver.calls
-        nodes = [strand.node for strand in (calls.unfinished.copy() if calls else ())]
-        for lane in run.lanes:
-            current, ready = lane.current, lane.state.ready[:1]
-            nodes.append(lane.node or (current and current.node) or (ready[0][1] if ready else None))
+            return f"<GraphTask {backward.outcome} {done}/{total} nodes committed={backward.committed}>"
+        states = {"stopping": backward.stopped, "paused": backward.paused, "queued": backward.waiting, "running": True}
+        status, calls = next(filter(states.get, states)), self._driver.calls
+        nodes = [strand.subject for strand in (calls.unfinished.copy() if calls else ())]
+        for lane in self._driver.lanes:
+            current, here = lane.current, backward.state and backward.state.devices[lane.device]
+            ready = here.ready[:1] if here else []
+            nodes.append(lane.subject or (current and current.subject) or (ready[0][1] if ready else None))
         names = sorted(name_of(node) for node in nodes if node is not None)
         more = f" and {len(names) - _NODES_IN_REPR} more" if len(names) > _NODES_IN_REPR else ""
         waiting = f" waiting on {', '.join(names[:_NODES_IN_REPR])}{more}" if names else ""
         return f"<GraphTask {status} {done}/{total} nodes{waiting}>"
+
+
+def start_pass(request: Request) -> GraphTask[Any]:
+    return GraphTask(LoopDriver(Pass(request)))

@@ -11,10 +11,12 @@ from aiograd._backward.participants import Participant
 from aiograd._graph.accumulator import AccumulateGrad
 from aiograd._graph.base import state_of
 from aiograd._values.dtypes import Array
-from aiograd._values.steps import Steps, UserCall
+from aiograd._values.steps import Routine, UserCall
 
 
 class Ledger:
+    """Gradients for the commit, and the hooks, callbacks and participants that are to hear of it."""
+
     def __init__(self, create_graph: bool = False) -> None:
         self.commit = Commit(create_graph)
         self.callbacks: list[Callable[[], Any]] = []
@@ -49,7 +51,7 @@ class Ledger:
             for node, _ in self._hooked_leaves
         )
 
-    def after_commit(self) -> Steps[None]:
+    def after_commit(self) -> Routine[None]:
         called = set()  # a checkpoint can report a leaf that the outer pass reaches too
         for node, grad in self._hooked_leaves:
             leaf = node.variable

@@ -1,272 +1,174 @@
-"""The life of a pass, awaited and blocking: admit, plan and run, commit, call back."""
+"""The life of a pass, written once for both drivers: sprint or plan, run the nodes, commit, call back."""
 
 from __future__ import annotations
 
-import asyncio
-import contextvars
-import itertools
-import math
-import sys
-import threading
-import time
-from collections.abc import Callable, Coroutine, Iterator
-from enum import Enum, auto
-from typing import Any, TypeVar
+from collections.abc import Coroutine, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
+from aiograd._atomic import attempts
 from aiograd._backward.backward_pass import Pass
-from aiograd._backward.gradients import size_of
-from aiograd._backward.ledger import Ledger
-from aiograd._backward.participants import settle, tell_all
+from aiograd._backward.commit import Commit
+from aiograd._backward.gradients import for_user, is_sole_holder, size_of
+from aiograd._backward.participants import tell_all
+from aiograd._backward.ready_nodes import ReadyNodes
 from aiograd._backward.request import Request
-from aiograd._scheduler.blocking_driver import BlockingDriver, async_code_error
-from aiograd._scheduler.cancels import running_loop
-from aiograd._scheduler.engine import Engine, current_engine
-from aiograd._scheduler.failures import add_note
-from aiograd._scheduler.loop_driver import LoopDriver
-from aiograd._scheduler.threads import Job
-from aiograd._scheduler.work import Work, current_work
-from aiograd._values.interrupt import check_cancelled, this_thread, watching
-from aiograd._values.steps import HEAVY, Place, Steps, UserCall, is_async, run_here
+from aiograd._backward.sprint import Sprint, can_sprint
+from aiograd._backward.state import PassState
+from aiograd._graph.base import TensorBase, wrap
+from aiograd._graph.node import Node
+from aiograd._scheduler import BlockingDriver, Driver, Lane, LoopDriver, Phases, async_code_error, with_stack_to_spare
+from aiograd._values.dtypes import Array
+from aiograd._values.interrupt import check_cancelled
+from aiograd._values.memory import copy_to
+from aiograd._values.steps import HEAVY, Place, Routine, UserCall, is_async, place_for, run_here
 
-T = TypeVar("T")
-
-# After losing this many races to commits of other threads, a pass does its sums under the lock.
-_OPTIMISTIC_COMMITS = 3
-# A nested pass moves to a fresh thread when fewer frames than this are left for it and its user code.
-_SPARE_FRAMES = 250
+if TYPE_CHECKING:
+    from aiograd._tensor import Tensor
 
 
-def open_pass(request: Request, engine: Engine | None = None, instead_of: Work | None = None) -> LoopDriver:
-    """Enter a pass with its engine, which may refuse it. `drive` or `close_pass` must follow."""
-    loop = running_loop(request.op)
-    run = Pass(request, engine or current_engine(), blocking=False)
-    driver = LoopDriver(run, loop)
-    try:
-        run.enter(loop, instead_of)
-    except BaseException:
-        driver.close()
-        raise
-    return driver
+def run_pass_async(request: Request) -> Coroutine[Any, Any, Any]:
+    """For the caller to await directly."""
+    driver = LoopDriver(backward := Pass(request))
+    return driver.drive(life(backward, driver), may_skip_queue=True)
 
 
-class _Wait(Enum):
-    """The phases that each driver gets through in its own way."""
+def run_pass(request: Request) -> Any:
+    def run() -> Any:
+        driver = BlockingDriver(backward := Pass(request))
+        return driver.drive(life(backward, driver, plans_first=driver.blocks_a_loop))
 
-    FOR_COMMIT = auto()
-    FOR_PARTICIPANTS = auto()
+    check_cancelled()
+    return with_stack_to_spare(run)
 
 
-def _after_the_nodes(run: Pass) -> Iterator[Steps[None] | _Wait]:
-    """The rest of a pass, in order. What is cheap happens here; the rest is yielded to the driver."""
-    ledger, request = run.ledger, run.request
-    if run.captured is not None:
-        if run.result_cost() > HEAVY:
-            yield run.collect_result()
-        else:
-            run_here(run.collect_result(), request.op)
-    if ledger.commit.adopted is not None:
-        yield ledger.commit.merge_adopted()
+def life(backward: Pass, driver: Driver, *, plans_first: bool = False) -> Phases:
+    """`plans_first` is for whoever must know the whole graph before any of it runs."""
+    request, ledger, commit = backward.request, backward.ledger, backward.ledger.commit
+    yield _computing(backward, driver, plans_first)
+    if backward.captured is not None:
+        yield from _here_unless_heavy(_collecting(backward, backward.captured), _cost_of_collecting(backward.captured))
+    if commit.adopted is not None:
+        yield commit.merge_adopted()
     if request.hand_over_to is not None:
-        if ledger.commit.cost() > HEAVY:
-            yield _handing_over(run, request.hand_over_to)
-        else:
-            run.hand_over(request.hand_over_to)
+        yield from _here_unless_heavy(_handing_over(backward), commit.cost())
         return
-    if ledger.participants and not request.is_prepared:
-        yield _preparing_participants(run)
-    # From a commit to the return there is no await, unless there are participants, hooks or callbacks.
-    if not run.try_commit(HEAVY):
-        yield _Wait.FOR_COMMIT
-    if ledger.commit.replaced and not run.blocking:
-        _free_off_loop(run)
+    if ledger.participants and request.prepared is None:
+        yield _preparing_participants(backward)
+    if not backward.try_commit():
+        with backward.one_at_a_time(Commit):
+            for _ in attempts(backward.try_commit, lambda: backward.kernel_context().run(commit.prepare_here)):
+                yield commit.prepare()
+    if backward.loop is not None and sum(map(size_of, commit.replaced)) > 8 * HEAVY:
+        backward.engine._free_aside(backward.device, commit.let_go())
     if ledger.participants:
-        yield _Wait.FOR_PARTICIPANTS
+        yield backward.tell_outcome()
     if ledger.has_user_code():
         yield ledger.after_commit()
 
 
-async def drive(driver: LoopDriver) -> Any:
-    run: Pass = driver.work  # type: ignore[assignment]
-    try:
-        if run.admission is not None:
-            await driver.wait_for(run.admission)
-            run.admission = None
-        await driver.run(run.start(), may_skip_queue=not run.plans_first)
-        for phase in _after_the_nodes(run):
-            if phase is _Wait.FOR_COMMIT:
-                await _commit_off_loop(run, driver)
-            else:
-                await (_telling_outcome(run) if phase is _Wait.FOR_PARTICIPANTS else driver.run(phase))
-    except GeneratorExit:  # the loop was closed under the pass
-        run.stop()
-        close_pass(driver, asyncio.CancelledError())
-        raise
-    except BaseException as reason:
-        outcome: BaseException = reason
-        try:
-            outcome = await driver.unwind(reason)
-            if run.ledger.participants:
-                try:
-                    await _telling_outcome(run)
-                except asyncio.CancelledError as cancel:
-                    cancel.__context__, outcome = outcome, cancel
-                except Exception as error:
-                    add_note(outcome, f"telling a participant of the outcome failed with {error!r}")
-        finally:
-            close_pass(driver, outcome)
-        if outcome is reason:
-            del outcome
-            raise
+def _here_unless_heavy(routine: Routine[None], cost: float) -> Iterator[Routine[None]]:
+    if cost > HEAVY:
+        yield routine
     else:
-        result = run.result
-        close_pass(driver, None)
-        return result
-    try:
-        raise outcome  # outside the handler, which would overwrite its context
-    finally:
-        del outcome  # or the traceback would hold a cycle, and with it the pass's tensors
+        run_here(routine, "backward")
 
 
-def _handing_over(run: Pass, outer: Ledger) -> Steps[None]:
+def _computing(backward: Pass, driver: Driver, plans_first: bool) -> Routine[None]:
+    """Sprint as far as that goes, and set the rest of the nodes going."""
+    request = backward.request
+    if not request.accumulates:
+        backward.captured = dict.fromkeys(request.inputs or ())
+    if any([root._out_device.is_cuda for root in request.roots]):
+        yield Place.KERNEL_THREAD
+        request.grads = list(map(_on_device_of, request.roots, request.grads))
+    # From here on only the pass holds the graph, so one that the caller has dropped is freed as the pass goes.
+    roots, request.roots = request.roots, []
+    grads = [grad if backward.as_tensors or grad is None else grad._data for grad in request.grads]
+    request.grads = []
+    if not (plans_first or backward.runs_nodes_in_full()) and can_sprint(roots, request.inputs):
+        sprint = backward.sprint = Sprint(backward.device, roots, grads)
+        del roots, grads
+        at_leaf = backward.ledger.accumulate if backward.captured is None else backward.captured.__setitem__
+        try:
+            yield from sprint.run(backward.freed, at_leaf)
+        except Exception as error:
+            return backward.fail(error, sprint.node)
+        roots, grads = sprint.take_frontier()
+        if not roots:
+            return None
+    yield from _planning(backward, driver, roots, grads)
+
+
+def _on_device_of(root: Node, grad: Tensor | None) -> Tensor | None:
+    """An implied gradient is made on the host, so that the caller's thread launches nothing."""
+    return grad if grad is None or grad._device is root._out_device else wrap(grad._data, root._out_device)
+
+
+def _planning(backward: Pass, driver: Driver, roots: list[Node], grads: list[Array | None]) -> Routine[None]:
+    inputs, is_awaited = backward.request.inputs, backward.loop is not None
+    wanted = None if inputs is None else _to_reach(inputs)
+    state = PassState(backward.device, wanted, split_by_device=is_awaited, deterministic=backward.engine.deterministic)
+    backward.state = state
+    for _ in state.plan(roots, grads):
+        yield Place.LOOP
+    if isinstance(driver, BlockingDriver) and driver.blocks_a_loop:
+        _refuse_async_code(backward, state)
+    lanes = [driver.lanes[0], *(Lane(backward, device) for device in list(state.devices)[1:])]
+    for lane in lanes:
+        lane.backlog = ReadyNodes(backward, state, state.devices[lane.device])
+    if len(lanes) > 1:
+        driver.lanes = lanes
+        backward.wake()
+
+
+def _to_reach(inputs: Sequence[Node]) -> set[Node]:
+    """As in PyTorch, asking for one output of a node calls the hooks of all its outputs, which the node does."""
+    owners = [node._as_output()[0] for node in inputs]
+    return {*inputs, *(owner for owner in owners if owner._extras is not None and owner._extras.of_outputs)}
+
+
+def _refuse_async_code(backward: Pass, state: PassState) -> None:
+    for node in state.with_extras:
+        runs_body = state.wanted is None or any(state.needs(node)) or backward.captured is None
+        for code in node._user_code() if runs_body else node._ensure_extras().tensor_hooks:
+            if is_async(code):
+                raise async_code_error(code)
+
+
+def _cost_of_collecting(captured: dict[Node, Array | None]) -> int:
+    cost = 0
+    for node in captured:
+        if node._out_device.is_cuda or cost > HEAVY:
+            return 2 * HEAVY
+        cost += 1_000 if is_sole_holder(captured, node) else 1_000 + size_of(captured[node])
+    return cost
+
+
+def _collecting(backward: Pass, captured: dict[Node, Array | None]) -> Routine[None]:
+    """Give each gradient that `grad` returns memory of its own."""
+    request = backward.request
+    assert request.inputs is not None and request.make_result is not None
+    results: dict[Node, Tensor | None] = {}
+    for node in list(captured):
+        if is_sole_holder(captured, node):
+            results[node] = wrap(captured.pop(node), node._out_device)
+        elif captured[node] is None or isinstance(captured[node], TensorBase):
+            results[node] = captured.pop(node)
+        else:
+            yield Place.KERNEL_THREAD if node._out_device.is_cuda else place_for(size_of(captured[node]))
+            results[node] = wrap(copy_to(captured.pop(node), node._out_device), node._out_device)
+        yield Place.LOOP
+    backward.result = request.make_result([results[node] for node in request.inputs])
+
+
+def _handing_over(backward: Pass) -> Routine[None]:
+    """Leave the commit, and all that follows it, to somebody else."""
     yield Place.KERNEL_THREAD
-    run.hand_over(outer)
+    request, ledger = backward.request, backward.ledger
+    assert request.hand_over_to is not None
+    backward.result = [for_user(ledger.commit.withdraw(leaf), leaf._device) for leaf in request.withheld]
+    ledger.hand_over(request.hand_over_to)
 
 
-def _preparing_participants(run: Pass) -> Steps[None]:
-    yield UserCall(tell_all, list(run.ledger.participants.values()), "prepare")
-
-
-def _telling_outcome(run: Pass) -> Coroutine[Any, Any, None]:
-    """It takes the participants from the ledger, so that each hears one outcome, once."""
-    participants, run.ledger.participants = run.ledger.participants, {}
-    return settle(list(participants.values()), "commit" if run.committed else "abort")
-
-
-async def _commit_off_loop(run: Pass, driver: LoopDriver) -> None:
-    attempts = 0
-    while True:
-        if run.halted:
-            await driver.run(_nothing())  # waits out a pause, without holding up the queue
-        async with driver.scheduler.commit_turn():
-            while not run.halted:
-                with run.deferring_pause():
-                    await driver.run(run.ledger.commit.prepare())
-                attempts += 1
-                if run.try_commit(HEAVY if attempts < _OPTIMISTIC_COMMITS else math.inf):
-                    return
-
-
-def _nothing() -> Steps[None]:
-    yield Place.LOOP
-
-
-def _free_off_loop(run: Pass) -> None:
-    replaced = run.ledger.commit.replaced
-
-    def free() -> None:
-        while replaced:
-            replaced.pop()
-            time.sleep(0)
-
-    if sum(map(size_of, replaced)) > 8 * HEAVY:
-        run.engine._run_aside(run.lanes[0].device, Job(free))
-
-
-def close_pass(driver: LoopDriver | BlockingDriver, error: BaseException | None) -> None:
-    run: Pass = driver.work  # type: ignore[assignment]
-    if run.finished:
-        return
-    try:
-        run.leave(error)
-    finally:
-        driver.close()
-
-
-def run_blocking(request: Request) -> Any:
-    check_cancelled()
-    if current_work() is not None and _stack_is_nearly_full():
-        return _on_fresh_thread(lambda: run_blocking(request))
-    run = Pass(request, current_engine(), blocking=True)
-    driver = BlockingDriver(run)
-    try:
-        run.enter(None)
-        driver.run(_plan_blocking(run))
-        for phase in _after_the_nodes(run):
-            if phase is _Wait.FOR_COMMIT:
-                _commit_blocking(run, driver)
-            elif phase is _Wait.FOR_PARTICIPANTS:
-                driver.wait_for(_telling_outcome(run))
-            else:
-                driver.run(phase)
-        result = run.result
-        close_pass(driver, None)
-    except BaseException as error:
-        try:
-            driver.unwind()
-            if run.ledger.participants:
-                driver.wait_for(_telling_outcome(run))
-        except Exception as later:
-            add_note(error, f"telling a participant of the outcome failed with {later!r}")
-        finally:
-            close_pass(driver, error)
-            run.engine._leave(run, "cancelled")  # in case Ctrl-C has cut the first closing short
-        raise
-    return result
-
-
-def _plan_blocking(run: Pass) -> Steps[None]:
-    run.plans_first = on_loop = asyncio._get_running_loop() is not None
-    yield from run.start()
-    if on_loop:
-        for node in run.state.with_extras:
-            runs_body = run.state.wanted is None or any(run.state.needs(node)) or run.captured is None
-            for code in node._user_code() if runs_body else node._ensure_extras().tensor_hooks:
-                if is_async(code):
-                    raise async_code_error(code)
-
-
-def _commit_blocking(run: Pass, driver: BlockingDriver) -> None:
-    for attempts in itertools.count(1):
-        driver.raise_if_stopped()
-        driver.run(run.ledger.commit.prepare())
-        if run.try_commit(HEAVY if attempts < _OPTIMISTIC_COMMITS else math.inf):
-            return
-        if attempts > _OPTIMISTIC_COMMITS:
-            time.sleep(0)  # only a write in progress on another thread is left to wait for
-
-
-def _stack_is_nearly_full() -> bool:
-    limit = sys.getrecursionlimit()
-    try:
-        # Halved, as calls made through C count double; capped, as a raised limit adds no C stack.
-        sys._getframe(min(max(limit - _SPARE_FRAMES, limit // 2), 750) // 2)
-    except ValueError:
-        return False
-    return True
-
-
-def _on_fresh_thread(function: Callable[[], T]) -> T:
-    results: list[T] = []
-    errors: list[BaseException] = []
-    watch, parent, finished = this_thread.watch, current_work(), threading.Event()
-
-    def call() -> None:
-        try:
-            with watching(watch):
-                results.append(function())
-        except BaseException as error:
-            errors.append(error)
-        finally:
-            finished.set()
-
-    threading.Thread(target=contextvars.copy_context().run, args=[call], name="aiograd nested", daemon=True).start()
-    try:
-        finished.wait()
-    except BaseException:  # Ctrl-C
-        for child in parent.children.copy() if parent else ():
-            child.stop()
-        finished.wait()
-        raise
-    if errors:
-        raise errors.pop()
-    return results[0]
+def _preparing_participants(backward: Pass) -> Routine[None]:
+    yield UserCall(tell_all, list(backward.ledger.participants.values()), "prepare")

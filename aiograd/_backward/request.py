@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from aiograd._atomic import INFERENCE, Version
+from aiograd._backward.ledger import Ledger
 
 if TYPE_CHECKING:
-    from aiograd._backward.ledger import Ledger
     from aiograd._graph.node import Node
     from aiograd._tensor import Tensor
 
@@ -24,7 +24,7 @@ class Request:
     # the `withheld` leaves, which are not handed over.
     hand_over_to: Ledger | None = None
     withheld: Sequence[Tensor] = ()
-    is_prepared = False  # only the commit of a prepared transaction is left, which nothing may refuse
+    prepared: Ledger | None = None  # if set, only the commit of this is left, which nothing may refuse
 
     def __init__(
         self,

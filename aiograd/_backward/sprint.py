@@ -10,23 +10,28 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from heapq import heappop, heappush
-from sys import getrefcount
 from typing import Any
 
-from aiograd._backward.gradients import WORTH_REUSING, add_to, conform
+from aiograd._atomic import other_holders
+from aiograd._backward.gradients import add_to, conform
 from aiograd._graph.node import Node
 from aiograd._graph.saved import Freed
 from aiograd._values.devices import Device
 from aiograd._values.dtypes import Array
-from aiograd._values.steps import HEAVY, Place, Steps
+from aiograd._values.steps import HEAVY, Place, Routine
 
 _COST_PER_NODE = 3_000
 _COST_PER_BREAK = 80_000
 _MOST_NODES_TO_CHECK = 256
+_MOST_ROOTS = 64  # they are taken in without a break
 
 
-def leads_only_to(leaves: Sequence[Node], roots: Sequence[Node]) -> bool:
-    """Whether a graph is small, and a pass for just these leaves would leave none of it out."""
+def can_sprint(roots: Sequence[Node], leaves: Sequence[Node] | None) -> bool:
+    """For just some `leaves`, only if the graph is small and a pass for them would leave none of it out."""
+    if len(roots) > _MOST_ROOTS:
+        return False
+    if leaves is None:
+        return True
     if len(leaves) > _MOST_NODES_TO_CHECK or any([leaf._edges for leaf in leaves]):
         return False
     seen: set[Node | None] = {None, *leaves}
@@ -42,12 +47,15 @@ def leads_only_to(leaves: Sequence[Node], roots: Sequence[Node]) -> bool:
 
 
 class Sprint:
+    """Each node that has been reached and has not run is once in `_heap`, and has its gradient so far in `_buffers`."""
+
     node: Node | None = None  # the one that failed
 
-    def __init__(self, home: Device) -> None:
+    def __init__(self, home: Device, roots: Sequence[Node], grads: Sequence[Array | None]) -> None:
         self._home = home
         self._heap: list[tuple[int, Node]] = []
         self._buffers: dict[Node, Array | None] = {}
+        self._can_begin = all(list(map(self._arrive, roots, grads)))
 
     def _arrive(self, node: Node, grad: Array | None) -> bool:
         """Take in any gradient. False if the sprint cannot go on."""
@@ -60,14 +68,10 @@ class Sprint:
             buffers[node] = add_to(buffers, node, grad)
         return grad is not None and node._extras is None and node._out_device is self._home
 
-    def start(self, roots: Sequence[Node], grads: Sequence[Array | None]) -> bool:
-        """False if a plan is needed from the start."""
-        return all(list(map(self._arrive, roots, grads)))
-
-    def run(self, freed: Freed | None, at_leaf: Callable[[Any, Array], None]) -> Steps[None]:
-        """The engine's hottest loop, which is why the common case of `_arrive` is written out in it."""
+    def run(self, freed: Freed | None, at_leaf: Callable[[Any, Array], None]) -> Routine[None]:
+        """The hottest loop, which is why the common case of `_arrive` is written out in it."""
         heap, buffers, home = self._heap, self._buffers, self._home
-        going, spent, node = True, 0.0, None
+        going, spent, node = self._can_begin, 0.0, None
         try:
             while heap and going:
                 if spent > _COST_PER_BREAK:
@@ -96,7 +100,7 @@ class Sprint:
                     if grad is None or not going:
                         going &= self._arrive(edge, grad)
                     elif edge in buffers:
-                        buffers[edge] = buffers[edge] + grad if cost < WORTH_REUSING else add_to(buffers, edge, grad)
+                        buffers[edge] = add_to(buffers, edge, grad)
                     else:
                         buffers[edge] = grad
                         heappush(heap, (edge._order, edge))
@@ -105,9 +109,6 @@ class Sprint:
         except Exception:
             self.node = node
             raise
-
-    def is_over(self) -> bool:
-        return not self._buffers
 
     def take_frontier(self) -> tuple[list[Node], list[Array | None]]:
         buffers, self._buffers, self._heap = self._buffers, {}, []
@@ -122,7 +123,7 @@ class Sprint:
             unheld.append(self._buffers.popitem()[0])
             yield
         while unheld:
-            if unheld[-1] is not None and getrefcount(unheld[-1]) == 2:
+            if unheld[-1] is not None and not other_holders(unheld, -1):
                 unheld += unheld.pop()._edges  # type: ignore[union-attr]
             else:
                 unheld.pop()

@@ -16,7 +16,7 @@ from collections.abc import Collection, Iterator, Sequence
 from heapq import heappush
 from operator import attrgetter, itemgetter
 
-from aiograd._backward.gradients import add_to, conform, size_of
+from aiograd._backward.gradients import add, add_to, conform, size_of
 from aiograd._graph.node import Edges, Gradients, Node
 from aiograd._values.devices import Device
 from aiograd._values.dtypes import Array
@@ -31,16 +31,23 @@ _Origin = tuple[int, int]
 
 
 class DeviceState:
-    __slots__ = ("buffers", "device", "inbox", "ready")
+    """The gradients on their way to the nodes of one device."""
+
+    __slots__ = ("buffers", "device", "done", "inbox", "ready")
 
     def __init__(self, device: Device) -> None:
         self.device = device
+        self.done = 0  # nodes
         self.ready: list[tuple[int, Node, Array | None]] = []  # a heap, newest node first
         self.buffers: dict[Node, Array] = {}
         self.inbox: deque[tuple[Node, Array | None, _Origin]] = deque()
 
 
 class PassState:
+    """Which nodes must run, and how many gradients each still waits for. The invariants are this module's."""
+
+    is_planned = False
+
     def __init__(
         self,
         home: Device,
@@ -75,6 +82,7 @@ class PassState:
                 self._state_for(root).inbox.append((root, grad, (-_LEAVES_FIRST, position)))
             if not (position + 1) % _NODES_PER_BREAK:
                 yield
+        self.is_planned = True
 
     def _count_dependencies(self, roots: Sequence[Node]) -> Iterator[None]:
         waiting, home = self._waiting, self.home.device
@@ -181,7 +189,7 @@ class PassState:
                 return
             grad = None
             for _, part in sorted(parts, key=itemgetter(0)):
-                grad = part if grad is None else grad + part
+                grad = part if grad is None else add(grad, part)
         self._arrive(here, node, grad)
 
     def _arrive(self, here: DeviceState, node: Node, grad: Array | None) -> None:

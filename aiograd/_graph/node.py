@@ -20,7 +20,7 @@ from aiograd._graph.hooks import Hooks, RemovableHandle
 from aiograd._graph.saved import Freed
 from aiograd._values.devices import Device
 from aiograd._values.dtypes import Array, DType, Shape
-from aiograd._values.steps import Place, Steps, run_here
+from aiograd._values.steps import Place, Routine, run_here
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
@@ -123,7 +123,7 @@ class Node:
     def __call__(self, *grad_outputs: Tensor | None) -> Any:
         """Compute this node's gradients by hand, without hooks and without freeing anything."""
         self._check_call(grad_outputs)
-        grads = run_here(self._steps(self._join(grad_outputs), self._edges, True), f"calling {type(self).__name__}")
+        grads = run_here(self._routine(self._join(grad_outputs), self._edges, True), f"calling {type(self).__name__}")
         return grads[0] if len(grads) == 1 else tuple(grads)
 
     def _check_call(self, grad_outputs: Sequence[object]) -> None:
@@ -147,7 +147,7 @@ class Node:
         if self._guards is not None:
             self._kept = freed
 
-    def _steps(self, grad: Array | None, needs: Edges, as_tensors: bool) -> Steps[Gradients]:
+    def _routine(self, grad: Array | None, needs: Edges, as_tensors: bool) -> Routine[Gradients]:
         """`_backward` for the general case: `grad` may be None or a Tensor, and user code may be involved."""
         yield Place.LOOP
         return [None] * len(needs) if grad is None else self._backward(grad, needs)

@@ -8,24 +8,19 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from aiograd._scheduler.lane import Strand
+from aiograd._scheduler.cancels import call_on
 from aiograd._scheduler.work import Work
-from aiograd._values.steps import UserCall, abandon
+from aiograd._values.steps import Strand, UserCall, abandon
 
 _CALLS_PER_TURN = 32
 
 
-def call_on(loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *args: Any) -> bool:
-    """Schedule a callback from any thread, outside the caller's context. False if the loop has been closed."""
-    schedule = loop.call_soon if asyncio._get_running_loop() is loop else loop.call_soon_threadsafe
-    try:
-        schedule(callback, *args, context=contextvars.Context())
-    except RuntimeError:
-        return False
-    return True
-
-
 class AsyncCalls:
+    """A strand is `unfinished` from `submit`, on any thread, until its call has ended or is known never to start.
+
+    All else happens on the loop, a few calls in each turn.
+    """
+
     def __init__(self, work: Work, loop: asyncio.AbstractEventLoop, on_progress: Callable[[], None]) -> None:
         self.unfinished: set[Strand] = set()
         self._work = work
@@ -87,15 +82,15 @@ class AsyncCalls:
         except BaseException as error:
             if isinstance(error, GeneratorExit) and not self._loop.is_running():
                 raise  # the loop is gone and the collector is closing this coroutine
-            self._work.fail(error, strand.node)
+            self._work.fail(error, strand.subject)
 
     def _finished(self, task: asyncio.Task[None]) -> None:
         strand, call = self._running.pop(task)
         if task.cancelled():  # before its first step
             _drop(call)
-            self._work.fail(asyncio.CancelledError(), strand.node)
+            self._work.fail(asyncio.CancelledError(), strand.subject)
         # In this order, so that another thread never sees the strand in neither place.
-        strand.lane.resumed.append(strand)
+        strand.resume_in.append(strand)
         self.unfinished.discard(strand)
         if self._queued:
             self.update_soon()

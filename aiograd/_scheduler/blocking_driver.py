@@ -7,19 +7,25 @@ import concurrent.futures
 import contextvars
 import math
 import queue
+import sys
 import threading
-from collections.abc import Awaitable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from time import perf_counter
-from typing import Any
+from types import CoroutineType
+from typing import Any, TypeVar
 
-from aiograd._scheduler.async_calls import AsyncCalls, call_on
-from aiograd._scheduler.cancels import resolve
-from aiograd._scheduler.lane import Strand
-from aiograd._scheduler.work import Work
+from aiograd._scheduler.async_calls import AsyncCalls
+from aiograd._scheduler.cancels import call_on, resolve
+from aiograd._scheduler.driver import Driver, Phases
+from aiograd._scheduler.work import Work, current_work
 from aiograd._values.errors import Cancelled
-from aiograd._values.interrupt import BREATH_SECONDS, this_thread
-from aiograd._values.steps import Place, Steps, UserCall, abandon
+from aiograd._values.interrupt import BREATH_SECONDS, Watch, this_thread, watching
+from aiograd._values.steps import Place, Routine, Strand, UserCall, abandon
 
+T = TypeVar("T")
+
+# Nested work moves to a fresh thread when fewer frames than this are left for it and its user code.
+_SPARE_FRAMES = 250
 _CLOSED_LOOP_CHECK_SECONDS = 0.1
 
 
@@ -42,50 +48,76 @@ class _PrivateLoop:
             self._thread.join()
 
 
-class BlockingDriver:
+class BlockingDriver(Driver):
+    """Runs every lane itself, one at a time. Async code goes to the loop of the enclosing work, or to a private one."""
+
+    _private: _PrivateLoop | None = None
+
     def __init__(self, work: Work) -> None:
-        self.work = work
         outer = None if work.parent is None else work.parent.driver
         self.loop = outer.loop if outer is not None else None
         self.blocks_a_loop = asyncio._get_running_loop() is not None
-        self._private: _PrivateLoop | None = None
-        self._calls: AsyncCalls | None = None
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
-        work.driver = self
+        super().__init__(work)
 
-    def run(self, steps: Steps[object]) -> None:
-        """Run steps, and all that they set going, until nothing is left. Raises if the work has stopped."""
-        work, watch = self.work, this_thread.watch
-        work.lanes[0].begin(steps)
+    def drive(self, phases: Phases) -> Any:
+        """The work's result. However this ends, none of the work is running by then."""
+        work, outer = self.work, this_thread.watch
+        try:
+            # Always under a watch, so that large kernels are cut, and therefore rounded, as on a device's thread.
+            watch = this_thread.watch = outer or Watch(work, None)
+            work.enter()
+            for phase in phases:
+                if type(phase) is CoroutineType:
+                    self._wait_for(phase)
+                else:
+                    self._run(phase, watch)  # type: ignore[arg-type]
+            result = work.result
+            self._close(None)
+        except BaseException as error:
+            try:
+                self._unwind(phases, error)
+            finally:
+                self._close(error)
+                work.engine._leave(work, "cancelled")  # in case Ctrl-C has cut the first closing short
+            raise
+        finally:
+            this_thread.watch = outer
+        return result
+
+    def _run(self, routine: Routine[object], watch: Watch) -> None:
+        work = self.work
+        self.lanes[0].begin(routine)
         while not work.stopped:
             awaiting = self._is_awaiting()
-            for lane in work.lanes:
+            for lane in self.lanes:
                 if lane.has_work():
-                    lane.run(Place.USER_THREAD, math.inf if watch is None else perf_counter() + BREATH_SECONDS)
-                    if watch is not None:
-                        watch.breathe()
+                    lane.run(Place.USER_THREAD, perf_counter() + BREATH_SECONDS if watch.between_breaths else math.inf)
+                    watch.breathe()
                     break
             else:
                 if not awaiting:
                     return
                 self._sleep()
-        self.raise_if_stopped()
+        watch.raised |= work.error is None  # the code that made this call is not to get it a second time
+        work.raise_if_stopped(Cancelled)
 
-    def raise_if_stopped(self) -> None:
-        if self.work.stopped and self.work.error is None and this_thread.watch is not None:
-            this_thread.watch.raised = True
-        self.work.raise_if_stopped(Cancelled)
-
-    def unwind(self) -> None:
+    def _unwind(self, phases: Phases, reason: BaseException) -> None:
         """Stop the work and wait until none of it runs. A second Ctrl-C cuts the wait short."""
         self.work.stop()
+        phases.close()
         while self._is_awaiting():
             self._sleep()
-        for _ in self.work.discard():
+        for _ in self._discard():
             pass
+        try:
+            if (cleaning := self.work.clean_up()) is not None:
+                self._wait_for(cleaning)
+        except Exception as error:
+            self._note_failed_clean_up(reason, error)
 
     def _is_awaiting(self) -> bool:
-        if self._calls is None or not self._calls.unfinished:
+        if self.calls is None or not self.calls.unfinished:
             return False
         if self.loop is not None and self.loop.is_closed():
             self.work.stop()
@@ -99,7 +131,7 @@ class BlockingDriver:
             pass
 
     def wake(self) -> None:
-        calls = self._calls
+        calls = self.calls
         if calls is not None:
             calls.update_soon()
         self._wakeups.put(None)
@@ -108,10 +140,10 @@ class BlockingDriver:
         if self.blocks_a_loop:
             abandon(call)
             raise async_code_error(call.function if isinstance(call, UserCall) else call)
-        if self._calls is None:
+        if self.calls is None:
             wakeups = self._wakeups
-            self._calls = AsyncCalls(self.work, self._some_loop(), lambda: wakeups.put(None))
-        self._calls.submit(strand, call, context)
+            self.calls = AsyncCalls(self.work, self._some_loop(), lambda: wakeups.put(None))
+        self.calls.submit(strand, call, context)
 
     def _some_loop(self) -> asyncio.AbstractEventLoop:
         if self.loop is None:
@@ -119,7 +151,7 @@ class BlockingDriver:
             self.loop = self._private.loop
         return self.loop
 
-    def wait_for(self, coroutine: Coroutine[Any, Any, None]) -> None:
+    def _wait_for(self, coroutine: Coroutine[Any, Any, None]) -> None:
         """Run a coroutine on the loop to its end, even if the work has stopped."""
         loop = self._some_loop()
         if self.blocks_a_loop or loop.is_closed():
@@ -131,13 +163,12 @@ class BlockingDriver:
                 raise RuntimeError("the event loop was closed before the pass's participants had answered")
         future.result()
 
-    def close(self) -> None:
+    def _close(self, error: BaseException | None) -> None:
         try:
             if self._private is not None:
                 self._private.close(wait=not self._is_awaiting())
         finally:
-            self._calls = None
-            self.work.finish()
+            super()._close(error)
 
 
 def async_code_error(code: object) -> RuntimeError:
@@ -145,3 +176,44 @@ def async_code_error(code: object) -> RuntimeError:
         f"this pass has async code ({getattr(code, '__qualname__', code)}), and a blocking call would stop the "
         "running event loop that it needs; use `await loss.backward_async()` or `await grad_async(...)`"
     )
+
+
+def with_stack_to_spare(function: Callable[[], T]) -> T:
+    """Call `function`, on a fresh thread if this is nested work and its stack is nearly full."""
+    parent = current_work()
+    if parent is None or not _stack_is_nearly_full():
+        return function()
+    results: list[T] = []
+    errors: list[BaseException] = []
+    watch, finished = this_thread.watch, threading.Event()
+
+    def call() -> None:
+        try:
+            with watching(watch):
+                results.append(function())
+        except BaseException as error:
+            errors.append(error)
+        finally:
+            finished.set()
+
+    threading.Thread(target=contextvars.copy_context().run, args=[call], name="aiograd nested", daemon=True).start()
+    try:
+        finished.wait()
+    except BaseException:  # Ctrl-C
+        for child in parent.children.copy():
+            child.stop()
+        finished.wait()
+        raise
+    if errors:
+        raise errors.pop()
+    return results[0]
+
+
+def _stack_is_nearly_full() -> bool:
+    limit = sys.getrecursionlimit()
+    try:
+        # Halved, as calls made through C count double; capped, as a raised limit adds no C stack.
+        sys._getframe(min(max(limit - _SPARE_FRAMES, limit // 2), 750) // 2)
+    except ValueError:
+        return False
+    return True

@@ -1,23 +1,16 @@
-"""Waiting that a cancel cannot cut short, for the time in which cancelled work unwinds."""
+"""Dealing with the loop: reaching it from any thread, and waiting that a cancel cannot cut short."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
+import contextvars
+import math
 import sys
 from collections.abc import Awaitable, Callable
-from typing import NamedTuple, TypeVar
+from typing import Any, NoReturn
 
 import anyio
-
-E = TypeVar("E", bound=BaseException)
-
-
-class Waiter(NamedTuple):
-    """A place in a line."""
-
-    priority: float
-    granted: asyncio.Future[None]
 
 
 def running_loop(op: str) -> asyncio.AbstractEventLoop:
@@ -28,37 +21,58 @@ def running_loop(op: str) -> asyncio.AbstractEventLoop:
     return loop
 
 
+def call_on(loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *args: Any) -> bool:
+    """Schedule a callback from any thread, outside the caller's context. False if the loop has been closed."""
+    schedule = loop.call_soon if asyncio._get_running_loop() is loop else loop.call_soon_threadsafe
+    try:
+        schedule(callback, *args, context=contextvars.Context())
+    except RuntimeError:
+        return False
+    return True
+
+
 def resolve(future: asyncio.Future[None] | None) -> None:
     if future is not None and not future.done():
         future.set_result(None)
 
 
-def prevailing(earlier: E, cancel: asyncio.CancelledError | None) -> E | asyncio.CancelledError:
-    """Which to raise. A cancel beats an error, and any other cancel beats anyio's, which its scope would swallow."""
-    if cancel is None:
-        return earlier
-    if not isinstance(earlier, asyncio.CancelledError) or (_is_from_anyio(earlier) and not _is_from_anyio(cancel)):
-        return cancel
-    return earlier
+def is_own_cancel(error: BaseException) -> bool:
+    """Whether this task has been cancelled, as opposed to something that it awaited."""
+    task = asyncio.current_task()
+    return isinstance(error, asyncio.CancelledError) and task is not None and task.cancelling() > 0
 
 
-def _is_from_anyio(cancel: asyncio.CancelledError) -> bool:
-    return str(cancel).startswith(("Cancelled via cancel scope", "Cancelled by cancel scope"))
+def _is_in_cancelled_scope() -> bool:
+    # There is no scope before anyio has loaded its backend, and asking would load it, which stalls the loop.
+    return "anyio._backends._asyncio" in sys.modules and anyio.current_effective_deadline() == -math.inf
 
 
 async def outlast_cancels(
-    is_over: Callable[[], bool], wait: Callable[[], Awaitable[object]]
+    is_over: Callable[[], bool], wait: Callable[[], Awaitable[object]], cancel: asyncio.CancelledError | None = None
 ) -> asyncio.CancelledError | None:
-    """Await `wait()` until `is_over()`. Returns the cancel that arrived, if any, which the caller must raise."""
-    cancel: asyncio.CancelledError | None = None
-    shielded = False
+    """Await `wait()` until `is_over()`. Returns the cancel to raise: the first, which may be the one given.
+
+    But a cancelled anyio scope swallows its own cancel, and repeats it on every turn. So in one the wait is shielded,
+    and a cancel that gets through the shield, and therefore is somebody else's, takes the first one's place.
+    """
+    is_final = False
     while not is_over():
-        # A cancelled anyio scope cancels again on every turn, which would spin a core. The shield is put up only
-        # against such a cancel, because anyio's first use imports its backend and stalls the loop.
+        shielded = cancel is not None and _is_in_cancelled_scope()
+        is_final |= cancel is not None and not shielded
         with anyio.CancelScope(shield=True) if shielded else contextlib.nullcontext():
             try:
                 await wait()
             except asyncio.CancelledError as arrived:
-                shielded |= _is_from_anyio(arrived)
-                cancel = arrived if cancel is None else prevailing(cancel, arrived)
+                if not is_final:
+                    cancel, is_final = arrived, shielded
     return cancel
+
+
+def raise_as_it_is(error: BaseException) -> NoReturn:
+    """Keep its `__context__`, even inside a caller's `except`: anyio swallows a cancel whose context is its own."""
+    context = error.__context__
+    try:
+        raise error
+    finally:
+        BaseException.__setattr__(error, "__context__", context)  # also on a frozen one
+        del error, context  # or the traceback would hold a cycle, and with it the caller's tensors

@@ -4,21 +4,19 @@ from __future__ import annotations
 
 import asyncio
 import os
+import time
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import NamedTuple, Self
+from typing import NamedTuple, Protocol, Self
 
 from aiograd._atomic import LOCK
-from aiograd._scheduler.async_calls import call_on
-from aiograd._scheduler.cancels import outlast_cancels, resolve, running_loop
-from aiograd._scheduler.executor import all_schedulers
-from aiograd._scheduler.fair_queue import FairQueue
+from aiograd._scheduler.cancels import call_on, outlast_cancels, resolve, running_loop
 from aiograd._scheduler.instruments import Instrument
+from aiograd._scheduler.line import Line, Waiter
 from aiograd._scheduler.threads import Job, ThreadPool
-from aiograd._scheduler.work import Work, current_work
 from aiograd._values.devices import Device
 from aiograd._values.errors import Overloaded
 from aiograd._values.steps import Place
@@ -44,6 +42,18 @@ class Statistics(NamedTuple):
     devices: dict[str, DeviceStatistics]
 
 
+class InFlight(Waiter, Protocol):
+    """Work, as far as its engine knows it."""
+
+    engine: Engine
+    is_pass: bool
+    finished: bool
+
+    def stop(self) -> None: ...
+
+    def queued_devices(self) -> Iterable[Device]: ...
+
+
 class Engine:
     """Runs passes and `offload` calls. With no set-up, a default one serves.
 
@@ -53,7 +63,7 @@ class Engine:
         slice_seconds: how long the engine holds the loop in one turn.
         max_async_nodes: how many async nodes of one pass may be in flight.
         max_passes: how many awaited passes may run at once. Nested and blocking passes are exempt.
-        max_waiting: how many more may wait for their turn, beyond which a call raises `Overloaded`.
+        max_waiting: how many more may wait, beyond which a call raises `Overloaded`.
         deterministic: add a pass's gradients in a fixed order, so that timing cannot change a bit of them.
     """
 
@@ -93,9 +103,8 @@ class Engine:
 
     def _forget_work(self) -> None:
         self._pools: dict[tuple[Device, Place], ThreadPool] = {}
-        self._active: dict[Work, asyncio.AbstractEventLoop | None] = {}
-        self._holding_slots: set[Work] = set()
-        self._waiting: FairQueue[Work] = FairQueue()
+        self._active: set[InFlight] = set()
+        self._passes = Line()
         self._closers: set[asyncio.Future[None]] = set()
 
     def install(self) -> None:
@@ -126,8 +135,7 @@ class Engine:
         """Take no new work, and wait for what is in flight; or cancel that, as cancelling this call also does."""
         global _installed, _default
         loop = running_loop("Engine.aclose")
-        inside = current_work()
-        if inside is not None and inside.engine is self:
+        if running_work.get() in self._active:
             raise RuntimeError("Engine.aclose: called from one of this engine's own passes, it would wait for itself")
         self._closed = True
 
@@ -175,10 +183,9 @@ class Engine:
             for (device, _), pool in self._pools.items():
                 seconds[device] += pool.busy_seconds
                 depths[device] += len(pool.queue)
-            for scheduler in all_schedulers():
-                for device, executor in scheduler.executors.copy().items():
-                    depths[device] += sum(lane.work.engine is self for lane in executor.queue.snapshot())
-            waiting = len(self._waiting)
+            for work in self._active:
+                depths.update(work.queued_devices())
+            waiting = len(self._passes.waiting)
             running = sum(work.is_pass for work in self._active) - waiting
             used = [device for device in {*seconds, *depths} if seconds[device] or depths[device]]
             devices = {str(device): DeviceStatistics(depths[device], seconds[device]) for device in used}
@@ -189,66 +196,39 @@ class Engine:
         if self._closed:
             raise RuntimeError(f"{op}: this Engine has been closed; make a new one")
 
-    def _enter(self, work: Work, loop: asyncio.AbstractEventLoop | None, op: str, exempt: bool = False) -> None:
-        """Count work as in flight, in the queue for a slot if it needs one."""
-        exempt = exempt or work.parent is not None
-        limited = self.max_passes is not None and work.is_pass and loop is not None and not exempt
-        if limited and len(self._holding_slots) >= (self.max_passes or 0):
+    def _enter(self, work: InFlight, op: str, exempt: bool) -> None:
+        """Count work as in flight, in the line for a slot if it needs one."""
+        slots = self.max_passes if work.is_pass and work.loop is not None and not exempt else None
+        if slots is not None and len(self._passes.admitted) >= slots:
             self._drop_work_of_closed_loops()
         with LOCK:
-            if not exempt:
+            if self._closed and not exempt:
                 self._refuse_if_closed(op)
-            if limited and loop is not None:
-                self._take_or_await_slot(work, loop, op)
-            self._active[work] = loop
+            if slots is not None:
+                line, most = self._passes, self.max_waiting
+                if most is not None and len(line.admitted) >= slots and len(line.waiting) >= most:
+                    raise Overloaded(
+                        f"{op}: {slots} passes are running and {most} waiting; "
+                        "try again later, or raise the Engine's max_passes or max_waiting"
+                    )
+                line.join(work, slots)
+            self._active.add(work)
 
-    def _replace(self, old: Work, new: Work) -> None:
-        """Give `new` the place and the slot of admitted work. A stop that is on its way to `old` reaches it too."""
-        with LOCK:
-            old.children.add(new)
-            new.stopped = new.halted = old.stopped
-            self._active[new] = self._active[old]
-            del self._active[old]
-            if old in self._holding_slots:
-                self._holding_slots ^= {old, new}
-
-    def _take_or_await_slot(self, work: Work, loop: asyncio.AbstractEventLoop, op: str) -> None:
-        if len(self._holding_slots) < (self.max_passes or 0):
-            self._holding_slots.add(work)
-        elif self.max_waiting is not None and len(self._waiting) >= self.max_waiting:
-            raise Overloaded(
-                f"{op}: {self.max_passes} passes are running and {self.max_waiting} waiting; "
-                "try again later, or raise the Engine's max_passes or max_waiting"
-            )
-        else:
-            self._waiting.append(work)
-            work.admission = loop.create_future()
-
-    def _leave(self, work: Work, outcome: str) -> None:
+    def _leave(self, work: InFlight, outcome: str) -> None:
         with LOCK:
             if work not in self._active:
                 return
-            del self._active[work]
+            self._active.remove(work)
             if work.is_pass:
                 self._outcomes[outcome] += 1
-            if work in self._holding_slots:
-                self._holding_slots.remove(work)
-                self._admit_next()
-            elif work.admission is not None:
-                self._waiting.remove(work)
+            if self._passes.admitted:
+                self._passes.leave(work)
         for closer in self._closers.copy():
             call_on(closer.get_loop(), resolve, closer)
 
-    def _admit_next(self) -> None:
-        while self._waiting:
-            work = self._waiting.popleft()
-            if work.admission is not None and call_on(work.admission.get_loop(), resolve, work.admission):
-                self._holding_slots.add(work)
-                return
-
     def _drop_work_of_closed_loops(self) -> None:
-        for work, loop in self._active.copy().items():
-            if loop is not None and loop.is_closed():
+        for work in self._active.copy():
+            if work.loop is not None and work.loop.is_closed():
                 work.stop()
                 self._leave(work, "cancelled")
 
@@ -265,20 +245,25 @@ class Engine:
                 self._pools = {**self._pools, (device, place): pool}  # a new dict, so that readers need no lock
             return self._pools[device, place]
 
-    def _run_aside(self, device: Device, job: Job) -> bool:
-        """Run a job that belongs to no work, such as freeing memory. False if no thread is to be had."""
+    def _run_aside(self, device: Device, job: Callable[[], None], priority: float = 0) -> bool:
+        """Run a job that belongs to no work. False if no thread is to be had."""
         try:
-            self._pool(device, Place.KERNEL_THREAD).submit(job)
+            self._pool(device, Place.KERNEL_THREAD).submit(Job(job, None, priority))
         except RuntimeError:
             return False
         return True
 
+    def _free_aside(self, device: Device, pieces: Iterable[object]) -> None:
+        """Go through `pieces`, which frees large arrays, off the loop."""
+
+        def free() -> None:
+            for _ in pieces:
+                time.sleep(0)
+
+        self._run_aside(device, free)
+
     def _threads_have_work(self) -> bool:
         return any(pool.busy or pool.queue for pool in self._pools.values())
-
-    def _count_loop_time(self, device: Device, seconds: float) -> None:
-        # No lock: the loop must not wait for another thread's commit just to keep a statistic.
-        self._loop_seconds[device] += seconds
 
 
 def _check_count(name: str, value: object, least: int) -> None:
@@ -288,19 +273,20 @@ def _check_count(name: str, value: object, least: int) -> None:
 
 _engines: weakref.WeakSet[Engine] = weakref.WeakSet()
 _chosen: ContextVar[Engine | None] = ContextVar("aiograd.engine", default=None)
+running_work: ContextVar[InFlight | None] = ContextVar("aiograd.work", default=None)
 _installed = _default = Engine()
 
 
 def current_engine() -> Engine:
     """The engine that a pass started here would use."""
-    inside = current_work()
-    return _chosen.get() or (_installed if inside is None else inside.engine)
+    inside = running_work.get()
+    return _chosen.get() or (_installed if inside is None or inside.finished else inside.engine)
 
 
 def _after_fork_in_child() -> None:
     for engine in _engines:
-        for work, loop in engine._active.items():
-            work.finished |= loop is not None  # so that code which was inside it no longer is
+        for work in engine._active:
+            work.finished |= work.loop is not None  # so that code which was inside it no longer is
         engine._forget_work()  # its threads and loops stayed in the parent
 
 

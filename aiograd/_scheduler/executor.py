@@ -7,38 +7,41 @@ import contextvars
 import time
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 from aiograd._atomic import LOCK
 from aiograd._scheduler.fair_queue import FairQueue
-from aiograd._scheduler.lane import Lane
-from aiograd._scheduler.starts import Starts
+from aiograd._scheduler.work import Work
 from aiograd._values.devices import Device
 
-if TYPE_CHECKING:
-    from aiograd._scheduler.loop_driver import LoopDriver
+
+class Slice(NamedTuple):
+    """A lane's claim to some of the loop's time. `run` takes the deadline."""
+
+    priority: float
+    work: Work
+    run: Callable[[float], None]
 
 
-class _LaneQueue(asyncio.Queue[Lane]):
+class _SliceQueue(asyncio.Queue[Slice]):
     """Like `asyncio.PriorityQueue`, except that low priorities do not starve."""
 
     def _init(self, maxsize: int) -> None:
-        self._queue: FairQueue[Lane] = FairQueue()
-
-    def snapshot(self) -> list[Lane]:
-        return self._queue.snapshot()
+        self._queue: FairQueue[Slice] = FairQueue()
 
 
 class Executor:
+    """It has a task exactly while its queue is not empty, and no work waits for a task that has died."""
+
     def __init__(self, scheduler: Scheduler) -> None:
-        self.queue = _LaneQueue()
+        self.queue = _SliceQueue()
         self._scheduler = scheduler
         self._task: asyncio.Task[None] | None = None
 
-    def put(self, lane: Lane, loop: asyncio.AbstractEventLoop) -> None:
+    def put(self, claim: Slice, loop: asyncio.AbstractEventLoop) -> None:
         if self._task is not None and (self._task.done() or self._task.cancelling()):
             self._ended(self._task)  # clean-up code may start new work while `asyncio.run` cancels the old
-        self.queue.put_nowait(lane)
+        self.queue.put_nowait(claim)
         if self._task is None:
             # An empty context, so that nothing of this caller's is seen by other callers' passes. Not
             # `create_task`, since an eager factory would run the first slice inside the caller's turn.
@@ -60,16 +63,15 @@ class Executor:
     def _run_slice(self) -> None:
         queue, start = self.queue, time.perf_counter()
         while not queue.empty():
-            lane = queue.get_nowait()
-            driver: LoopDriver | None = lane.work.driver  # type: ignore[assignment]
-            if driver is None:
+            _, work, run = queue.get_nowait()
+            if work.finished:
                 continue
-            engine = lane.work.engine
+            engine = work.engine
             deadline = start + engine.slice_seconds / self._scheduler.draining
             try:
-                driver.run_on_loop(lane, deadline)
+                run(deadline)
             except BaseException:  # Ctrl-C, with this lane neither queued nor running
-                lane.work.stop()
+                work.stop()
                 raise
             if time.perf_counter() > deadline:
                 if engine._threads_have_work():
@@ -96,27 +98,14 @@ class Scheduler:
 
     def __init__(self) -> None:
         self.executors: dict[Device, Executor] = {}
-        self.starts = Starts()
         self.drivers = 0  # passes and other work in flight
         self.draining = 0  # executors with a task; they split the slice between them
         self.freeing = 0  # stopped passes that are letting go of their graphs; so do they
-        self._commit_turn: weakref.ref[asyncio.Lock] | None = None
 
     def executor(self, device: Device) -> Executor:
         if device not in self.executors:
             self.executors[device] = Executor(self)
         return self.executors[device]
-
-    def commit_turn(self) -> asyncio.Lock:
-        """Large commits queue here, or they would keep redoing each other's sums.
-
-        Only with those of their own loop: another loop may be blocked or closed.
-        """
-        turn = None if self._commit_turn is None else self._commit_turn()
-        if turn is None:
-            turn = asyncio.Lock()
-            self._commit_turn = weakref.ref(turn)  # weak, because a lock that was waited on holds its loop
-        return turn
 
 
 _schedulers: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, Scheduler] = weakref.WeakKeyDictionary()
@@ -132,8 +121,3 @@ def scheduler_of(loop: asyncio.AbstractEventLoop, on_new_loop: Callable[[], None
                 del _schedulers[closed]
             scheduler = _schedulers[loop] = Scheduler()
     return scheduler
-
-
-def all_schedulers() -> list[Scheduler]:
-    with LOCK:
-        return [scheduler for loop, scheduler in _schedulers.items() if not loop.is_closed()]

@@ -12,6 +12,8 @@ MAX_OVERTAKES = 16
 
 
 class Prioritised(Protocol):
+    """Its priority does not change while it is queued."""
+
     @property
     def priority(self) -> float: ...
 
@@ -30,9 +32,6 @@ class FairQueue(Generic[T]):
 
     def __len__(self) -> int:
         return len(self._by_age)
-
-    def snapshot(self) -> list[T]:
-        return [item for _, item in list(self._by_age.values())]
 
     def append(self, item: T) -> None:
         ticket = next(self._tickets)

@@ -1,60 +1,57 @@
-"""Lanes, which run the steps of some work on one device, each step in a place that is allowed to run it."""
+"""Lanes, which run the routines of some work on one device, each part in a place that is allowed to run it."""
 
 from __future__ import annotations
 
 import inspect
 from collections import deque
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
-from aiograd._graph.node import Node
+from aiograd._scheduler.work import Work
 from aiograd._values.devices import Device
-from aiograd._values.interrupt import Watch, this_thread
+from aiograd._values.interrupt import this_thread
 from aiograd._values.memory import finish, gpu
-from aiograd._values.steps import Place, Steps, UserCall
-
-if TYPE_CHECKING:
-    from aiograd._scheduler.work import Work
+from aiograd._values.steps import Place, Routine, Strand, UserCall
 
 
-class Strand:
-    """Steps that have been started, and the point that they have reached."""
+class Backlog(Protocol):
+    """Further things for a lane to do, such as the nodes of a pass that are ready on its device."""
 
-    __slots__ = ("lane", "node", "result", "step", "steps")
+    def has_work(self) -> bool: ...
 
-    def __init__(self, lane: Lane, steps: Steps[object], node: Node | None) -> None:
-        self.lane = lane
-        self.steps = steps
-        self.node = node
-        self.step: Place | UserCall = Place.LOOP  # what the steps asked for last
-        self.result: Any = None
+    def run(self, lane: Lane, place: Place, deadline: float) -> Place | None:
+        """As `Lane.run`, for whatever needs no routine. It ends early by calling `lane.begin`."""
 
 
 class Lane:
-    """The part of some work that is on one device: a backward task. It runs in one place at a time."""
+    """The part of some work that is on one device: a backward task.
+
+    It runs in one place at a time, so what it owns needs no lock. Only `resumed` is added to from elsewhere.
+    """
+
+    current: Strand | None = None
+    backlog: Backlog | None = None
+    subject: Any = None  # of what is running now, for errors
+    scheduled = False  # queued or running
+    needed_thread = False  # whether the last run did anything that the loop could not have
 
     def __init__(self, work: Work, device: Device) -> None:
         self.work = work
         self.device = device
-        self.priority = work.priority
-        self.current: Strand | None = None
         self.resumed: deque[Strand] = deque()  # back from async user code
-        self.node: Node | None = None  # the one running now
-        self.scheduled = False
-        self.needed_thread = False  # whether the last run did anything that the loop could not have
 
-    def begin(self, steps: Steps[object], node: Node | None = None) -> None:
-        self.current = Strand(self, steps, node)
+    def begin(self, routine: Routine[object], subject: Any = None) -> None:
+        self.current = Strand(routine, subject, self.resumed)
 
     def has_work(self) -> bool:
-        return self.current is not None or bool(self.resumed)
+        return bool(self.current or self.resumed or (self.backlog and self.backlog.has_work()))
 
     def run(self, place: Place, deadline: float) -> Place | None:
         """Run until the deadline. Returns the place needed to go on, or None if there is nothing to run."""
         least = max(self.work.least_place, Place.KERNEL_THREAD) if self.device.is_cuda else self.work.least_place
         if place < least:
-            step = None if self.current is None else self.current.step
-            if isinstance(step, UserCall) and not step.is_async:  # a kernel thread would only send it back
+            wish = None if self.current is None else self.current.wish
+            if isinstance(wish, UserCall) and not wish.is_async:  # a kernel thread would only send it back
                 least = Place.USER_THREAD
             return least if self.has_work() and not self.work.halted else None
         self.needed_thread |= least > Place.LOOP
@@ -63,10 +60,10 @@ class Lane:
                 return self._run_on_gpu(place, deadline)
             return self.work.kernel_context().run(self._run, place, deadline)
         except BaseException as error:
-            self.work.fail(error, self.node)
+            self.work.fail(error, self.subject)
             return None
         finally:
-            self.node = None
+            self.subject = None
 
     def _run_on_gpu(self, place: Place, deadline: float) -> Place | None:
         """Waiting after each stretch bounds the launches that a cancel has to outlast."""
@@ -81,7 +78,7 @@ class Lane:
             if self.current is None and self.resumed:
                 self.current = self.resumed.popleft()
             if self.current is None:
-                needed = self._run_nodes(place, deadline)
+                needed = None if self.backlog is None else self.backlog.run(self, place, deadline)
                 if self.current is None:
                     return needed
             needed = self._advance(self.current, place, deadline)
@@ -91,32 +88,28 @@ class Lane:
                 return Place.LOOP if self.has_work() else None
         return None
 
-    def _run_nodes(self, place: Place, deadline: float) -> Place | None:
-        """Run whatever needs no steps, and `begin` the first thing that does."""
-        return None
-
     def _advance(self, strand: Strand, place: Place, deadline: float) -> Place | None:
-        self.node = strand.node
+        self.subject = strand.subject
         while not self.work.halted:
-            step = strand.step
-            if isinstance(step, UserCall):
-                if not step.is_async and place < Place.USER_THREAD:
+            wish = strand.wish
+            if isinstance(wish, UserCall):
+                if not wish.is_async and place < Place.USER_THREAD:
                     return Place.USER_THREAD
-                strand.step = Place.LOOP
-                if not self._call(strand, step):
+                strand.wish = Place.LOOP
+                if not self._call(strand, wish):
                     self.current = None
                     return None
                 continue
-            if step > place:
-                return step
-            self.needed_thread |= step > Place.LOOP
+            if wish > place:
+                return wish
+            self.needed_thread |= wish > Place.LOOP
             result, strand.result = strand.result, None
             try:
-                strand.step = strand.steps.send(result)
+                strand.wish = strand.routine.send(result)
             except StopIteration:
                 self.current = None
                 return None
-            if strand.step is Place.LOOP and perf_counter() > deadline:
+            if strand.wish is Place.LOOP and perf_counter() > deadline:
                 return Place.LOOP
         return None
 
@@ -134,7 +127,7 @@ class Lane:
         self.needed_thread = True
         outer = this_thread.watch
         if outer is not None:
-            this_thread.watch = Watch(self.work, outer.between_breaths)
+            this_thread.watch = outer.for_other(self.work)
         try:
             result = context.run(call.function, *call.args)
         finally:

@@ -7,23 +7,27 @@ import contextvars
 from collections.abc import Awaitable, Callable
 from functools import partial
 from time import perf_counter
+from types import CoroutineType
 from typing import Any
 
 from aiograd._atomic import LOCK
-from aiograd._scheduler.async_calls import AsyncCalls, call_on
-from aiograd._scheduler.cancels import outlast_cancels, prevailing, resolve
-from aiograd._scheduler.executor import scheduler_of
-from aiograd._scheduler.lane import Lane, Strand
+from aiograd._scheduler.async_calls import AsyncCalls
+from aiograd._scheduler.cancels import call_on, outlast_cancels, raise_as_it_is, resolve, running_loop
+from aiograd._scheduler.driver import Driver, Phases
+from aiograd._scheduler.executor import Slice, scheduler_of
+from aiograd._scheduler.lane import Lane
 from aiograd._scheduler.threads import Job, ThreadPool
-from aiograd._scheduler.work import Work
+from aiograd._scheduler.work import Work, start_apart
+from aiograd._values.devices import Device
 from aiograd._values.interrupt import BREATH_SECONDS, Watch, watching
-from aiograd._values.steps import Place, Steps, UserCall
+from aiograd._values.steps import Place, Strand, UserCall
 
 # How long a lane keeps a thread that other work is waiting for.
-THREAD_TURN_SECONDS = 4e-3
+_THREAD_SHARE_SECONDS = 4e-3
 # The same for one long kernel, whose waiting costs a further thread.
-LONG_TURN_SECONDS = 20e-3
+_LONG_SHARE_SECONDS = 20e-3
 _SLICES_WITHOUT_QUEUE = 2
+_NO_CAUSE = (asyncio.CancelledError, type(None))
 
 
 class _Settled(asyncio.Future[None]):
@@ -36,92 +40,121 @@ class _Settled(asyncio.Future[None]):
         return super().cancel(msg)
 
 
-class LoopDriver:
-    def __init__(self, work: Work, loop: asyncio.AbstractEventLoop) -> None:
-        self.work = work
-        self.loop: asyncio.AbstractEventLoop = loop
-        self.scheduler = scheduler_of(loop, work.engine._drop_work_of_closed_loops)
-        self.calls: AsyncCalls | None = None
-        self.on_progress: Callable[[], None] | None = None
-        self._on_threads: dict[Lane, tuple[ThreadPool, Job]] = {}
-        self._settled: asyncio.Future[None] | None = None
-        self._interruptible: asyncio.Future[Any] | None = None
-        self._polling = False
-        self.scheduler.drivers += 1
-        work.driver = self  # type: ignore[assignment]
+class LoopDriver(Driver):
+    """Making one enters the work with its engine, which may refuse it; `drive` must follow.
 
-    async def run(self, steps: Steps[object], *, may_skip_queue: bool = False) -> None:
-        """Run steps, and all that they set going, until nothing is left. Raises if the work has stopped."""
-        work = self.work
-        lane = work.lanes[0]
-        lane.current = Strand(lane, steps, None)
-        # Starting an executor costs as much as a small pass. While nothing else on this loop needs ordering or a
-        # share of the turn, the first slices run in the caller's own task, each after a turn of the loop.
-        slices = _SLICES_WITHOUT_QUEUE if may_skip_queue else 0
-        while slices and self.scheduler.drivers == 1:
-            lane.scheduled = True
+    A lane is in one of four states: idle, queued for its executor, queued for a thread, or running. `poll` queues the
+    idle ones that have work, and settles the caller's wait once nothing is left, or nothing runs after a stop.
+    """
+
+    loop: asyncio.AbstractEventLoop
+    on_progress: Callable[[], None] | None = None
+    _settled: asyncio.Future[None] | None = None
+    _polling = False
+
+    def __init__(self, work: Work) -> None:
+        self.loop = work.loop = running_loop(work.op)
+        self._scheduler = scheduler_of(self.loop, work.engine._drop_work_of_closed_loops)
+        self._on_threads: dict[Lane, tuple[ThreadPool, Job]] = {}
+        super().__init__(work)
+        self._scheduler.drivers += 1
+        try:
+            work.enter()
+        except BaseException as error:
+            self._close(error)
+            raise
+
+    async def drive(self, phases: Phases, *, may_skip_queue: bool = False) -> Any:
+        """The work's result. However this ends, none of the work is running by then."""
+        try:
+            for phase in phases:
+                if type(phase) is CoroutineType:
+                    await phase
+                    continue
+                self.lanes[0].begin(phase)  # type: ignore[arg-type]
+                if not (may_skip_queue and self._scheduler.drivers == 1 and await self._run_in_this_task()):
+                    await self._run_in_executors()
+                    self.work.raise_if_stopped()
+                may_skip_queue = False
+        except GeneratorExit:  # the loop was closed under the work
+            self.work.stop()
+            phases.close()
+            self._close(asyncio.CancelledError())
+            raise
+        except BaseException as error:
+            outcome = error  # dealt with outside this handler, which would become the context of a later cancel
+        else:
+            result = self.work.result
+            self._close(None)
+            return result
+        try:
+            try:
+                self.work.stop()
+                phases.close()
+                outcome = await self._unwind(outcome)
+            finally:
+                self._close(outcome)
+            raise_as_it_is(outcome)
+        finally:
+            outcome = phase = None  # type: ignore[assignment]  # or the traceback would hold a cycle, and the tensors
+
+    async def _run_in_this_task(self) -> bool:
+        """The first slices of work that is alone on its loop, since starting an executor costs as much as a small pass.
+
+        True if nothing is left.
+        """
+        work, (lane, *_) = self.work, self.lanes
+        await asyncio.sleep(0)  # a deadline that has already passed fires only behind this task's first turn
+        for _ in range(_SLICES_WITHOUT_QUEUE):
             await asyncio.sleep(0)
-            if slices == _SLICES_WITHOUT_QUEUE:
-                await asyncio.sleep(0)  # a deadline that has already passed fires only behind this task's first turn
-            lane.scheduled = False
-            if self.scheduler.drivers > 1:
+            if self._scheduler.drivers > 1 or lane.scheduled or len(self.lanes) > 1:
                 break
-            start = perf_counter()
-            needed = lane.run(Place.LOOP, start + work.engine.slice_seconds)
-            work.engine._count_loop_time(lane.device, perf_counter() - start)
-            if needed is None and self.calls is None and len(work.lanes) == 1 and not (work.halted or lane.has_work()):
-                return
-            slices = slices - 1 if needed is Place.LOOP and len(work.lanes) == 1 else 0
+            needed = self._run_on_loop(lane, perf_counter() + work.engine.slice_seconds)
+            if needed is not Place.LOOP:
+                return not (needed or self.calls or len(self.lanes) > 1 or work.halted or lane.has_work())
+        return False
+
+    def _run_in_executors(self) -> asyncio.Future[None]:
         settled = self._settled = _Settled(loop=self.loop)
-        settled.work = work
-        if work.stopped:
+        settled.work = self.work
+        if self.work.stopped:
             self.wake()  # resolving it now would skip the yield that every awaited call makes
         else:
             self.poll()
-        await settled
-        self.raise_if_stopped()
+        return settled
 
-    async def wait_for(self, future: asyncio.Future[Any]) -> None:
-        """Wait for something outside the work, giving up if the work is stopped."""
-        self._interruptible = future
-        try:
-            if self.work.stopped:
-                future.cancel()
-            await future
-        finally:
-            self._interruptible = None
-
-    def raise_if_stopped(self) -> None:
-        self.work.raise_if_stopped(asyncio.CancelledError)
-
-    async def unwind(self, reason: BaseException) -> BaseException:
-        """Stop the work and wait until none of it runs. Returns what the caller must raise."""
-        work = self.work
-        work.stop()
-        cancel = await outlast_cancels(self._has_unwound, self._next_settled)
-        pieces = work.discard()
+    async def _unwind(self, reason: BaseException) -> BaseException:
+        """Wait until none of the stopped work runs, and free it. Returns what the caller must raise."""
+        work, scheduler, pieces = self.work, self._scheduler, self._discard()
+        cancel = reason if isinstance(reason, asyncio.CancelledError) else None
+        cancel = await outlast_cancels(self._has_unwound, self._next_settled, cancel)
 
         def all_freed() -> bool:
-            deadline = perf_counter() + work.engine.slice_seconds / self.scheduler.freeing
+            deadline = perf_counter() + work.engine.slice_seconds / scheduler.freeing
             return all(perf_counter() < deadline for _ in pieces)
 
-        self.scheduler.freeing += 1
+        scheduler.freeing += 1
         try:
-            later = await outlast_cancels(all_freed, partial(asyncio.sleep, 0))
+            cancel = await outlast_cancels(all_freed, partial(asyncio.sleep, 0), cancel)
         finally:
-            self.scheduler.freeing -= 1
-        outcome = prevailing(prevailing(reason, cancel), later)
-        if work.error is not None and outcome is not work.error:
-            outcome.__context__ = work.error
-        return outcome
+            scheduler.freeing -= 1
+        if (cleaning := work.clean_up()) is not None:
+            task = start_apart(cleaning)
+            cancel = await outlast_cancels(task.done, lambda: asyncio.wait([task]), cancel)
+            if not task.cancelled() and (error := task.exception()) is not None:
+                self._note_failed_clean_up(cancel or reason, error)
+        if cancel is None:
+            return reason
+        # Never another cancel, which anyio could take for its own.
+        causes = (work.error, reason, reason.__context__)
+        cancel.__context__ = next((each for each in causes if not isinstance(each, _NO_CAUSE)), None)
+        return cancel
 
     def _next_settled(self) -> asyncio.Future[None]:
         self._settled = self.loop.create_future()
         return self._settled
 
     def _has_unwound(self) -> bool:
-        if self._interruptible is not None:
-            self._interruptible.cancel()
         for lane, (pool, job) in list(self._on_threads.items()):
             if pool.withdraw(job):
                 del self._on_threads[lane]
@@ -129,6 +162,9 @@ class LoopDriver:
             return False
         # Children on other loops are stopped but not waited for: those loops may never turn again.
         return not any(getattr(child.driver, "loop", None) is self.loop for child in self.work.children.copy())
+
+    def queued_devices(self) -> list[Device]:
+        return [lane.device for lane in self.lanes if lane.scheduled and lane not in self._on_threads]
 
     def wake(self) -> None:
         if self.calls is not None:
@@ -158,19 +194,24 @@ class LoopDriver:
         if work.halted:
             return
         busy = self.calls is not None and bool(self.calls.unfinished)
-        for lane in work.lanes:
+        for lane in self.lanes:
             if not lane.scheduled and lane.has_work():
                 lane.scheduled = True
-                self.scheduler.executor(lane.device).put(lane, self.loop)
+                claim = Slice(work.priority, work, partial(self._run_slice, lane))
+                self._scheduler.executor(lane.device).put(claim, self.loop)
             busy |= lane.scheduled
         if not busy:
             resolve(self._settled)
 
-    def run_on_loop(self, lane: Lane, deadline: float) -> None:
-        """One slice of a lane, called by its executor."""
+    def _run_on_loop(self, lane: Lane, deadline: float) -> Place | None:
         start = perf_counter()
         needed = lane.run(Place.LOOP, deadline)
-        self.work.engine._count_loop_time(lane.device, perf_counter() - start)
+        # No lock: the loop must not wait for another thread's commit just to keep a statistic.
+        self.work.engine._loop_seconds[lane.device] += perf_counter() - start
+        return needed
+
+    def _run_slice(self, lane: Lane, deadline: float) -> None:
+        needed = self._run_on_loop(lane, deadline)
         if needed is None or needed is Place.LOOP:
             lane.scheduled = False
         else:
@@ -190,16 +231,16 @@ class LoopDriver:
 
     def _run_on_thread(self, lane: Lane, place: Place, pool: ThreadPool) -> None:
         """Keep the lane for as long as that is useful, since each trip through the loop costs a thread switch."""
-        start = last_needed = turn_began = perf_counter()
+        start = last_needed = share_began = perf_counter()
 
         def between_breaths() -> None:
-            nonlocal turn_began
+            nonlocal share_began
             if self.loop.is_closed():
                 self.work.stop()
             # A kernel in tiles cannot go back to the queue, so it waits where it is. User code keeps its thread.
-            if place is Place.KERNEL_THREAD and pool.queue and perf_counter() - turn_began > LONG_TURN_SECONDS:
+            if place is Place.KERNEL_THREAD and pool.queue and perf_counter() - share_began > _LONG_SHARE_SECONDS:
                 pool.give_way(self._on_threads[lane][1], lambda: self.work.stopped)
-                turn_began = perf_counter()
+                share_began = perf_counter()
 
         watch = Watch(self.work, between_breaths)
         with watching(watch):
@@ -213,7 +254,7 @@ class LoopDriver:
                     return
                 if lane.needed_thread:
                     last_needed = now
-                if now - last_needed > THREAD_TURN_SECONDS or (pool.queue and now - start > THREAD_TURN_SECONDS):
+                if now - last_needed > _THREAD_SHARE_SECONDS or (pool.queue and now - start > _THREAD_SHARE_SECONDS):
                     return
                 if self.on_progress is not None:
                     self.wake()
@@ -229,7 +270,7 @@ class LoopDriver:
         lane.scheduled = False
         self.poll()
 
-    def close(self) -> None:
-        self.calls = self.on_progress = self._settled = None
-        self.scheduler.drivers -= 1
-        self.work.finish()
+    def _close(self, error: BaseException | None) -> None:
+        self.on_progress = self._settled = None
+        self._scheduler.drivers -= 1
+        super()._close(error)

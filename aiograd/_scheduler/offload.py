@@ -3,47 +3,27 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
-from functools import partial
+from collections.abc import Callable
 from typing import Any, TypeVar
 
-from aiograd._scheduler.cancels import running_loop
-from aiograd._scheduler.engine import current_engine
+from aiograd._scheduler.driver import Phases
 from aiograd._scheduler.loop_driver import LoopDriver
 from aiograd._scheduler.work import Work
 from aiograd._values.devices import Device, DeviceLike, as_device
 from aiograd._values.memory import check_available
-from aiograd._values.steps import Steps, UserCall, abandon, is_async
+from aiograd._values.steps import Routine, UserCall, abandon, is_async
 
 T = TypeVar("T")
 
 
-@asynccontextmanager
-async def open_work(op: str, device: Device, priority: float) -> AsyncIterator[LoopDriver]:
-    """Work that is not a pass. However the block ends, none of the work is running by then."""
-    loop = running_loop(op)
+async def run_awaited(op: str, device: Device, priority: float, routine: Routine[object]) -> None:
+    """Work that is just one routine."""
+
+    def phases() -> Phases:
+        yield routine
+
     check_available(device)
-    work = Work(current_engine(), device, priority)
-    driver = LoopDriver(work, loop)
-    try:
-        work.engine._enter(work, loop, op)
-        work.join_parent()
-        yield driver
-    except GeneratorExit:
-        work.stop()
-        raise
-    except BaseException as reason:
-        outcome = await driver.unwind(reason)
-        try:
-            if outcome is reason:
-                raise
-            raise outcome
-        finally:
-            del outcome
-    finally:
-        work.engine._leave(work, "finished")
-        driver.close()
+    await LoopDriver(Work(op, device, priority)).drive(phases())
 
 
 async def offload(
@@ -65,20 +45,15 @@ async def offload(
         raise TypeError(f"offload runs sync code, got {function!r}; pass a plain def, and await an async def directly")
     results: list[T] = []
 
-    def steps() -> Steps[None]:
+    def calling() -> Routine[None]:
         # The result travels in a list, or the lane would await a future or task that is meant for the caller.
-        yield UserCall(partial(_call_into, results, function, args, kwargs))
+        yield UserCall(lambda: results.append(function(*args, **kwargs)))
 
     try:
-        async with open_work("offload", as_device(device), priority) as driver:
-            await driver.run(steps())
+        await run_awaited("offload", as_device(device), priority, calling())
     except BaseException:
         while results:
             abandon(results.pop())
         raise
     result = results.pop()
     return await result if inspect.iscoroutine(result) else result
-
-
-def _call_into(results: list[T], function: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    results.append(function(*args, **kwargs))

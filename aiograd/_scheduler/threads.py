@@ -58,16 +58,16 @@ class ThreadPool:
             return job.waiting is None and self.queue.remove(job)
 
     def give_way(self, job: Job, is_stopped: Callable[[], bool]) -> None:
-        """From inside a long job: let the queue have its slot, and wait for another turn or a stop."""
+        """From inside a long job: let the queue have its slot, and wait for another or for a stop."""
         with self._lock:
             if not (job.has_slot and self.queue):
                 return
-            turn = job.waiting = threading.Event()
+            granted = job.waiting = threading.Event()
             job.has_slot = False
             self.queue.append(job)
             self._pass_slot_on()
         start = perf_counter()
-        while not turn.wait(_STOP_CHECK_SECONDS) and not is_stopped():
+        while not granted.wait(_STOP_CHECK_SECONDS) and not is_stopped():
             pass
         with self._lock:
             self.queue.remove(job)

@@ -1,81 +1,108 @@
-"""Work that can be cancelled, paused and nested. A backward pass is work; so is an `offload` call."""
+"""Work that can be cancelled, paused and nested: a backward pass, an optimizer's step or an `offload` call."""
 
 from __future__ import annotations
 
 import asyncio
 import contextvars
 import math
-from collections.abc import Awaitable, Iterator
+import weakref
+from collections.abc import Awaitable, Coroutine, Iterable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from aiograd._atomic import LOCK
-from aiograd._graph.node import Node
-from aiograd._scheduler.failures import annotate, as_failure
-from aiograd._scheduler.lane import Lane, Strand
+from aiograd._scheduler.cancels import outlast_cancels, raise_as_it_is
+from aiograd._scheduler.engine import current_engine, running_work
+from aiograd._scheduler.failures import as_failure
+from aiograd._scheduler.line import Line
 from aiograd._values.devices import Device
 from aiograd._values.errors import Cancelled
 from aiograd._values.mode import Mode, current_mode, set_mode
 from aiograd._values.quiet import quiet
-from aiograd._values.steps import Place, UserCall
+from aiograd._values.steps import Place, Strand, UserCall
 
-if TYPE_CHECKING:
-    from aiograd._scheduler.engine import Engine
-
-_current: contextvars.ContextVar[Work | None] = contextvars.ContextVar("aiograd.work", default=None)
+T = TypeVar("T")
+_CANCELS = (asyncio.CancelledError, Cancelled, KeyboardInterrupt)
+# A line lives as long as some work is in it, and that keeps alive the two objects whose ids are the key.
+_lines: weakref.WeakValueDictionary[tuple[int, int], Line] = weakref.WeakValueDictionary()
 
 
 def current_work() -> Work | None:
     """The work whose user code is running. A task that outlives its pass belongs to none."""
-    work = _current.get()
+    work: Any = running_work.get()
     return None if work is None or work.finished else work
 
 
 def context_outside_work() -> contextvars.Context:
     context = contextvars.copy_context()
-    context.run(_current.set, None)
+    context.run(running_work.set, None)
     return context
 
 
-class Driver(Protocol):
-    """Moves work forward: from an event loop, or from the thread that called it."""
+def start_apart(coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    """A task outside this work, or what it starts would be cancelled with that."""
+    return asyncio.get_running_loop().create_task(coroutine, context=context_outside_work())
+
+
+async def run_to_end(coroutine: Coroutine[Any, Any, T], cancel: asyncio.CancelledError | None = None) -> T:
+    """Await a coroutine to its end. A cancel, the given one or one that arrives meanwhile, is raised afterwards."""
+    task = start_apart(coroutine)
+    cancel = await outlast_cancels(task.done, lambda: asyncio.wait([task]), cancel)
+    if cancel is not None:
+        cancel.__context__ = None if task.cancelled() else task.exception()
+        raise_as_it_is(cancel)
+    return task.result()
+
+
+class Driving(Protocol):
+    """What work needs of its driver. Each method is callable from any thread."""
 
     loop: asyncio.AbstractEventLoop | None  # where async user code runs
 
     def wake(self) -> None:
-        """Look again at what can run. Callable from any thread."""
+        """Look again at what can run."""
 
     def start_async(self, strand: Strand, call: UserCall | Awaitable[Any], context: contextvars.Context) -> None:
-        """Await user code on the loop, then resume the strand. Callable from any thread."""
+        """Await user code on the loop, then resume the strand."""
+
+    def queued_devices(self) -> Iterable[Device]: ...
 
 
 class Work:
+    """Between `enter` and `finish`, its engine counts it and its parent can stop it.
+
+    `stopped` never goes back, and changes under the lock, so a stop falls wholly before or after a publishing. While
+    it is `halted` (stopped, paused or waiting in a line) nothing new starts. `error` is the first error.
+    """
+
+    # Defaults are on the class, because hundreds of these may be made in one turn of the loop.
     is_pass = False
+    is_exempt = False  # from the engine's limits, and from its being closed
     least_place = Place.LOOP  # below which none of it may run
-    # Defaults are on the class, here and in `Pass`, because hundreds of passes may be made in one turn of the loop.
+    loop: asyncio.AbstractEventLoop | None = None  # that awaits it
+    driver: Driving | None = None
     error: BaseException | None = None
-    admission: asyncio.Future[None] | None = None  # set while it has to wait for a slot
-    paused = committed = finished = _pause_deferred = False
+    result: Any = None
+    outcome = "running"
+    stopped = halted = paused = waiting = finished = False
+    _line: Line | None = None
     _user_context: contextvars.Context | None = None
 
-    def __init__(self, engine: Engine, device: Device, priority: float) -> None:
+    def __init__(self, op: str, device: Device, priority: float) -> None:
         if not isinstance(priority, (int, float)) or math.isnan(priority):
             raise TypeError(f"priority must be a number (higher runs first), got {priority!r}")
-        self.engine = engine
+        self.op = op
+        self.device = device
         self.priority = priority
+        self.engine = current_engine()
         self.context = contextvars.copy_context()
         self.mode = current_mode()
         self.parent = current_work()
         self.children: set[Work] = set()
-        self.driver: Driver | None = None
-        self.lanes = [self._make_lane(device)]
-        self.stopped = False  # failed or cancelled: nothing new may start
-        self.halted = False  # stopped or paused
 
-    def _make_lane(self, device: Device) -> Lane:
-        return Lane(self, device)
-
-    def join_parent(self) -> None:
+    def enter(self) -> None:
+        """Become known to the engine, which may refuse, and to the enclosing work."""
+        self.engine._enter(self, self.op, self.is_exempt or self.parent is not None)
         if self.parent is not None:
             with LOCK:
                 self.parent.children.add(self)
@@ -85,7 +112,7 @@ class Work:
     def stop(self) -> None:
         """Stop this work and all that was started inside it. Callable from any thread."""
         family = [self]
-        with LOCK:  # a commit holds it, so a stop falls wholly before or after one
+        with LOCK:
             for work in family:
                 work.stopped = work.halted = True
                 family.extend(child for child in work.children if not child.stopped)
@@ -95,41 +122,58 @@ class Work:
     def set_paused(self, paused: bool) -> None:
         with LOCK:
             self.paused = paused
-            self.halted = self.stopped or (paused and not self._pause_deferred)
-        self.wake()
+            if paused and self._line is not None:
+                self._line.leave(self)
+            self.set_waiting(self.waiting)
+
+    def set_waiting(self, waiting: bool) -> None:
+        self.waiting, self.halted = waiting, waiting or self.stopped or self.paused
+        if not waiting:
+            self.wake()
 
     @contextmanager
-    def deferring_pause(self) -> Iterator[None]:
-        """For a stretch in which other work waits for this one."""
+    def one_at_a_time(self, owner: object) -> Iterator[None]:
+        """Wait behind the work that computes for the same `owner`, or each would keep redoing the others' work.
+
+        It is only to spare that. So nothing waits for paused work, or for another loop, which may be blocked or closed.
+        """
         try:
             with LOCK:
-                self._pause_deferred, self.halted = True, self.stopped
+                if self.loop is not None and not self.paused:
+                    self._line = _lines.setdefault((id(owner), id(self.loop)), Line())
+                    self._line.join(self, 1)
             yield
         finally:
             with LOCK:
-                self._pause_deferred, self.halted = False, self.stopped or self.paused
+                line, self._line = self._line, None
+                if line is not None:
+                    line.leave(self)
 
     def wake(self) -> None:
-        driver = self.driver
-        if driver is not None:
+        if (driver := self.driver) is not None:
             driver.wake()
 
-    def fail(self, error: BaseException, node: Node | None = None) -> None:
-        """Keep the first error, make notes of later ones, and stop."""
+    def queued_devices(self) -> Iterable[Device]:
+        return () if (driver := self.driver) is None else driver.queued_devices()
+
+    def fail(self, error: BaseException, subject: Any = None) -> None:
+        """Keep the first error, and stop. `subject` is what the failed routine was for."""
         if isinstance(error, Cancelled | asyncio.CancelledError) and self.stopped:
             return
         error = as_failure(error)
         with LOCK:
-            first = self.error
-            self.error = error if first is None else first
+            self.error = error if self.error is None else self.error
         try:
-            annotate(first, error, node)
+            self.annotate(error, subject)
         finally:
             self.stop()
 
-    def raise_if_stopped(self, cancel: type[BaseException]) -> None:
+    def annotate(self, error: BaseException, subject: Any) -> None:
+        """Add notes on an error, which may be the first or a later one."""
+
+    def raise_if_stopped(self, cancel: type[BaseException] = asyncio.CancelledError) -> None:
         if self.stopped:
-            raise cancel() if self.error is None else self.error
+            raise_as_it_is(cancel() if self.error is None else self.error)
 
     def user_mode(self) -> Mode:
         return self.mode.replace(watched=True)
@@ -138,7 +182,7 @@ class Work:
         """A context for one call of user code: the caller's, marked as being inside this work."""
         if self._user_context is None:
             context = self.context.copy()
-            context.run(_current.set, self)
+            context.run(running_work.set, self)
             context.run(set_mode, self.user_mode())
             self._user_context = context
         return self._user_context.copy()
@@ -147,16 +191,19 @@ class Work:
         return quiet()
 
     def discard(self) -> Iterator[None]:
-        """Free what stopped work still holds, yielding between pieces."""
-        for lane in self.lanes:
-            lane.current = None
-            lane.resumed.clear()
-            yield
+        """Once stopped work is quiet: free what it still holds, yielding between pieces."""
+        return iter(())
 
-    def finish(self) -> None:
-        """The last call. It also breaks the cycles between work, lanes and driver."""
+    def clean_up(self) -> Coroutine[Any, Any, None] | None:
+        """After that: what is still to be done on the loop, which no cancel cuts short."""
+        return None
+
+    def finish(self, error: BaseException | None) -> None:
+        """The last call. A task or a stray context may keep this object for long, so it lets go of everything."""
+        self.outcome = "finished" if error is None else "cancelled" if isinstance(error, _CANCELS) else "failed"
+        self.engine._leave(self, self.outcome)
         self.finished = True
-        self.lanes, self.driver, self.error, self._user_context = [], None, None, None
+        self.driver = self.error = self.result = self._user_context = None
         self.context = contextvars.Context()
         parent, self.parent = self.parent, None
         if parent is not None:

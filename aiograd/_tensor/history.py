@@ -7,9 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from aiograd._atomic import INFERENCE, LOCK, publish, replacing
-from aiograd._backward.crowds import awaited_pass
-from aiograd._backward.graph_task import GraphTask
-from aiograd._backward.life import open_pass, run_blocking
+from aiograd._backward import GraphTask, run_pass, run_pass_async, start_pass
 from aiograd._graph.base import (
     OwnRef,
     TensorBase,
@@ -283,7 +281,7 @@ class Differentiable(TensorBase):
         inputs: Endpoints | None = None,
     ) -> None:
         """Add this tensor's gradient to the `.grad` of its leaves, or of `inputs`, blocking until done."""
-        run_blocking(backward_request("backward", self, gradient, retain_graph, create_graph, inputs))
+        run_pass(backward_request("backward", self, gradient, retain_graph, create_graph, inputs))
 
     async def backward_async(
         self: Any,
@@ -296,7 +294,7 @@ class Differentiable(TensorBase):
         """`backward`, with the loop alive meanwhile. If it fails or is cancelled, no `.grad` has changed."""
         request = backward_request("backward_async", self, gradient, retain_graph, create_graph, inputs, priority)
         del self  # so that a graph which only this call holds is freed piece by piece
-        await awaited_pass(request)
+        await run_pass_async(request)
 
     def start_backward(
         self: Any,
@@ -308,4 +306,4 @@ class Differentiable(TensorBase):
     ) -> GraphTask[None]:
         """Start `backward_async` and return its `GraphTask`, to watch, pause, cancel or await."""
         request = backward_request("start_backward", self, gradient, retain_graph, create_graph, inputs, priority)
-        return GraphTask(open_pass(request))
+        return start_pass(request)

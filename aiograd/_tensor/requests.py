@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 import numpy as np
 
 from aiograd._atomic import Version
-from aiograd._backward.request import Request
+from aiograd._backward import Request
 from aiograd._graph.base import TensorBase, edge_of, wrap
 from aiograd._graph.node import Node, name_of
 from aiograd._ops.core.promotion import cast

@@ -16,19 +16,28 @@ BREATH_SECONDS = 250e-6
 
 
 class Stoppable(Protocol):
+    """Work, as far as a watch knows it."""
+
     stopped: bool
 
 
 class Watch:
-    """Ties a stretch of code on one thread to the work that it is part of."""
+    """Ties a stretch of code on one thread to the work that it is part of.
+
+    `between_breaths` is the scheduler's chance to act in the middle of a long call. With None the code never pauses,
+    as befits the thread of a blocking call.
+    """
 
     __slots__ = ("between_breaths", "next_breath", "raised", "work")
 
-    def __init__(self, work: Stoppable, between_breaths: Callable[[], None]) -> None:
+    def __init__(self, work: Stoppable, between_breaths: Callable[[], None] | None) -> None:
         self.work = work
-        self.between_breaths = between_breaths  # the scheduler's chance to act in the middle of a long call
+        self.between_breaths = between_breaths
         self.raised = False
         self.next_breath = time.perf_counter() + BREATH_SECONDS
+
+    def for_other(self, work: Stoppable) -> Watch:
+        return Watch(work, self.between_breaths)
 
     def check(self, holds_gil: bool = True) -> None:
         if self.work.stopped and not self.raised:
@@ -37,7 +46,7 @@ class Watch:
         self.breathe(holds_gil)
 
     def breathe(self, holds_gil: bool = True) -> None:
-        if time.perf_counter() > self.next_breath:
+        if self.between_breaths is not None and time.perf_counter() > self.next_breath:
             if holds_gil:
                 time.sleep(0)
             self.between_breaths()

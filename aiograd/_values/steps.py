@@ -1,6 +1,6 @@
 """How work says where it must run, without knowing who schedules it.
 
-Work that is more than one cheap call is a generator of steps. It yields a `Place` to be moved there (or just to
+Whatever is more than one cheap call is a routine: a generator that yields a `Place` to be moved there (or just to
 offer a break), or a `UserCall` to have the user's code run where its kind belongs and get the result back.
 """
 
@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextvars
 import functools
 import inspect
+from collections import deque
 from collections.abc import Callable, Generator
 from enum import IntEnum
 from typing import Any, TypeAlias, TypeVar
@@ -28,6 +29,8 @@ class Place(IntEnum):
 
 
 class UserCall:
+    """A call of user code: a `def` belongs on a thread for user code, an `async def` on the loop."""
+
     __slots__ = ("args", "function", "is_async", "prepare")
 
     def __init__(self, function: Callable[..., Any], *args: Any, prepare: Callable[[], object] | None = None) -> None:
@@ -37,7 +40,20 @@ class UserCall:
         self.is_async = is_async(function)
 
 
-Steps: TypeAlias = Generator[Place | UserCall, Any, T]
+Routine: TypeAlias = Generator[Place | UserCall, Any, T]
+
+
+class Strand:
+    """A routine that has been started. It is either a lane's current one, or away in async user code."""
+
+    __slots__ = ("result", "resume_in", "routine", "subject", "wish")
+
+    def __init__(self, routine: Routine[object], subject: Any, resume_in: deque[Strand]) -> None:
+        self.routine = routine
+        self.subject = subject
+        self.resume_in = resume_in
+        self.wish: Place | UserCall = Place.LOOP  # what the routine yielded last
+        self.result: Any = None
 
 
 def place_for(cost: float) -> Place:
@@ -52,15 +68,15 @@ def is_async(function: object) -> bool:
     return callable(function) and inspect.iscoroutinefunction(type(function).__call__)
 
 
-def run_here(steps: Steps[T], what: str) -> T:
-    """Run steps to their end on this thread, outside any pass."""
+def run_here(routine: Routine[T], what: str) -> T:
+    """Run a routine to its end on this thread, outside any pass."""
     result = None
     while True:
         try:
-            step = steps.send(result)
+            wish = routine.send(result)
         except StopIteration as end:
             return end.value  # type: ignore[no-any-return]
-        result = _call_here(step, what) if isinstance(step, UserCall) else None
+        result = _call_here(wish, what) if isinstance(wish, UserCall) else None
 
 
 def _call_here(call: UserCall, what: str) -> Any:

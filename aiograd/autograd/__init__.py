@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from aiograd._backward.participants import Participant
+from aiograd._backward import Participant
 from aiograd._values import lazy as _lazy
 from aiograd.autograd import anomaly_mode, forward_ad, grad_mode
 from aiograd.autograd._passes import (

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from aiograd._backward.request import Request
+from aiograd._backward import Request
 from aiograd._ops.copies import stack
 from aiograd._tensor import Tensor
 from aiograd._tensor.requests import Endpoints, GivenGradients, grad_request, listed

@@ -9,12 +9,12 @@ from contextlib import AbstractContextManager, suppress
 from typing import Any, NamedTuple
 
 from aiograd._atomic import INFERENCE
-from aiograd._backward.backward_pass import current_pass
+from aiograd._backward import current_pass
 from aiograd._graph.base import edge_of
 from aiograd._graph.saved import Packed, modified_error
 from aiograd._ops.core.op_node import checked_unpacked, pack, reattach
 from aiograd._ops.core.view_link import retyped
-from aiograd._scheduler.offload import offload
+from aiograd._scheduler import offload
 from aiograd._tensor import Tensor
 from aiograd._values.interpreters import Memory
 from aiograd._values.mode import changed_mode, current_mode
@@ -98,8 +98,8 @@ class _Frame:
     def unpack(self, slot: _Slot) -> Any:
         """The slot's tensor; an awaitable of it if an input has to be awaited first."""
         # Per pass, so that passes which share the graph do not take each other's tensors.
-        run = current_pass()
-        recomputed = {} if run is None else run.scratch.setdefault(self, {})
+        running = current_pass()
+        recomputed = {} if running is None else running.scratch.setdefault(self, {})
         if slot in recomputed:
             return _take(recomputed, slot)
         if any(isinstance(each.kept, Packed) and is_async(each.kept.unpack) for each in self._inputs):

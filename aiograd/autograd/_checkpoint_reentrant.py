@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from aiograd._backward.backward_pass import current_pass
-from aiograd._backward.life import run_blocking
+from aiograd._backward import current_pass, run_pass
 from aiograd._graph.base import requires_grad
 from aiograd._ops.factories import zeros
 from aiograd._tensor import Tensor
@@ -21,11 +20,11 @@ _OWN_ARGUMENTS = 3  # of `forward`, before those of the checkpointed function
 
 def is_checkpoint_valid() -> bool:
     """Whether a reentrant checkpoint can run here: not under `grad` or `inputs=`, whose wishes it cannot see."""
-    run = current_pass()
-    while run is not None:
-        if run.state.wanted is not None:
+    running = current_pass()
+    while running is not None:
+        if running.request.inputs is not None:
             return False
-        run = run.enclosing_pass()
+        running = running.enclosing_pass()
     return True
 
 
@@ -70,7 +69,7 @@ class CheckpointFunction(Function):
         roots, weights = zip(*pairs)
         request = backward_request("checkpoint", roots, weights, outer.request.retain_graph, False, None)
         request.hand_over_to, request.withheld = outer.ledger, [arg for arg in args if isinstance(arg, Tensor)]
-        found = iter(run_blocking(request))
+        found = iter(run_pass(request))
         return (None,) * _OWN_ARGUMENTS + tuple(next(found) if isinstance(arg, Tensor) else None for arg in args)
 
 

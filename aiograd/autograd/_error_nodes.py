@@ -10,7 +10,7 @@ from aiograd._graph.node import Edges, Gradients, Node, OutputSpec
 from aiograd._tensor import Tensor
 from aiograd._values.dtypes import Array
 from aiograd._values.mode import current_mode
-from aiograd._values.steps import Place, Steps
+from aiograd._values.steps import Place, Routine
 
 
 class Error(Node):
@@ -22,7 +22,7 @@ class Error(Node):
     def _backward(self, grad: Array, needs: Edges) -> Gradients:
         raise self._error_type(self._message)
 
-    def _steps(self, grad: Array | None, needs: Edges, as_tensors: bool) -> Steps[Gradients]:
+    def _routine(self, grad: Array | None, needs: Edges, as_tensors: bool) -> Routine[Gradients]:
         yield Place.LOOP
         return self._backward(grad, needs)
 

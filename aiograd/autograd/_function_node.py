@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from aiograd._atomic import Version
-from aiograd._backward.gradients import for_user, from_user
+from aiograd._backward import for_user, from_user
 from aiograd._graph.base import TensorBase, wrap
 from aiograd._graph.node import Edges, Gradients, Node, OutputSpec
 from aiograd._graph.pins import Pins
@@ -19,7 +19,7 @@ from aiograd._tensor import Tensor
 from aiograd._values.dtypes import Array
 from aiograd._values.memory import place
 from aiograd._values.mode import SavedHooks
-from aiograd._values.steps import Steps, UserCall, place_for, run_here
+from aiograd._values.steps import Routine, UserCall, place_for, run_here
 from aiograd.autograd._arguments import as_tuple, checked_flag
 
 
@@ -164,7 +164,7 @@ class FunctionCtx(Node):
         kept[position] = saved._replace(value=packed or saved.value, original=None)
         self._kept = kept
 
-    def _unpack(self, kept: Sequence[Saved | None] | None) -> Steps[tuple[Tensor | None, ...]]:
+    def _unpack(self, kept: Sequence[Saved | None] | None) -> Routine[tuple[Tensor | None, ...]]:
         tensors: list[Tensor | None] = []
         for saved in kept or ():
             if saved is None:
@@ -209,7 +209,7 @@ class FunctionCtx(Node):
         kept = self._kept if isinstance(self._kept, list) else []
         return [saved.value for saved in kept if saved is not None and isinstance(saved.value, Packed)]
 
-    def _steps(self, grad: Array | None, needs: Edges, as_tensors: bool) -> Steps[Gradients]:
+    def _routine(self, grad: Array | None, needs: Edges, as_tensors: bool) -> Routine[Gradients]:
         declared = self._declared
         wanted = {position for position, edge in zip(declared.tensor_positions, needs) if edge is not None}
         running = _Running(self, tuple(position in wanted for position in range(declared.argument_count)))

@@ -5,10 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from aiograd._backward.crowds import awaited_pass
-from aiograd._backward.graph_task import GraphTask
-from aiograd._backward.life import open_pass, run_blocking
-from aiograd._scheduler.blocking_driver import BlockingDriver, async_code_error
+from aiograd._backward import GraphTask, run_pass, run_pass_async, start_pass
+from aiograd._scheduler import BlockingDriver, async_code_error
 from aiograd._tensor import Tensor
 from aiograd._tensor.requests import Endpoints, GivenGradients, backward_request, grad_request
 from aiograd._values.steps import is_async
@@ -32,7 +30,7 @@ def backward(
         if grad_tensors is not None:
             raise RuntimeError("backward: grad_variables is an older name for grad_tensors; pass only grad_tensors")
         grad_tensors = grad_variables
-    run_blocking(backward_request("backward", tensors, grad_tensors, retain_graph, create_graph, inputs))
+    run_pass(backward_request("backward", tensors, grad_tensors, retain_graph, create_graph, inputs))
 
 
 async def backward_async(
@@ -47,7 +45,7 @@ async def backward_async(
     """`backward`, with the loop alive meanwhile. If it fails or is cancelled, no `.grad` has changed."""
     request = backward_request("backward_async", tensors, grad_tensors, retain_graph, create_graph, inputs, priority)
     del tensors  # so that a graph which only this call holds is freed piece by piece
-    await awaited_pass(request)
+    await run_pass_async(request)
 
 
 def start_backward(
@@ -61,7 +59,7 @@ def start_backward(
 ) -> GraphTask[None]:
     """Start `backward_async` and return its `GraphTask`."""
     request = backward_request("start_backward", tensors, grad_tensors, retain_graph, create_graph, inputs, priority)
-    return GraphTask(open_pass(request))
+    return start_pass(request)
 
 
 def grad(
@@ -84,8 +82,8 @@ def grad(
     options = (retain_graph, create_graph, allow_unused, materialize_grads)
     if is_grads_batched:
         requests = row_requests("grad", outputs, inputs, grad_outputs, *options)
-        return stacked([run_blocking(request) for request in requests], create_graph)
-    return run_blocking(grad_request("grad", outputs, inputs, grad_outputs, *options))  # type: ignore[no-any-return]
+        return stacked([run_pass(request) for request in requests], create_graph)
+    return run_pass(grad_request("grad", outputs, inputs, grad_outputs, *options))  # type: ignore[no-any-return]
 
 
 async def grad_async(
@@ -104,10 +102,10 @@ async def grad_async(
     options = (retain_graph, create_graph, allow_unused, materialize_grads, priority)
     if is_grads_batched:
         requests = row_requests("grad_async", outputs, inputs, grad_outputs, *options)
-        return stacked([await awaited_pass(request) for request in requests], create_graph)
+        return stacked([await run_pass_async(request) for request in requests], create_graph)
     request = grad_request("grad_async", outputs, inputs, grad_outputs, *options)
     del outputs  # as in `backward_async`
-    return await awaited_pass(request)  # type: ignore[no-any-return]
+    return await run_pass_async(request)  # type: ignore[no-any-return]
 
 
 def start_grad(
@@ -123,14 +121,14 @@ def start_grad(
 ) -> GraphTask[tuple[Tensor, ...]]:
     """Start `grad_async` and return its `GraphTask`."""
     options = (retain_graph, create_graph, allow_unused, materialize_grads, priority)
-    return GraphTask(open_pass(grad_request("start_grad", outputs, inputs, grad_outputs, *options)))
+    return start_pass(grad_request("start_grad", outputs, inputs, grad_outputs, *options))
 
 
 def queue_callback(callback: Callable[[], Any]) -> None:
     """From inside a pass: call `callback()`, a def or async def, after the commit. A failed pass drops it."""
-    run = running_pass("queue_callback")
+    running = running_pass("queue_callback")
     if not callable(callback):
         raise TypeError(f"queue_callback: expected a function (def or async def), got {callback!r}")
-    if is_async(callback) and isinstance(run.driver, BlockingDriver) and run.driver.blocks_a_loop:
+    if is_async(callback) and isinstance(running.driver, BlockingDriver) and running.driver.blocks_a_loop:
         raise async_code_error(callback)
-    run.ledger.callbacks.append(callback)
+    running.ledger.callbacks.append(callback)

@@ -7,18 +7,23 @@ from contextlib import contextmanager
 from typing import NamedTuple, TypeVar, cast
 
 from aiograd._atomic import LOCK, publish
-from aiograd._backward.backward_pass import Pass, current_pass
-from aiograd._backward.crowds import awaited_pass
-from aiograd._backward.ledger import Ledger
-from aiograd._backward.life import drive, open_pass
-from aiograd._backward.participants import Participant, is_own_cancel, run_to_end, settle, tell_all
-from aiograd._backward.request import Request
-from aiograd._scheduler.offload import open_work
+from aiograd._backward import (
+    Ledger,
+    Participant,
+    Pass,
+    Request,
+    current_pass,
+    life,
+    run_pass_async,
+    settle,
+    tell_all,
+)
+from aiograd._scheduler import LoopDriver, is_own_cancel, run_awaited, run_to_end
 from aiograd._tensor import Tensor
 from aiograd._tensor.requests import backward_request
 from aiograd._values.devices import CPU
 from aiograd._values.quiet import quiet
-from aiograd._values.steps import HEAVY, Steps, run_here
+from aiograd._values.steps import HEAVY, Routine, run_here
 
 __all__ = ["PassOptions", "Transaction", "is_own_cancel", "join_pass", "pass_options", "run_to_end", "running_pass"]
 
@@ -26,16 +31,16 @@ P = TypeVar("P", bound=Participant)
 
 
 def running_pass(op: str) -> Pass:
-    run = current_pass()
-    if run is None:
+    running = current_pass()
+    if running is None:
         raise RuntimeError(f"{op}: no backward pass is running here; call it from a hook or a backward")
-    return run
+    return running
 
 
 def join_pass(key: Hashable, make_participant: Callable[[], P]) -> P:
     """From inside a pass: take part in its commit. Within one commit, the same `key` gives the same participant."""
-    run = running_pass("join_pass")
-    participants = (run.request.hand_over_to or run.ledger).participants
+    running = running_pass("join_pass")
+    participants = (running.request.hand_over_to or running.ledger).participants
     with LOCK:
         if key not in participants:
             participants[key] = make_participant()
@@ -106,7 +111,7 @@ class Transaction:
         request = backward_request("backward_async", roots, grads, retain_graph, False, None, priority)
         request.hand_over_to, request.withheld = self._ledger, returning
         with self._spoilt_by_failure():
-            return await awaited_pass(request)  # type: ignore[no-any-return]
+            return await run_pass_async(request)  # type: ignore[no-any-return]
 
     async def prepare(self) -> None:
         """Do the sums now, which also finds a gradient that no longer fits its tensor."""
@@ -114,8 +119,7 @@ class Transaction:
         self._state, participants = "prepared", self.participants
         with self._spoilt_by_failure():
             if _cost(self._ledger) > HEAVY:
-                async with open_work("prepare", CPU, 0) as driver:
-                    await driver.run(_adding_up(self._ledger))
+                await run_awaited("prepare", CPU, 0, _adding_up(self._ledger))
             else:
                 quiet().run(run_here, _adding_up(self._ledger), "prepare")
             if participants:
@@ -129,14 +133,13 @@ class Transaction:
         if self._commit_at_once():
             return
         request = Request("commit", [], [])
-        request.is_prepared = True
-        driver = open_pass(request)
-        run = cast(Pass, driver.work)
-        run.ledger, self._ledger, self._state = self._ledger, Ledger(), "over"
+        request.prepared = self._ledger
+        driver = LoopDriver(committing := Pass(request))
+        self._ledger, self._state = Ledger(), "over"
         try:
-            await drive(driver)
+            await driver.drive(life(committing, driver))
         finally:
-            self.committed = run.committed
+            self.committed = committing.committed
 
     def _commit_at_once(self) -> bool:
         """If only a few arrays are left to swap in, a pass to do it would cost more than the commit."""
@@ -161,6 +164,6 @@ def _cost(ledger: Ledger) -> int:
     return sum(commit.cost() for commit in (ledger.commit, ledger.commit.adopted) if commit is not None)
 
 
-def _adding_up(ledger: Ledger) -> Steps[None]:
+def _adding_up(ledger: Ledger) -> Routine[None]:
     yield from ledger.commit.merge_adopted()
     yield from ledger.commit.prepare()

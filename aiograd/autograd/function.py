@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any, ClassVar, TypeVar, cast
 
 from aiograd._graph.base import requires_grad
-from aiograd._scheduler.offload import offload
+from aiograd._scheduler import offload
 from aiograd._tensor import Tensor
 from aiograd._values.mode import changed_mode, current_mode
 from aiograd._values.steps import abandon, is_async

@@ -14,7 +14,7 @@ from typing import Any, TypeAlias, TypedDict, Unpack
 import numpy as np
 
 from aiograd._ops.factories import tensor, zeros_like
-from aiograd._scheduler.offload import offload
+from aiograd._scheduler import offload
 from aiograd._tensor import Tensor
 from aiograd._values.dtypes import Array, float64
 from aiograd._values.memory import current

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, Literal
 
 from aiograd._atomic import LOCK
-from aiograd._backward.backward_pass import current_pass
+from aiograd._backward import current_pass
 from aiograd._graph.base import edge_of
 from aiograd._graph.hooks import Hooks, RemovableHandle
 from aiograd._graph.node import Node
@@ -121,14 +121,14 @@ class _Group:
         self._size, self._fn, self._on_first = size, fn, on_first
 
     def arrive(self, position: int, grad: Tensor) -> Any:
-        run = current_pass()
-        assert run is not None
+        running = current_pass()
+        assert running is not None
         with LOCK:  # the tensors may be on different devices
-            if not run.calls_hooks(self.members[position]()):  # an unused output of a node that runs
+            if not running.calls_hooks(self.members[position]()):  # an unused output of a node that runs
                 return None
-            arrived = run.scratch.setdefault(self, {})
+            arrived = running.scratch.setdefault(self, {})
             arrived[position] = None if self._on_first else grad
-            due = 1 if self._on_first else sum(run.calls_hooks(member()) for member in self.members)
+            due = 1 if self._on_first else sum(running.calls_hooks(member()) for member in self.members)
             if len(arrived) != due:
                 return None
         result = self._fn(grad if self._on_first else [arrived.get(each) for each in range(self._size)])

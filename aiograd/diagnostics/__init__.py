@@ -3,9 +3,8 @@
 OpenTelemetry spans are in `aiograd.diagnostics.otel`, which needs the extra `otel`.
 """
 
-from aiograd._backward.graph_task import Progress
-from aiograd._scheduler.engine import DeviceStatistics, Statistics
-from aiograd._scheduler.instruments import Instrument, NodeRun, PassInfo
+from aiograd._backward import Progress
+from aiograd._scheduler import DeviceStatistics, Instrument, NodeRun, PassInfo, Statistics
 from aiograd.diagnostics._graph_text import to_dot, to_mermaid
 from aiograd.diagnostics._profiler import OpTotals, Profiler
 from aiograd.diagnostics._timeline import Interval

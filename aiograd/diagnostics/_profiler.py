@@ -10,8 +10,7 @@ from time import perf_counter
 from typing import NamedTuple, Self
 
 from aiograd._atomic import LOCK
-from aiograd._scheduler.engine import Engine, current_engine
-from aiograd._scheduler.instruments import Instrument, NodeRun, PassInfo
+from aiograd._scheduler import Engine, Instrument, NodeRun, PassInfo, current_engine
 from aiograd.diagnostics._arguments import check_limit
 from aiograd.diagnostics._timeline import PASSES_TRACK, Interval, chrome_events, in_rows
 

@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass
 
 from aiograd._atomic import LOCK
-from aiograd._scheduler.instruments import Instrument, NodeRun, PassInfo
+from aiograd._scheduler import Instrument, NodeRun, PassInfo
 from aiograd.diagnostics._arguments import check_limit
 
 try:

@@ -82,9 +82,9 @@ class Link(Pinned):
     async def _work(self, lease: Lease, method: str, args: tuple[Any, ...]) -> Any:
         try:
             return await self._exchange(Request(method, args, lease.id))
-        except asyncio.CancelledError:
+        except asyncio.CancelledError as cancel:
             lease.forget()
-            await run_to_end(self.tell("cancel", lease.id))
+            await run_to_end(self.tell("cancel", lease.id), cancel)
             raise
         except Exception:
             lease.release()  # if only the connection broke, the work is still going on

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
-import time
+import asyncio
+import contextlib
+import math
+from collections.abc import Coroutine
+from functools import partial
+from typing import Any
 
 from aiograd._atomic import LOCK, attempts, keep_trying, publish
-from aiograd._graph.base import submit
-from aiograd._scheduler.line import turn
-from aiograd._scheduler.offload import open_work
-from aiograd._scheduler.threads import Job
+from aiograd._backward import Commit
+from aiograd._graph.base import state_of, submit
+from aiograd._scheduler import LoopDriver, Phases, Work, call_on
 from aiograd._tensor import Tensor
 from aiograd._tensor.grads import current_grads
 from aiograd._values.devices import CPU
 from aiograd._values.interpreters import Write
 from aiograd._values.interrupt import uninterrupted
+from aiograd._values.quiet import quiet
 from aiograd._values.steps import HEAVY
-from aiograd.optim._taken_grads import TakenGrads
 from aiograd.optim._update import Update
 
 
@@ -42,39 +46,90 @@ def _step_in_place(write: Write, update: Update) -> None:
     keep_trying(try_publish, compute)
 
 
-async def step_async(update: Update, grads: dict[Tensor, Tensor] | None, priority: float) -> None:
-    """Apply `grads`, or take and apply each `.grad`, giving the parameters new memory."""
-    device, taken = next((parameter._device for parameter in update.groups), CPU), TakenGrads()
+class _AwaitedStep(Work):
+    """The `.grad`s that it takes are `_owed` until it publishes, and go back if it ends before that."""
 
-    def try_publish() -> bool:
+    def __init__(self, update: Update, priority: float) -> None:
+        super().__init__(update.op, next((parameter._device for parameter in update.groups), CPU), priority)
+        self._update = update
+        self._owed: dict[Tensor, Tensor] = {}  # by parameter
+        self._giving_back: Commit | None = None
+
+    def phases(self, grads: dict[Tensor, Tensor] | None) -> Phases:
+        update = self._update
+        update.use(self._take_grads() if grads is None else grads)
+        with self.one_at_a_time(update.states):
+            for _ in attempts(self._try_publish, update.compute_here):
+                yield update.compute()
+        if update.cost > 64 * HEAVY:
+            self.engine._free_aside(self.device, update.let_go())
+
+    def _take_grads(self) -> dict[Tensor, Tensor]:
         with LOCK:
-            driver.raise_if_stopped()
+            grads = current_grads(self._update.groups)
+            publish([*[(setattr, tensor._state, "grad", None) for tensor in grads], (self._owed.update, grads)])
+        return grads
+
+    def _try_publish(self) -> bool:
+        update = self._update
+        with LOCK:
+            self.raise_if_stopped()
             if (grad := update.written_grad()) is not None:
                 raise RuntimeError(
-                    f"{update.op}: a gradient of shape {grad.shape} was modified in place while the step was "
+                    f"{self.op}: a gradient of shape {grad.shape} was modified in place while the step was "
                     "using it, so nothing was applied; pass a .clone(), or leave it alone until the step returns"
                 )
             if (actions := update.actions(in_place=False)) is None:
                 return False
-            submit(Write(update.op, list(update.grads), lambda _: publish([*actions, (taken.owed.clear,)])))
+            submit(Write(self.op, list(update.grads), lambda _: publish([*actions, (self._owed.clear,)])))
         return True
 
-    def free() -> None:
-        for _ in update.let_go():
-            time.sleep(0)
+    def _start_giving_back(self) -> Commit:
+        """Put back each `.grad` whose place is still empty. The others are to be added by the commit."""
+        if self._giving_back is None:
+            commit = Commit(create_graph=False)
+            with LOCK:
+                for tensor, grad in list(self._owed.items()):
+                    if state_of(tensor).grad is None:
+                        publish([(setattr, tensor._state, "grad", grad), (self._owed.pop, tensor)])
+                    else:
+                        commit.stage(tensor, grad._data)
+            self._giving_back = commit
+        return self._giving_back
 
-    async with open_work(update.op, device, priority) as driver:
+    def clean_up(self) -> Coroutine[Any, Any, None] | None:
+        commit = self._start_giving_back()
+        return self._adding_up(commit) if commit.cost() > HEAVY else None
+
+    async def _adding_up(self, commit: Commit) -> None:
+        """As a bare job, since the engine may have been closed and would refuse new work."""
+        loop, done = asyncio.get_running_loop(), asyncio.Event()
+
+        def add_up() -> None:
+            with contextlib.suppress(Exception):  # `finish` meets the same error, and raises it
+                quiet().run(commit.prepare_here)
+            call_on(loop, done.set)
+
+        if self.engine._run_aside(self.device, add_up, math.inf):
+            await done.wait()
+
+    def finish(self, error: BaseException | None) -> None:
         try:
-            update.use(taken.take(update.groups) if grads is None else grads)
-            async with turn(update.states, driver):
-                for _ in attempts(try_publish, update.compute_here):
-                    await driver.run(update.compute(), may_skip_queue=True)
-        except GeneratorExit:  # the loop was closed under the step
-            taken.give_back()
-            raise
-        except BaseException:
-            driver.work.stop()
-            await taken.give_back_async(driver, device)
-            raise
-        if update.cost > 64 * HEAVY:
-            driver.work.engine._run_aside(device, Job(free))
+            if self._owed:
+                commit = self._start_giving_back()
+                quiet().run(keep_trying, partial(self._try_give_back, commit), commit.prepare_here)
+        finally:
+            del self._update, self._giving_back
+            super().finish(error)
+
+    def _try_give_back(self, commit: Commit) -> bool:
+        with LOCK:
+            if (actions := commit.actions(HEAVY)) is not None:
+                publish([*actions, (self._owed.clear,)])
+        return actions is not None
+
+
+def step_async(update: Update, grads: dict[Tensor, Tensor] | None, priority: float) -> Coroutine[Any, Any, None]:
+    """Apply `grads`, or take and apply each `.grad`, giving the parameters new memory."""
+    step = _AwaitedStep(update, priority)
+    return LoopDriver(step).drive(step.phases(grads), may_skip_queue=True)

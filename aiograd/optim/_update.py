@@ -14,7 +14,7 @@ from aiograd._values.devices import CPU, Device
 from aiograd._values.dtypes import Array
 from aiograd._values.memory import as_array, current, finish
 from aiograd._values.quiet import quiet
-from aiograd._values.steps import Place, Steps, place_for, run_here
+from aiograd._values.steps import Place, Routine, place_for, run_here
 
 Group: TypeAlias = dict[str, Any]
 State: TypeAlias = dict[str, Array]
@@ -75,7 +75,7 @@ class Update:
         # There is a break after each parameter, so the largest decides; unless all together would take many slices.
         self._place = Place.KERNEL_THREAD if self._gpus else place_for(max([self.cost / 8, *costs]))
 
-    def compute(self) -> Steps[None]:
+    def compute(self) -> Routine[None]:
         yield self._place
         self._new_arrays: dict[Tensor, Array] = {}
         self._new_states: dict[Tensor, _NewState] = {}

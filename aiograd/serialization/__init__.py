@@ -6,8 +6,7 @@ import os
 from pathlib import Path
 from typing import IO, Any
 
-from aiograd._scheduler.cancels import running_loop
-from aiograd._scheduler.offload import offload
+from aiograd._scheduler import offload, running_loop
 from aiograd._values.devices import DeviceLike, as_device
 from aiograd.serialization._library import PathLike
 from aiograd.serialization._reading import read_file

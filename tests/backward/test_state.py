@@ -135,9 +135,8 @@ def test_a_sprint_and_the_plan_that_takes_over_agree_with_the_reference(graph, d
     for node in nodes:  # mostly one device and defined gradients, or few sprints would get far
         if data.draw(st.integers(0, 5)):
             node._out_device, node.weights = DEVICES[0], [weight or 1 for weight in node.weights]
-    sprint, at_leaves = Sprint(DEVICES[0]), {}
-    if sprint.start(roots, [np.float64(1)] * len(roots)):
-        list(sprint.run(None, at_leaves.__setitem__))
+    sprint, at_leaves = Sprint(DEVICES[0], roots, [np.float64(1)] * len(roots)), {}
+    list(sprint.run(None, at_leaves.__setitem__))
     state = PassState(DEVICES[0])
     list(state.plan(*sprint.take_frontier()))
     rest, expected = drive(state, data), reference(nodes, roots, None)

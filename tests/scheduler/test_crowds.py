@@ -1,4 +1,4 @@
-"""Passes that are called together are set up over several turns, and behave as if they had all begun at once."""
+"""Hundreds of passes that are called in one turn of the loop."""
 
 import asyncio
 import gc
@@ -8,26 +8,9 @@ import anyio
 import pytest
 
 import aiograd as ag
-from aiograd._backward import backward_pass
-from aiograd._backward.crowds import CROWD
-from aiograd._scheduler import starts
-from aiograd._scheduler.starts import STARTS_PER_TURN
-from tests.helpers import PATIENCE, Gate, awaiting, grad_of, leaf, turns
+from tests.helpers import Gate, awaiting, grad_of, leaf, turns
 
 MANY = 200
-
-
-@pytest.fixture
-def set_up(monkeypatch):
-    """The priority of each pass that has been set up."""
-    priorities, make = [], backward_pass.Pass.__init__
-
-    def noting(self, request, *args, **options):
-        priorities.append(request.priority)
-        make(self, request, *args, **options)
-
-    monkeypatch.setattr(backward_pass.Pass, "__init__", noting)
-    return priorities
 
 
 @pytest.fixture
@@ -43,15 +26,11 @@ async def crowd(x, count=MANY):
     return tasks
 
 
-async def test_few_are_set_up_in_a_turn_and_all_count_as_running(engine, set_up):
+async def test_all_count_as_running_at_once(engine):
     x = leaf(1.0)
     tasks = await crowd(x)
-    assert len(set_up) <= CROWD + 2 * STARTS_PER_TURN
     assert engine.statistics().running + engine.statistics().finished == MANY
-    while not all(task.done() for task in tasks):
-        before = len(set_up)
-        await turns(1)
-        assert len(set_up) - before <= STARTS_PER_TURN
+    await asyncio.gather(*tasks)
     assert grad_of(x).tolist() == [MANY] and engine.statistics()[:5] == (0, 0, MANY, 0, 0)
 
 
@@ -69,7 +48,7 @@ async def test_cancelling_some_holds_up_no_other(engine, after_turns):
     x = leaf(1.0)
     tasks = await crowd(x)
     await turns(after_turns)
-    for task in tasks[CROWD:-10]:
+    for task in tasks[16:-10]:
         task.cancel()
     await asyncio.wait(tasks)
     cancelled = sum(task.cancelled() for task in tasks)
@@ -126,17 +105,11 @@ async def test_limits_admit_and_refuse_in_the_order_of_the_calls():
     assert grad_of(x).tolist() == [160] and engine.statistics()[:5] == (0, 0, 160, 0, 0)
 
 
-async def test_a_priority_skips_the_line(engine, set_up):
-    tasks = await crowd(leaf(1.0))
+async def test_a_priority_overtakes_the_crowd(engine):
+    tasks = await crowd(leaf(1.0), 5 * MANY)
     await leaf(1.0).sum().backward_async(priority=1)
-    assert set_up.index(1) <= CROWD + 2 * STARTS_PER_TURN
+    assert sum(task.done() for task in tasks) < MANY
     await asyncio.gather(*tasks)
-
-
-async def test_background_passes_do_not_overtake_those_in_line(engine, set_up):
-    x, priorities = leaf(1.0), [0] * MANY + [-1] * MANY
-    await asyncio.gather(*((x * 1).sum().backward_async(priority=priority) for priority in priorities))
-    assert set_up == priorities
 
 
 @pytest.mark.parametrize("priority", ["low", float("nan"), None])
@@ -145,18 +118,6 @@ async def test_a_bad_priority_is_refused_in_a_crowd_too(engine, priority):
     with pytest.raises(TypeError, match="priority must be a number"):
         await leaf(1.0).sum().backward_async(priority=priority)
     await asyncio.gather(*tasks)
-
-
-async def test_the_line_moves_again_after_an_interrupt_has_lost_its_callback(engine, monkeypatch):
-    x = leaf(1.0)
-    with monkeypatch.context() as patch:
-        patch.setattr(starts.Starts, "_next_turn", lambda *_: None)
-        tasks = await crowd(x)
-    monkeypatch.setattr(starts, "_LOST_TURN_SECONDS", -1)
-    tasks += await crowd(x, 1)
-    monkeypatch.undo()
-    await asyncio.wait_for(asyncio.gather(*tasks), PATIENCE)
-    assert grad_of(x).tolist() == [MANY + 1]
 
 
 async def test_a_write_to_the_gradient_of_a_pass_in_line_is_noticed(engine):

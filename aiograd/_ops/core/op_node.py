@@ -14,7 +14,7 @@ from aiograd._graph.saved import Freed, Packed, modified_error
 from aiograd._values.dtypes import Array
 from aiograd._values.interpreters import Memory
 from aiograd._values.mode import SavedHooks, interpreting
-from aiograd._values.steps import Steps, is_async, place_for, run_here
+from aiograd._values.steps import Routine, is_async, place_for, run_here
 
 if TYPE_CHECKING:
     from aiograd._ops.core.declare import Op
@@ -60,7 +60,7 @@ class OpNode(Node):
                 what = f"{role} (a {array.dtype} tensor of shape {array.shape})"
                 raise modified_error(type(self).__name__, what, version, expected)
 
-    def _steps(self, grad: Array | None, needs: Edges, as_tensors: bool) -> Steps[Gradients]:
+    def _routine(self, grad: Array | None, needs: Edges, as_tensors: bool) -> Routine[Gradients]:
         kept = self._unfreed()
         if grad is None:
             return [None] * len(needs)
@@ -72,7 +72,7 @@ class OpNode(Node):
         self._check_unmodified(guards, values)
         return grads
 
-    def _unpack(self, kept: Any, as_tensors: bool, only: int | None = None) -> Steps[tuple[list[Any], Guards]]:
+    def _unpack(self, kept: Any, as_tensors: bool, only: int | None = None) -> Routine[tuple[list[Any], Guards]]:
         values, to_check = list(kept), ()
         for version, expected, position in each_guard(self._guards):
             if only is not None and position != only:
@@ -176,7 +176,7 @@ def pack(tensor: Tensor, memory: Memory, expected: int, hooks: SavedHooks) -> Pa
     return packed if version.begun == expected else None
 
 
-def unpack(packed: Packed, owner: str) -> Steps[Tensor]:
+def unpack(packed: Packed, owner: str) -> Routine[Tensor]:
     return checked_unpacked((yield packed.fetch()), packed, owner)
 
 
