@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from numpy import dtype, newaxis
 
-from aiograd import autograd
+from aiograd import _former_modules, autograd  # noqa: F401
 from aiograd._backward import GraphTask
 from aiograd._ops.arithmetic import (
     add,

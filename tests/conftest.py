@@ -34,6 +34,10 @@ def pytest_asyncio_loop_factories(config, item):
     return {"asyncio": LOOPS["asyncio"]} if item.get_closest_marker("one_loop") else LOOPS
 
 
+def pytest_addoption(parser):
+    parser.addoption("--every-line", action="store_true", help="interleave at every line, not at a sample of them")
+
+
 def pytest_configure(config):
     config.addinivalue_line("markers", "one_loop: a slow async test that runs on asyncio's own loop only")
 

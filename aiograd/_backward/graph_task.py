@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Generator
 from typing import Any, NamedTuple, TypeVar
 
 from aiograd._backward.backward_pass import Pass
-from aiograd._backward.life import life
+from aiograd._backward.life import phases_of
 from aiograd._backward.request import Request
 from aiograd._graph.node import name_of
 from aiograd._scheduler import LoopDriver, call_on, outlast_cancels, raise_as_it_is, resolve
@@ -33,7 +33,7 @@ class GraphTask(asyncio.Task[T]):
         self._driver, self._pass = driver, driver.work
         self._cancel_messages: list[Any] = []
         self._watchers: set[asyncio.Future[None]] = set()
-        self._coroutine = driver.drive(life(self._pass, driver, plans_first=True))  # for the total of its progress
+        self._coroutine = driver.drive(phases_of(self._pass, driver, plans_first=True))  # for the total of its progress
         super().__init__(self._coroutine, loop=driver.loop, name=f"aiograd pass {self._pass.id}")
         self.add_done_callback(GraphTask._tell_watchers)
 

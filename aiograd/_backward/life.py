@@ -29,19 +29,19 @@ if TYPE_CHECKING:
 def run_pass_async(request: Request) -> Coroutine[Any, Any, Any]:
     """For the caller to await directly."""
     driver = LoopDriver(backward := Pass(request))
-    return driver.drive(life(backward, driver), may_skip_queue=True)
+    return driver.drive(phases_of(backward, driver), may_skip_queue=True)
 
 
 def run_pass(request: Request) -> Any:
     def run() -> Any:
         driver = BlockingDriver(backward := Pass(request))
-        return driver.drive(life(backward, driver, plans_first=driver.blocks_a_loop))
+        return driver.drive(phases_of(backward, driver, plans_first=driver.blocks_a_loop))
 
     check_cancelled()
     return with_stack_to_spare(run)
 
 
-def life(backward: Pass, driver: Driver, *, plans_first: bool = False) -> Phases:
+def phases_of(backward: Pass, driver: Driver, *, plans_first: bool = False) -> Phases:
     """`plans_first` is for whoever must know the whole graph before any of it runs."""
     request, ledger, commit = backward.request, backward.ledger, backward.ledger.commit
     yield _computing(backward, driver, plans_first)

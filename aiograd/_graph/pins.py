@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from aiograd._atomic import Version
 from aiograd._graph.base import OwnRef, own_memory
+from aiograd._graph.saved import modified_error
 from aiograd._values.dtypes import Array
 from aiograd._values.interpreters import Interpreter, Memory, Write
 from aiograd._values.mode import change_mode, current_mode, interpreting
@@ -90,6 +91,11 @@ class Pins(Interpreter):
     def expected(self, pin: Pin) -> int:
         """What `begun` is if nobody else has written since the pinning."""
         return -1 if pin.is_split else pin.settled + self.own_writes.get(pin.version, 0)
+
+    def check_unwritten(self, tensor: Tensor, op: str) -> None:
+        """Raise if somebody else has written to a pinned tensor."""
+        if (pin := self.find(tensor)) is not None and pin.version.begun != self.expected(pin):
+            raise modified_error(op, f"an input of shape {tensor._data.shape}", pin.version, self.expected(pin))
 
     def _living(self) -> dict[int, Pin]:
         return {key: pin for key, pin in self._pins.copy().items() if pin() is not None}

@@ -11,7 +11,7 @@ from aiograd._scheduler.failures import add_note
 from aiograd._scheduler.instruments import Instrument, NodeRun, PassInfo, tell
 from aiograd._scheduler.lane import Lane
 from aiograd._scheduler.loop_driver import LoopDriver
-from aiograd._scheduler.offload import offload, run_awaited
+from aiograd._scheduler.offloading import offload, run_awaited
 from aiograd._scheduler.work import Work, context_outside_work, current_work, run_to_end
 
 __all__ = [

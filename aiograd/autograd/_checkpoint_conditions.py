@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from aiograd._atomic import Version
 from aiograd._graph.base import memory_of, requires_grad, wrap
 from aiograd._graph.pins import Pin, Pins
 from aiograd._graph.saved import modified_error
@@ -94,7 +95,9 @@ class Conditions:
     def __init__(self, replay_draws: bool) -> None:
         self._draws = [_DrawRecorder()] if replay_draws else []
         self._first = _FirstReads()
+        self._arguments: list[Pin] = []
         self._kept = Pins()
+        self._overwritten: list[tuple[Version, int]] = []
 
     @property
     def read_a_differentiable(self) -> bool:
@@ -103,6 +106,7 @@ class Conditions:
     def pin(self, tensor: Tensor) -> Memory:
         """For an argument, which is saved before the function reads it."""
         pin = self._first.find(tensor) or self._first.add(tensor, memory_of(tensor))
+        self._arguments.append(pin)
         return pin.array, pin.version
 
     @contextmanager
@@ -113,10 +117,18 @@ class Conditions:
                 yield
         finally:
             self._kept = Pins(self._first)
+            # Noted now, since a later run may get a copy of an argument, which shows no writes.
+            self._overwritten = [
+                (pin.version, count)
+                for pin in self._arguments
+                if pin.version.begun != (count := self._first.expected(pin))
+            ]
             self._first.close()
 
     @contextmanager
     def replaying(self) -> Iterator[None]:
+        for version, expected in self._overwritten:
+            raise modified_error("checkpoint", "an input", version, expected)
         reads = _SameReads(self._kept)
         try:
             with interpreting(reads, *map(_DrawReplayer, self._draws), grad=True):

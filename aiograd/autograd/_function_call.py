@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from aiograd._atomic import LOCK
 from aiograd._graph.accumulator import AccumulateGrad
 from aiograd._graph.base import (
     alias,
@@ -54,8 +55,9 @@ class FunctionCall:
         self.input_edges = dict(zip(map(id, self.inputs), self.edges))
         self.pins = Pins()
         if self.records or mode.transforms:
-            for tensor in self.inputs:
-                self.pins.add(tensor, memory_of(tensor))
+            with LOCK:  # all from between the same two steps
+                for tensor in self.inputs:
+                    self.pins.add(tensor, memory_of(tensor))
             mode = mode.replace(interpreters=(*mode.interpreters, self.pins))
         self._pinned = mode
         self.inside = mode.replace(grad=False)

@@ -15,11 +15,13 @@ from aiograd._graph.base import (
     alias,
     edge_of,
     link_of,
+    memory_of,
     requires_grad,
     standing_in,
     state_of,
     wrap,
 )
+from aiograd._graph.pins import Pins
 from aiograd._ops.core.declare import Op, OpCall
 from aiograd._ops.core.inplace import write_in_place
 from aiograd._ops.core.layout import Layout
@@ -145,20 +147,26 @@ class DualLevel(Interpreter):
         proceed(call)
 
     def op(self, proceed: Callable[[OpCall], None], call: OpCall) -> None:
+        met = Pins()
+        for arg in call.args:
+            if isinstance(arg, Tensor):
+                met.add(arg, memory_of(arg))
         proceed(call)
-        if call.op.inputs and not call.op.is_view:
-            self._push_forward(call)
+        if call.op.inputs and not call.op.is_view and self._push_forward(call):
+            for position in call.memory:  # the rules have read them a second time
+                met.check_unwritten(call.args[position], f"the tangent of {call.op.name}")
         if call.node is not None:  # it keeps Tensors, so that a backward pass inside the level has the tangents too
             for position, tensor, memory, _ in call.saved():
                 call.node._kept[position] = standing_in(tensor, alias(tensor, None, memory))
                 call.node._ensure_extras()  # which keeps the node off the engine's fast path
 
-    def _push_forward(self, call: OpCall) -> None:
+    def _push_forward(self, call: OpCall) -> bool:
+        """False if there is no tangent to compute."""
         op, args, outputs, layout = call.op, [*call.args], call.outputs, call.op.layout(len(call.args))
         tangents = [self.tangent_of(args[position]) for position in layout.inputs]
         floats = [output._data.dtype.kind == "f" for output in outputs]
         if all(tangent is None for tangent in tangents) or not any(floats) or current_mode().inference:
-            return
+            return False
         for position, memory in call.memory.items():  # as the kernel had them, whatever step has landed since
             args[position] = alias(args[position], edge_of(args[position]) if current_mode().records else None, memory)
         shapes = [getattr(getattr(arg, "_data", arg), "shape", None) for arg in args] if layout.has_shapes else []
@@ -177,6 +185,7 @@ class DualLevel(Interpreter):
             for output, result, is_float in zip(outputs, results, floats):
                 if is_float:
                     self.attach(output, zeros_for(output) if result is None else result.to(output.dtype))
+        return True
 
     @staticmethod
     def _through_linear(
@@ -236,6 +245,8 @@ class DualLevel(Interpreter):
             ]
         with changed_mode(interpreters=current_mode().interpreters_without(self), saved_hooks=None):
             result = ctx._forward_cls.jvp(ctx, *tangents)
+        for tensor in call.inputs:
+            call.pins.check_unwritten(tensor, f"{call.name}.jvp")
         results = as_tuple(result)
         if len(results) != len(outputs):
             raise RuntimeError(

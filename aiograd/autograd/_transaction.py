@@ -13,7 +13,7 @@ from aiograd._backward import (
     Pass,
     Request,
     current_pass,
-    life,
+    phases_of,
     run_pass_async,
     settle,
     tell_all,
@@ -137,7 +137,7 @@ class Transaction:
         driver = LoopDriver(committing := Pass(request))
         self._ledger, self._state = Ledger(), "over"
         try:
-            await driver.drive(life(committing, driver))
+            await driver.drive(phases_of(committing, driver))
         finally:
             self.committed = committing.committed
 

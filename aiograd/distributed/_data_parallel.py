@@ -8,7 +8,9 @@ from typing import Any, Self
 
 from distributed import Client
 
-from aiograd import Tensor, cat, nn, no_grad
+from aiograd import Tensor, cat, nn
+from aiograd._values.mode import interpreting
+from aiograd.distributed._buffer_updates import BufferLog, BufferUpdates
 from aiograd.distributed._handles import DEFAULT_EXPIRY, RemoteModule, check_module, remote
 from aiograd.distributed._pickling import dumps, loads
 from aiograd.distributed._placement import find_workers
@@ -51,9 +53,8 @@ class DataParallel(nn.Module):
             for replica, shard in zip(self.replicas, shards)
         )
         output = _joined([output for output, _ in results], sizes)
-        with no_grad():
-            for name, value in results[0][1].items():
-                self.module.get_buffer(name).copy_(value)
+        if (updates := results[0][1]) is not None:
+            updates.apply(dict(self.module.named_buffers()))
         return output
 
     async def close(self) -> None:
@@ -68,21 +69,22 @@ class DataParallel(nn.Module):
 
 
 class Replica(nn.Module):
-    """Calls the module that it is sent. Returns the output, and the buffers that the call has changed."""
+    """Calls the module that it is sent. Returns the output, and what the call did to the buffers."""
 
     def forward(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], reports_buffers: bool) -> Any:
-        before = {name: buffer.detach().clone() for name, buffer in module.named_buffers() if reports_buffers}
-        output = module(*args, **kwargs)
+        logs = [BufferLog(module)] if reports_buffers and any(True for _ in module.buffers()) else []
+        with interpreting(*logs):
+            output = module(*args, **kwargs)
+
+        def reply(output: Any) -> tuple[Any, BufferUpdates | None]:
+            return output, logs[0].updates() if logs else None
 
         async def once_awaited(pending: Awaitable[Any]) -> Any:
-            return await pending, _changed_buffers(module, before)
+            with interpreting(*logs):
+                output = await pending
+            return reply(output)
 
-        return once_awaited(output) if inspect.isawaitable(output) else (output, _changed_buffers(module, before))
-
-
-def _changed_buffers(module: nn.Module, before: dict[str, Tensor]) -> dict[str, Tensor]:
-    now = {name: module.get_buffer(name).detach() for name in before}
-    return {name: buffer for name, buffer in now.items() if not buffer.equal(before[name])}
+        return once_awaited(output) if inspect.isawaitable(output) else reply(output)
 
 
 def _shard_sizes(tensors: Sequence[Tensor], most: int) -> list[int]:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from aiograd._ops.copies import stack
 from aiograd._ops.factories import zeros
 from aiograd._tensor import Tensor
-from aiograd._tensor.arguments import tensor_list
+from aiograd._tensor.arguments import Tensors, tensor_list
 from aiograd._values.interrupt import uninterrupted
 from aiograd.autograd.grad_mode import no_grad
 from aiograd.nn.parameter import Parameter
@@ -21,14 +21,18 @@ def _is_parameter(tensor: Tensor) -> bool:
     return isinstance(tensor, Parameter) or tensor.retains_grad or (tensor.is_leaf and tensor.requires_grad)
 
 
-def _grads_of(op: str, parameters: Tensor | Iterable[Tensor], remedy: str) -> list[Tensor]:
-    """Each `.grad` once. Warns the caller's caller if what it gave looks like the result of `grad`."""
+def _grads_of(op: str, parameters: Tensors, remedy: str) -> list[Tensor]:
+    """Each gradient once. Warns the caller's caller if what it gave looks like the result of `grad`."""
     given = tensor_list(op, "parameters", parameters)
+    # Not a dict by name, which may be a state dict: scaling its values would ruin the weights.
+    by_parameter = isinstance(parameters, Mapping) and all(isinstance(key, Tensor) for key in parameters)
+    if by_parameter and not any(map(_is_parameter, given)):
+        return list(dict.fromkeys(given))
     grads = list(dict.fromkeys(grad for each in given if (grad := each.grad) is not None))
-    if given and not grads and (isinstance(parameters, Mapping) or not any(map(_is_parameter, given))):
+    if given and not grads and not any(map(_is_parameter, given)):
         warnings.warn(
             f"{op}: nothing was clipped, because it changes .grad and none of the {len(given)} tensors has one; "
-            f"pass parameters, or if these are gradients, as from grad_async, {remedy}",
+            f"pass parameters, or if these are gradients, as from grad_async, key a dict by parameter or {remedy}",
             stacklevel=3,
         )
     return grads
@@ -63,18 +67,18 @@ def _scale_down(grads: list[Tensor], max_norm: float, total_norm: Tensor) -> Non
 
 
 def get_total_norm(
-    tensors: Tensor | Iterable[Tensor],
+    tensors: Tensors,
     norm_type: float | str = 2.0,
     error_if_nonfinite: bool = False,
     foreach: bool | None = None,
 ) -> Tensor:
-    """The norm of the tensors themselves, such as those from `grad_async`, taken as one vector. It has no history."""
+    """The norm of the tensors themselves, or of a dict's values, taken as one vector. It has no history."""
     op = "get_total_norm"
     return _total_norm(op, tensor_list(op, "tensors", tensors), float(norm_type), error_if_nonfinite)
 
 
 def clip_grads_with_norm_(
-    parameters: Tensor | Iterable[Tensor], max_norm: float, total_norm: Tensor, foreach: bool | None = None
+    parameters: Tensors, max_norm: float, total_norm: Tensor, foreach: bool | None = None
 ) -> None:
     """Scale all `.grad`s in place by `max_norm / total_norm`, if that is below 1."""
     op = "clip_grads_with_norm_"
@@ -83,13 +87,16 @@ def clip_grads_with_norm_(
 
 
 def clip_grad_norm_(
-    parameters: Tensor | Iterable[Tensor],
+    parameters: Tensors,
     max_norm: float,
     norm_type: float | str = 2.0,
     error_if_nonfinite: bool = False,
     foreach: bool | None = None,
 ) -> Tensor:
-    """Scale all `.grad`s in place so that their joint norm is at most `max_norm`. Returns the norm that they had."""
+    """Scale all `.grad`s in place so that their joint norm is at most `max_norm`. Returns the norm that they had.
+
+    Like the other clipping helpers, it also takes a dict of gradients by parameter, and then changes those.
+    """
     op = "clip_grad_norm_"
     _check_limit(op, "max_norm", max_norm)
     grads = _grads_of(op, parameters, _SCALE_THEM)
@@ -98,7 +105,7 @@ def clip_grad_norm_(
     return total
 
 
-def clip_grad_value_(parameters: Tensor | Iterable[Tensor], clip_value: float, foreach: bool | None = None) -> None:
+def clip_grad_value_(parameters: Tensors, clip_value: float, foreach: bool | None = None) -> None:
     """Clamp every element of every `.grad`, in place, to between `-clip_value` and `clip_value`."""
     op = "clip_grad_value_"
     _check_limit(op, "clip_value", clip_value)

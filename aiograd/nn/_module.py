@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, Self
@@ -14,6 +15,7 @@ from aiograd._tensor.grads import clear_grads
 from aiograd._values.devices import CPU, DeviceLike
 from aiograd._values.dtypes import DTypeLike, float16, float32, float64
 from aiograd._values.interrupt import uninterrupted
+from aiograd.nn._all_tensors import convert_tensors, copy_tensors
 from aiograd.nn._hooks import ForwardHook, add_hook, call_with_hooks, renumbered
 from aiograd.nn._loading import IncompatibleKeys, dotted, load_state
 from aiograd.nn.parameter import Parameter
@@ -136,6 +138,13 @@ class Module:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._forward_pre_hooks, self._forward_hooks = map(renumbered, (self._forward_pre_hooks, self._forward_hooks))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """The usual copy, with all weights from between the same two steps."""
+        copy_tensors(self, memo)
+        if id(self) in memo:  # an attribute of a tensor has led back here
+            return memo[id(self)]  # type: ignore[no-any-return]
+        return copy._reconstruct(self, memo, *self.__reduce_ex__(4))  # type: ignore[attr-defined, no-any-return]
 
     def named_modules(
         self, memo: set[Module] | None = None, prefix: str = "", remove_duplicate: bool = True
@@ -266,17 +275,7 @@ class Module:
             return tensor.to(empty(0, device=tensor.device).to(*targets, device=device).device)
 
         with uninterrupted():
-            leaves: list[Tensor] = [*self.parameters()]
-            leaves += [leaf.grad for leaf in leaves if leaf.grad is not None]
-            data = [converted(leaf.detach()) for leaf in leaves]
-            buffers = {buffer: converted(buffer) for buffer in self.buffers()}
-            with LOCK:
-                for leaf, values in zip(leaves, data):
-                    leaf.data = values
-                for module in self.modules():
-                    module._buffers.update(
-                        {name: buffers[old] for name, old in module._buffers.items() if old is not None}
-                    )
+            convert_tensors(self, converted)
         return self
 
     def cpu(self) -> Self:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import ClassVar, Unpack
 
 from aiograd._ops.core.arguments import as_ints, data_of
+from aiograd._ops.core.inplace import check_writable, overwrite_together
 from aiograd._ops.factories import ones, zeros
 from aiograd._ops.nn.normalization import counted_batch_norm
 from aiograd._tensor import Tensor
@@ -131,8 +132,11 @@ class _BatchNorm(_Norm):
 
     def reset_running_stats(self) -> None:
         """Forget the batches seen so far."""
-        fill_constant(0, self.running_mean, self.num_batches_tracked)
-        fill_constant(1, self.running_var)
+        starts = {self.running_mean: 0, self.running_var: 1, self.num_batches_tracked: 0}
+        statistics = [tensor for tensor in starts if tensor is not None]
+        for tensor in statistics:
+            check_writable("reset_running_stats", tensor, False)
+        overwrite_together("reset_running_stats", statistics, [starts[tensor] for tensor in statistics])
 
     def reset_parameters(self) -> None:
         """Go back to scale 1 and shift 0, and forget the batches seen so far."""

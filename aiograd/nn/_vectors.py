@@ -25,7 +25,9 @@ def parameters_to_vector(parameters: Iterable[Tensor]) -> Tensor:
     given = _on_one_device("parameters_to_vector", parameters)
     if not given:
         raise ValueError("parameters_to_vector: the list of parameters is empty; a generator may have been used up")
-    return cat([each.reshape(-1) for each in given])
+    with LOCK:  # all from between the same two steps
+        views = [each.view(each.shape) if not each.is_contiguous() else each.view(-1) for each in given]
+    return cat([each if each.ndim == 1 else each.reshape(-1) for each in views])
 
 
 def vector_to_parameters(vec: Tensor, parameters: Iterable[Tensor]) -> None:

@@ -10,8 +10,9 @@ from aiograd._scheduler import offload, running_loop
 from aiograd._values.devices import DeviceLike, as_device
 from aiograd.serialization._library import PathLike
 from aiograd.serialization._reading import read_file
+from aiograd.serialization._snapshot import Snapshot
 from aiograd.serialization._streams import Addition, as_stream, read_stream
-from aiograd.serialization._structure import Snapshot, rebuild
+from aiograd.serialization._structure import rebuild
 from aiograd.serialization._writing import Replacement
 
 __all__ = ["load", "load_async", "save", "save_async"]
@@ -20,15 +21,14 @@ __all__ = ["load", "load_async", "save", "save_async"]
 def save(obj: Any, f: PathLike | IO[bytes]) -> None:
     """Write a state dict, or dicts, lists and tuples of tensors and plain values, to a path or a binary file object.
 
-    A path's file is replaced in one step, so a crash leaves the old one whole. A file object is written from its
-    position, once all the bytes are ready, and stays open.
+    A path's file is replaced in one step, so a crash leaves the old one whole; of several saves to one path, the one
+    started last remains. A file object is written from its position, once all the bytes are ready, and stays open.
     """
-    snapshot = Snapshot("save", obj)
     if not isinstance(f, str | os.PathLike):
-        Addition("save", as_stream("save", f, "write")).write(snapshot)
+        Addition("save", as_stream("save", f, "write")).write(Snapshot("save", obj))
         return
     with Replacement("save", Path(f)) as replacement:
-        replacement.write(snapshot)
+        replacement.write(Snapshot("save", obj))
         replacement.take_effect()
 
 

@@ -21,7 +21,7 @@ from aiograd._values.dtypes import Array
 from aiograd._values.interrupt import check_cancelled
 from aiograd.serialization._library import CHUNK_BYTES, LENGTH_BYTES
 from aiograd.serialization._reading import START_BYTES, read_file
-from aiograd.serialization._structure import Snapshot
+from aiograd.serialization._snapshot import Snapshot
 from aiograd.serialization._writing import write_file
 
 _LONGEST_HEADER = 100_000_000  # the library refuses a longer one
@@ -68,8 +68,7 @@ class Addition:
 
     def write(self, snapshot: Snapshot) -> None:
         with self, _scratch_path() as path:  # `self` again, so that a large cut is made on this thread
-            write_file(self._op, snapshot, path, path)
-            snapshot.check_unwritten()
+            write_file(snapshot, path, path).check_unwritten()
             self._note_end()
             with path.open("rb") as source:
                 while chunk := source.read(CHUNK_BYTES):

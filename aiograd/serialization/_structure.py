@@ -7,71 +7,56 @@ In the outline, None, bools, numbers, strings and lists stand for themselves. Th
 from __future__ import annotations
 
 import inspect
+import itertools
 import json
-import time
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from aiograd._atomic import LOCK, Seen
+from aiograd._atomic import Seen
 from aiograd._graph.base import wrap
-from aiograd._ops.factories import as_tensor
 from aiograd._tensor import Tensor
 from aiograd._values.devices import CPU, Device
 from aiograd._values.dtypes import Array
 from aiograd._values.interrupt import check_cancelled
-from aiograd._values.memory import current
-from aiograd._values.steps import HEAVY
+from aiograd.serialization._snapshot import Held, Snapshot
 
 FORMAT_VERSION = 1
 _VERSION_KEY, _OUTLINE_KEY = "aiograd.version", "aiograd.outline"
 _RESERVED_NAME = "__metadata__"
-_ATTEMPTS = 20
+_CHUNKS_PER_CHECK = 256
 _PLAIN = (type(None), bool, int, float, str)
+# The parser keeps the GIL, but for its calls of Python code.
+_IN_PYTHON: dict[str, Any] = {"parse_int": lambda text: int(text), "parse_float": lambda text: float(text)}
 
 
-class Snapshot:
-    """What some state is at one moment between two steps. Only small tensors are copied."""
+class Contents:
+    """What the file of a snapshot holds. Making it takes time in proportion to the state, and can be cancelled."""
 
-    def __init__(self, op: str, state: Any) -> None:
-        self._op = op
-        for _ in range(_ATTEMPTS):  # if none succeeds, `check_unwritten` reports the write
-            with LOCK:
-                self._note(state)
-                if self._copy_smallest():
-                    return
-            time.sleep(0)
-
-    def _note(self, state: Any) -> None:
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._op = snapshot.op
         self._tensors: dict[str, Seen] = {}
         self._first_names: dict[tuple[Any, ...], str] = {}
         try:
-            self._outline = self._outline_of(state, ())
+            # In chunks, since `json.dumps` would keep the GIL from start to end.
+            chunks, parts = json.JSONEncoder().iterencode(self._outline_of(snapshot.state, ())), []
+            while part := "".join(itertools.islice(chunks, _CHUNKS_PER_CHECK)):
+                parts.append(part)
+                check_cancelled()
         except RecursionError:
-            raise ValueError(f"{self._op}: the state contains itself, or is nested too deeply; flatten it") from None
-
-    def _copy_smallest(self) -> bool:
-        """Running statistics change in place with every forward pass, which must not spoil a save.
-
-        False if another thread is in the middle of such a change.
-        """
-        budget = 4 * HEAVY
-        for name, seen in sorted(self._tensors.items(), key=lambda item: item[1].array.size):
-            budget -= seen.array.size
-            if budget < 0:
-                break
-            if not seen.is_unwritten():
-                return False
-            with current(seen.tensor.device):
-                self._tensors[name] = Seen.now(wrap(seen.array.copy(), seen.tensor.device))
-        return True
+            raise snapshot.too_deep() from None
+        # "pt" tells other libraries that the layouts are PyTorch's.
+        self.metadata = {"format": "pt", _VERSION_KEY: str(FORMAT_VERSION), _OUTLINE_KEY: "".join(parts)}
 
     def _outline_of(self, value: Any, path: tuple[Any, ...]) -> Any:
-        if isinstance(value, np.ndarray) and value.dtype.kind not in "biuf":
+        if type(value) in _PLAIN:
+            return value
+        check_cancelled()
+        if isinstance(value, np.ndarray):
             raise self._refusal(path, f"is an array of {value.dtype}, which no tensor can hold; save its .tolist()")
-        if isinstance(value, Tensor | np.ndarray):
-            return {"tensor": self._add(as_tensor(value), path)}
+        if isinstance(value, Held):
+            return {"tensor": self._add(value, path)}
         value = _without_numpy(value)
         if isinstance(value, _PLAIN):
             return value
@@ -96,14 +81,13 @@ class Snapshot:
     def _refusal(self, path: tuple[Any, ...], problem: str) -> TypeError:
         return TypeError(f"{self._op}: obj{''.join(f'[{key!r}]' for key in path)} {problem}")
 
-    def _add(self, tensor: Tensor, path: tuple[Any, ...]) -> str:
+    def _add(self, held: Held, path: tuple[Any, ...]) -> str:
         """Tied tensors are each written, for other readers; the outline names the first, which ties them again."""
         name = ".".join(map(str, path)) or "tensor"
         while name in self._tensors or name == _RESERVED_NAME:
             name += "#"
-        seen = self._tensors[name] = Seen.now(tensor)
-        memory = (tensor.device, tensor.data_ptr(), seen.array.shape, seen.array.strides, seen.array.dtype)
-        return self._first_names.setdefault(memory, name)
+        self._tensors[name] = held.seen
+        return self._first_names.setdefault(held.memory, name)
 
     def arrays(self) -> dict[str, Array]:
         """Each tensor as a row-major array on the host, which is what safetensors takes any array for."""
@@ -112,10 +96,6 @@ class Snapshot:
             check_cancelled()
             arrays[name] = wrap(seen.array, seen.tensor.device).cpu().contiguous()._data
         return arrays
-
-    def metadata(self) -> dict[str, str]:
-        # "pt" tells other libraries that the layouts are PyTorch's.
-        return {"format": "pt", _VERSION_KEY: str(FORMAT_VERSION), _OUTLINE_KEY: json.dumps(self._outline)}
 
     def check_unwritten(self) -> None:
         for name, seen in self._tensors.items():
@@ -140,7 +120,7 @@ def rebuild(subject: str, arrays: dict[str, Array], metadata: dict[str, str], de
             "upgrade aiograd"
         )
     try:
-        return _from_outline(json.loads(metadata[_OUTLINE_KEY]), tensors)
+        return _from_outline(json.loads(metadata[_OUTLINE_KEY], **_IN_PYTHON), tensors)
     except (KeyError, TypeError, ValueError, RecursionError) as error:
         raise RuntimeError(
             f"{subject} has metadata that does not describe its tensors ({error!r}); "

@@ -4,28 +4,37 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import itertools
 import os
 import stat
 import threading
 from pathlib import Path
 from typing import Self
 
+from aiograd._atomic import LOCK
 from aiograd._values.interrupt import check_cancelled
 from aiograd.serialization._library import safetensors
-from aiograd.serialization._structure import Snapshot
+from aiograd.serialization._snapshot import Snapshot
+from aiograd.serialization._structure import Contents
+
+_serial_numbers = itertools.count()
+_in_flight: set[Replacement] = set()
 
 
-def write_file(op: str, snapshot: Snapshot, path: Path, named: Path) -> None:
-    """Write to `path`, which an error calls `named`. The caller then checks that the snapshot still holds."""
-    library = safetensors(op)
+def write_file(snapshot: Snapshot, path: Path, named: Path) -> Contents:
+    """Write to `path`, which an error calls `named`. The caller then checks that the contents are still unwritten."""
+    library, contents = safetensors(snapshot.op), Contents(snapshot)
     try:
-        library.numpy.save_file(snapshot.arrays(), path, snapshot.metadata())
+        library.numpy.save_file(contents.arrays(), path, contents.metadata)
     except library.SafetensorError as error:
-        raise OSError(f"{op}: could not write {str(named)!r}: {error}") from None
+        raise OSError(f"{snapshot.op}: could not write {str(named)!r}: {error}") from None
+    return contents
 
 
 class Replacement:
     """A new file that is to take the place of `path`. Leaving the block removes it, unless it has.
+
+    It never takes the place of a file from a block that was entered later, so a slow save cannot undo a newer one.
 
     The system frees a large file when its last name or descriptor goes, which takes a tenth of a second. So both
     files are held open, and with `cleans_up_aside` closed on a thread.
@@ -37,8 +46,12 @@ class Replacement:
         self._cleans_up_aside = cleans_up_aside
         self._draft: Path | None = None
         self._held: list[int] = []
+        self._overtaken_at: set[Path] = set()  # not only its own path, which is resolved later, off the loop
 
     def __enter__(self) -> Self:
+        with LOCK:
+            self._serial_number = next(_serial_numbers)
+            _in_flight.add(self)
         return self
 
     def write(self, snapshot: Snapshot) -> None:
@@ -47,9 +60,9 @@ class Replacement:
         draft = self._draft = self._path.with_name(f".{self._path.name[:40]}.{os.urandom(6).hex()}.tmp")
         draft.touch(exist_ok=False)
         permissions = stat.S_IMODE((self._path if self._path.exists() else draft).stat().st_mode)
-        write_file(self._op, snapshot, draft, self._path)
+        contents = write_file(snapshot, draft, self._path)
         self._hold(draft)
-        snapshot.check_unwritten()
+        contents.check_unwritten()
         check_cancelled()
         with draft.open("r+b") as file:
             os.fsync(file.fileno())
@@ -72,11 +85,18 @@ class Replacement:
 
     def take_effect(self) -> None:
         assert self._draft is not None
-        os.replace(self._draft, self._path)
-        self._draft = None
+        with LOCK:
+            if self._path in self._overtaken_at:
+                return
+            os.replace(self._draft, self._path)
+            self._draft = None
+            for other in _in_flight.copy():
+                if other._serial_number < self._serial_number:
+                    other._overtaken_at.add(self._path)
 
     def __exit__(self, *exception: object) -> None:
         try:
+            _in_flight.discard(self)
             if self._draft is not None:
                 self._draft.unlink(missing_ok=True)
         finally:

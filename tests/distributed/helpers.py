@@ -48,6 +48,24 @@ def layers(width=3):
     return nn.Sequential(nn.Linear(width, 4), nn.Tanh(), nn.Linear(4, width)).double()
 
 
+class Counting(nn.Module):
+    """Changes its buffers in every way: by a layer, in place, through a view and by assignment."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.BatchNorm1d(3).double()
+        for name in ("seen", "average", "marks", "last"):
+            self.register_buffer(name, ag.zeros(() if name == "seen" else 3, dtype=ag.float64))
+
+    def forward(self, x):
+        with ag.no_grad():
+            self.seen += len(x)
+            self.average.mul_(0.9).add_(x.mean(0), alpha=0.1)
+            self.marks[1:].fill_(1)
+            self.last = x[-1].clone()
+        return self.norm(x)
+
+
 def grads_of(module):
     return {name: parameter.grad for name, parameter in module.named_parameters()}
 

@@ -25,6 +25,7 @@ from aiograd.distributed import WorkerLost, remote, replicate  # noqa: E402
 from tests.distributed import helpers  # noqa: E402
 from tests.distributed.helpers import (  # noqa: E402
     Applying,
+    Counting,
     Scale,
     assert_same,
     grads_of,
@@ -444,6 +445,16 @@ async def test_the_first_replica_updates_the_buffers(client):
     model, single, x = nn.BatchNorm1d(3).double(), nn.BatchNorm1d(3).double(), rows(7)
     await (await replicate(model, client))(x)
     single(x[:4])
+    assert_same(model.state_dict(), single.state_dict())
+
+
+async def test_concurrent_calls_of_replicas_each_count_once(client):
+    model, single, x = Counting(), Counting(), rows(7)
+    parallel = await replicate(model, client)
+    await asyncio.gather(*(parallel(x) for _ in range(20)))
+    for _ in range(20):
+        single(x[:4])
+    assert model.norm.num_batches_tracked.item() == 20 and model.seen.item() == 80
     assert_same(model.state_dict(), single.state_dict())
 
 

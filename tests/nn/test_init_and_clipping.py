@@ -128,11 +128,30 @@ CLIPS = pytest.mark.parametrize(
 def test_clipping_gradients_in_place_of_parameters_warns_at_the_call(clip):
     w = leaf(3, 4)
     grads = ag.autograd.grad((w * w).sum(), [w])
-    for given in (grads, grads[0], {w: grads[0]}):
+    for given in (grads, grads[0], {"w": grads[0]}):
         with pytest.warns(UserWarning, match=r"nothing was clipped.*clamp") as caught:
             clip(given)
         assert [each.filename for each in caught] == [__file__]
     assert grads[0].tolist() == [6, 8]
+
+
+def test_the_norm_of_a_dict_is_that_of_its_values():
+    w, unused = leaf(3, 4), leaf(1)
+    assert get_total_norm({w: ag.tensor([0.0, 2.0]), unused: None}).item() == 2
+    assert get_total_norm({"w": w}).item() == 5
+    for guard in (get_total_norm, lambda grads, **options: clip_grad_norm_(grads, 1, **options)):
+        with pytest.raises(RuntimeError, match="non-finite"):
+            guard({w: ag.tensor([np.nan, 0.0])}, error_if_nonfinite=True)
+
+
+@CLIPS
+def test_clipping_takes_the_values_of_a_dict(clip):
+    listed, named, keyed = leaf(0, 0), leaf(0, 0), leaf(0, 0)
+    listed.grad, named.grad, keyed.grad, grad = (ag.tensor([3.0, 4.0], dtype=ag.float64) for _ in range(4))
+    for given in [listed], {"w": named}, {keyed: grad}:
+        clip(given)
+    assert named.grad.tolist() == grad.tolist() == listed.grad.tolist() != [3, 4]
+    assert keyed.grad.tolist() == [3, 4]
 
 
 @CLIPS

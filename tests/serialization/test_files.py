@@ -1,6 +1,7 @@
 """Saving and loading: round trips, atomic replacement, and files that are not what they should be."""
 
 import asyncio
+import contextlib
 import json
 import os
 import pickle
@@ -293,3 +294,43 @@ def test_a_load_that_a_save_overtakes_gives_one_whole_file(path, monkeypatch):
     safe_open, saves = safetensors.safe_open, [lambda: ag.save({"longer": ag.ones(5)}, path)]
     monkeypatch.setattr(safetensors, "safe_open", lambda *args: (saves and saves.pop()(), safe_open(*args))[1])
     assert ag.load(path)["longer"].tolist() == [1] * 5
+
+
+@pytest.mark.parametrize("newer_fails", [False, True])
+@pytest.mark.parametrize("through_link", [False, True])
+async def test_of_saves_to_one_path_the_one_started_last_remains(path, monkeypatch, through_link, newer_fails):
+    blocker, write, link = Blocker(), safetensors.numpy.save_file, path.with_name("link")
+    link.symlink_to(path)
+    monkeypatch.setattr(safetensors.numpy, "save_file", lambda *args: (blocker(), write(*args)))
+    older = [asyncio.create_task(ag.save_async({"step": 1}, each)) for each in (path, path.with_name("other"))]
+    await blocker.wait_entered()
+    monkeypatch.undo()
+    with pytest.raises(TypeError) if newer_fails else contextlib.nullcontext():
+        ag.save({"step": print if newer_fails else 2}, link if through_link else path)
+    blocker.release.set()
+    await asyncio.gather(*older)
+    assert ag.load(path) == {"step": 1 if newer_fails else 2} and ag.load(path.with_name("other")) == {"step": 1}
+    assert sorted(each.name for each in path.parent.iterdir()) == ["link", "other", path.name]
+
+
+async def test_long_and_nested_plain_values_are_saved_as_they_were_at_the_call(path):
+    def state():
+        return {"losses": [0.5] * 3000, "log": [{"at": n, "tags": ["a"]} for n in range(300)], "t": (np.int8(1), [2])}
+
+    given = state()
+    saving = asyncio.create_task(ag.save_async(given, path))
+    await turns(1)
+    given["losses"].append(1), given["log"][0]["tags"].clear(), given["t"][1].clear()
+    await saving
+    assert ag.load(path) == state()
+
+
+@pytest.mark.parametrize("nest", [lambda inner: {"a": inner}, lambda inner: (inner,)])
+@pytest.mark.parametrize("depth", [600, 5_000])
+def test_a_state_that_is_nested_too_deeply_is_refused(path, nest, depth):
+    state = 1
+    for _ in range(depth):
+        state = nest(state)
+    with pytest.raises(ValueError, match="nested too deeply"):
+        ag.save(state, path)
+    assert not list(path.parent.iterdir())

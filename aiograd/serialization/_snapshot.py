@@ -1,0 +1,72 @@
+"""What some state is at one moment between two steps. Taking it is all that a save does on the caller's thread."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from aiograd._atomic import LOCK, Seen, keep_trying
+from aiograd._graph.base import alias, values_of, wrap
+from aiograd._ops.factories import as_tensor
+from aiograd._tensor import Tensor
+from aiograd._values.memory import address, current
+from aiograd._values.steps import HEAVY
+
+_SCALARS = frozenset({type(None), bool, int, float, str, *np.sctypeDict.values()})
+
+
+class Held:
+    """A tensor of the state. `memory` is equal for tied ones."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.seen = Seen.now(alias(tensor))
+        array = values_of(self.seen.tensor)
+        self.memory = (tensor.device, address(array), array.shape, array.strides, array.dtype)
+
+
+class Snapshot:
+    """`state` has copies of the containers, with a `Held` for each tensor. Only small tensors are copied."""
+
+    def __init__(self, op: str, state: Any) -> None:
+        self.op = op
+        try:
+            keep_trying(lambda: self._try_take(state))
+        except RecursionError:
+            raise self.too_deep() from None
+
+    def too_deep(self) -> ValueError:
+        return ValueError(f"{self.op}: the state contains itself, or is nested too deeply; flatten it")
+
+    def _try_take(self, state: Any) -> bool:
+        """False if another thread is in the middle of a write to a small tensor."""
+        self._held: list[Held] = []
+        with LOCK:
+            self.state, budget = self._frozen(state), 4 * HEAVY
+            # Running statistics change in place with every forward pass, which must not spoil a save.
+            for held in sorted(self._held, key=lambda held: held.seen.array.size):
+                tensor, array, *_ = held.seen
+                budget -= array.size
+                if budget < 0:
+                    break
+                if not held.seen.is_unwritten():
+                    return False
+                with current(tensor.device):
+                    held.seen = Seen.now(wrap(array.copy(), tensor.device))
+        return True
+
+    def _frozen(self, value: Any) -> Any:
+        """What cannot be saved stays as it is, to be refused later. Scalars are copied without a Python loop."""
+        kind = type(value)
+        if kind is dict or (kind is not list and kind is not tuple and isinstance(value, Mapping)):
+            if _SCALARS.issuperset(map(type, value.values())):
+                return dict(value)
+            return {key: self._frozen(item) for key, item in value.items()}
+        if isinstance(value, (list, tuple)):
+            items = value if _SCALARS.issuperset(map(type, value)) else map(self._frozen, value)
+            return list(items) if isinstance(value, list) else tuple(items)
+        if isinstance(value, Tensor) or (isinstance(value, np.ndarray) and value.dtype.kind in "biuf"):
+            self._held.append(held := Held(as_tensor(value)))
+            return held
+        return value
