@@ -8,18 +8,55 @@ from typing import Any
 import numpy as np
 
 from aiograd._kernels.blocks import new_like
+from aiograd._kernels.copying import copy_into
+from aiograd._kernels.selecting import Key, Selection, may_be_long, take_rows
 from aiograd._kernels.sums import sums
 from aiograd._kernels.tiles import blocks
 from aiograd._values.dtypes import Array
-from aiograd._values.memory import combine_at
+from aiograd._values.interrupt import check_between_tiles, check_cancelled
+from aiograd._values.memory import gpu_ufunc, is_host
 
 _WORTH_MOVING_ROWS = 1 << 16  # elements
 _NARROWEST_ROW = 16
 _PIECE = 1 << 16
+# Elements. `ufunc.at` holds the GIL, and but for one flat index takes a tenth of a microsecond for each.
+_AT_ONCE = 1 << 15
 
 
-def add_at(target: Array, key: tuple[Any, ...], values: Array, *, is_zero: bool = False) -> None:
-    """The indices must be in range. `is_zero` promises that `target` holds only zeros."""
+def combine_at(ufunc: np.ufunc, target: Array, key: Key, values: Any) -> None:
+    """`ufunc.at`. The target must share no memory with the rest."""
+    if not is_host(target):
+        # A GPU has no narrow atomics.
+        wide = target if target.itemsize >= 4 else target.astype(np.float32 if target.dtype.kind == "f" else np.int32)
+        gpu_ufunc(ufunc).at(wide, key, values)
+        if wide is not target:
+            target[...] = wide
+    elif may_be_long(target, key, _AT_ONCE):
+        selection = Selection(target, key)
+        values = np.broadcast_to(values, selection.shape)
+        for part, part_key, place in selection.pieces(_AT_ONCE):
+            check_cancelled()
+            ufunc.at(part, part_key, values[place])
+    else:
+        ufunc.at(target, key, values)
+
+
+def add_at(target: Array, key: Key, values: Array, *, is_zero: bool = False) -> None:
+    """As `combine_at`, with the indices in range. `is_zero` promises that `target` holds only zeros."""
+    # Wide rows are cut further on, where it is known which of them meet.
+    width = math.prod(target.shape[len(key) :]) if target.size > _PIECE or values.size > _PIECE else 1
+    elements = _PIECE * (width if width >= _NARROWEST_ROW and key[-1].dtype.kind == "i" else 1)
+    if not may_be_long(target, key, elements):
+        _add_at(target, key, values, is_zero)
+        return
+    selection = Selection(target, key)
+    values = np.broadcast_to(values, selection.shape)
+    for part, part_key, place in selection.pieces(elements):
+        _add_at(part, part_key, values[place], is_zero)
+        is_zero = False
+
+
+def _add_at(target: Array, key: Key, values: Array, is_zero: bool) -> None:
     kinds = ["slice" if isinstance(entry, slice) else entry.dtype.kind for entry in key]
     if kinds == ["b"]:
         target[key] += values  # a mask names no element twice
@@ -30,8 +67,7 @@ def add_at(target: Array, key: tuple[Any, ...], values: Array, *, is_zero: bool 
             rows = rows * size + index % size
         shape, width = (*rows.shape, *rest), math.prod(rest)
         if np.shape(values) != shape or not values.flags.c_contiguous:
-            given, values = values, new_like(target, shape)
-            values[...] = given
+            values = copy_into(new_like(target, shape), values)
         _add_rows(target.reshape(-1, width), rows.reshape(-1), values.reshape(-1, width), is_zero)
     elif set(kinds[:-1]) == {"slice"} and kinds[-1] == "i" and key[-1].size and target.flags.c_contiguous:
         # Each of the leading slices becomes an index too.
@@ -39,7 +75,7 @@ def add_at(target: Array, key: tuple[Any, ...], values: Array, *, is_zero: bool 
         starts = np.arange(math.prod(leading), like=target).reshape(*leading, *(1,) * key[-1].ndim)
         merged = target.reshape(math.prod(target.shape[: len(key)]), *target.shape[len(key) :], 1)
         length, values = target.shape[len(leading)], np.asarray(values, like=target)
-        add_at(merged, (starts * length + key[-1] % length,), values[..., None], is_zero=is_zero)
+        _add_at(merged, (starts * length + key[-1] % length,), values[..., None], is_zero)
     else:
         combine_at(np.add, target, key, values)
 
@@ -49,10 +85,17 @@ def _add_rows(target: Array, rows: Array, values: Array, is_zero: bool) -> None:
     if type(target) is not np.ndarray or values.size < _WORTH_MOVING_ROWS or width < _NARROWEST_ROW:
         # `np.add.at` has a fast loop only for flat indices.
         positions = rows if width == 1 else (rows[:, None] * width + np.arange(width, like=rows)).reshape(-1)
-        combine_at(np.add, target.reshape(-1), positions, values.reshape(-1))
+        combine_at(np.add, target.reshape(-1), (positions,), values.reshape(-1))
+        return
+    if width > _PIECE:
+        for columns in blocks((width,), _PIECE):
+            part = target[:, *columns]
+            for row in np.unique(rows):
+                check_between_tiles()
+                part[row] += sums(take_rows(values[:, *columns], np.flatnonzero(rows == row)), (0,))
         return
     # Not for float16, whose many mentions of one row must be summed in a wider type.
-    if is_zero and values.dtype is target.dtype and target.itemsize > 2 and width <= _PIECE:
+    if is_zero and values.dtype is target.dtype and target.itemsize > 2:
         # `put` goes in order, so of a row's mentions the last stays, here and in the target.
         mentions, last = np.arange(count), np.empty(len(target), np.intp)
         last.put(rows, mentions)
@@ -60,18 +103,15 @@ def _add_rows(target: Array, rows: Array, values: Array, is_zero: bool) -> None:
         if 2 * len(overwritten) <= count:
             for piece in blocks(rows.shape, 16 * _PIECE // width):
                 _put_rows(target, rows[piece], values[piece])
-            _add_rows(target, rows.take(overwritten), values.take(overwritten, 0), False)
+            _add_rows(target, rows.take(overwritten), take_rows(values, overwritten), False)
             return
-    _add_rows_in_rounds(target, rows, values.copy() if np.may_share_memory(target, values) else values, is_zero)
+    _add_rows_in_rounds(target, rows, values, is_zero)
 
 
 def _put_rows(target: Array, rows: Array, values: Array) -> None:
     """`target[rows] = values`. NumPy is several times quicker when it takes each row for one element."""
-    if values.shape[1] > _PIECE:
-        target[rows] = values
-    else:
-        row = np.dtype((np.void, values.shape[1] * values.itemsize))
-        target.view(row).put(rows, values.view(row))
+    row = np.dtype((np.void, values.shape[1] * values.itemsize))
+    target.view(row).put(rows, values.view(row))
 
 
 def _add_rows_in_rounds(target: Array, rows: Array, values: Array, is_zero: bool) -> None:
@@ -89,8 +129,10 @@ def _add_rows_in_rounds(target: Array, rows: Array, values: Array, is_zero: bool
         # The commonest rows are summed one by one, as many of them as makes for the fewest calls.
         alone = int((np.arange(len(left) + 1) + np.append(left, 1)).argmin())
         for row in range(alone):
-            totals[row] += sums(values.take(sources[first[row] + 1 : first[row] + left[row]], 0), (0,))
+            check_between_tiles()
+            totals[row] += sums(take_rows(values, sources[first[row] + 1 : first[row] + left[row]]), (0,))
         for done in range(1, left[alone:].max(initial=1)):
+            check_between_tiles()
             active = slice(alone, np.count_nonzero(left > done))
             totals[active] += values.take(sources[first[active] + done], 0)
         if not is_zero:

@@ -7,6 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from aiograd._kernels.copying import converted
+from aiograd._kernels.lines import reduced
+from aiograd._kernels.tiles import LONG
 from aiograd._values.dtypes import Array, Shape, float16, float32, float64
 
 # Elements up to which a product with ones is quickest, and no version of OpenBLAS wakes its threads for it.
@@ -25,13 +28,19 @@ def sums(x: Array, dims: Shape, keepdim: bool = False) -> Array:
     dtype = float32 if own is float32 or own == float16 else own
     if type(x) is not np.ndarray:
         total = x.sum(dims, dtype, keepdims=keepdim)
+    elif x.size > LONG:
+        total = reduced(_wide_sums, np.add, x, dims, keepdim)
     elif dims == (x.ndim - 1,) != (0,) and 0 < x.shape[-1] <= _SHORT and own in _ONES and x.flags.c_contiguous:
         return row_sums(x.reshape(-1, x.shape[-1])).reshape(x.shape[:-1] + (1,) * bool(keepdim))
     elif x.size <= MOST_IN_ORDER or dtype != float32 or (len(dims) == x.ndim and x.flags.forc):
         total = _add_along(x, dims, dtype, None, keepdim)
     else:
         total = _sums_by_halves(x, dims, [axis for axis in dims if abs(x.strides[axis]) != x.itemsize], keepdim)
-    return total if dtype is own else total.astype(own)
+    return total if dtype is own else converted(total, own)
+
+
+def _wide_sums(x: Array, dims: Shape, keepdim: bool) -> Array:
+    return sums(x.astype(float32) if x.dtype == float16 else x, dims, keepdim)
 
 
 def _sums_by_halves(x: Array, dims: Shape, in_order: list[int], keepdim: bool) -> Array:

@@ -17,7 +17,18 @@ from aiograd._values.interrupt import check_between_tiles, this_thread
 BLOCK = 1 << 15
 WORTH_CUTTING = 2 * BLOCK
 # Elements in a piece of a single NumPy call, where cutting gains nothing but the chance to cancel.
-_UFUNC_BLOCK = 1 << 20
+LONG = 1 << 20
+_UFUNC_BLOCK = LONG
+# These, and any ufunc on float16, may take tens of nanoseconds for an element.
+_SLOW = frozenset(
+    (np.arccos, np.arccosh, np.arcsin, np.arcsinh, np.arctan, np.arctan2, np.arctanh, np.cos, np.cosh, np.expm1)
+) | {np.hypot, np.log10, np.log1p, np.logaddexp, np.sin, np.sinh, np.tan}
+_ALL = slice(None)
+
+
+def is_long(x: Array, elements: int = LONG) -> bool:
+    """Whether to cut up work on an array. A GPU gets the whole."""
+    return x.size > elements and type(x) is np.ndarray
 
 
 def blocks(shape: Shape, elements: int) -> Iterator[tuple[Any, ...]]:
@@ -32,24 +43,47 @@ def blocks(shape: Shape, elements: int) -> Iterator[tuple[Any, ...]]:
         yield (*outer, slice(start, start + step))
 
 
+def spans_of(shape: Shape, elements: int) -> Iterator[tuple[slice, ...]]:
+    """`blocks`, with a slice for every axis, so that the pieces keep all dimensions."""
+    for block in blocks(shape, elements) if shape else [()]:
+        span = [slice(entry, entry + 1) if type(entry) is int else entry for entry in block]
+        yield (*span, *(_ALL,) * (len(shape) - len(span)))
+
+
+def spans(x: Array, elements: int, whole: Shape = ()) -> Iterator[tuple[slice, ...]]:
+    """`spans_of` an array, in the order of its memory. The axes in `whole` are not cut."""
+    axes = sorted((axis for axis in range(x.ndim) if axis not in whole), key=lambda axis: -abs(x.strides[axis]))
+    each = max(1, math.prod([x.shape[axis] for axis in whole]))
+    for span in spans_of(tuple([x.shape[axis] for axis in axes]), max(1, elements // each)):
+        parts = dict(zip(axes, span))
+        yield tuple([parts.get(axis, _ALL) for axis in range(x.ndim)])
+
+
 def blockwise(function: Callable[..., Array], *operands: Any, elements: int = BLOCK) -> Array:
     """An elementwise function of arrays and numbers, computed piece by piece, and laid out as if it were not."""
+    most = 1
+    for operand in operands:
+        if type(operand) is np.ndarray:
+            most *= operand.size
+    if most <= 2 * elements:
+        return function(*operands)
     arrays = [operand for operand in operands if type(operand) is np.ndarray and operand.ndim]
-    size = max([array.size for array in arrays], default=0)
+    whole = arrays[0] if len(arrays) == 1 else np.broadcast(*arrays)
+    shape, size = whole.shape, whole.size
     if size <= 2 * elements:
         return function(*operands)
-    shape = arrays[0].shape if len(arrays) == 1 else np.broadcast(*arrays).shape
-    is_ufunc = type(function) is np.ufunc
-    is_whole = is_ufunc and (this_thread.watch is None or size <= 2 * _UFUNC_BLOCK)
+    if is_ufunc := type(function) is np.ufunc:
+        elements = _UFUNC_BLOCK // 8 if function in _SLOW or arrays[-1].itemsize == 2 else _UFUNC_BLOCK
+    is_whole = is_ufunc and (this_thread.watch is None or size <= 2 * elements)
     in_row_order = all(map(_is_in_row_order, arrays))
-    if 0 in shape or (is_whole and not in_row_order):
+    if is_whole and not in_row_order:
         return function(*operands)  # which follows the operands' order in memory
     cut = [type(operand) is np.ndarray and operand.ndim > 0 for operand in operands]
     if not in_row_order and (axes := _common_order(arrays, shape)):
         moved = [np.broadcast_to(x, shape).transpose(axes) if is_cut else x for x, is_cut in zip(operands, cut)]
-        return blockwise(function, *moved, elements=elements).transpose(np.argsort(axes))
+        return blockwise(function, *moved, elements=BLOCK if is_ufunc else elements).transpose(np.argsort(axes))
     result = None
-    if takes_out := is_ufunc or "out" in (function.__kwdefaults__ or ()):
+    if takes_out := is_ufunc or "out" in (getattr(function, "__kwdefaults__", None) or ()):
         nothing = [np.empty(0, operand.dtype) if is_cut else operand for operand, is_cut in zip(operands, cut)]
         result = host_array(shape, function(*nothing).dtype)
     if is_whole:
@@ -58,7 +92,7 @@ def blockwise(function: Callable[..., Array], *operands: Any, elements: int = BL
         np.broadcast_to(operand, shape) if is_cut and operand.shape != shape else operand
         for operand, is_cut in zip(operands, cut)
     )
-    for block in blocks(shape, _UFUNC_BLOCK if is_ufunc else elements):
+    for block in blocks(shape, elements):
         parts = [operand[block] if is_cut else operand for operand, is_cut in zip(operands, cut)]
         if result is not None and takes_out:
             function(*parts, out=result[block])

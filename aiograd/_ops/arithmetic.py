@@ -8,6 +8,7 @@ import numpy as np
 
 from aiograd._graph.base import TensorBase
 from aiograd._kernels.masking import dropped
+from aiograd._ops.copies import zeros_of
 from aiograd._ops.core.arguments import check_same_dtype, data_of
 from aiograd._ops.core.operands import promoted_tensors
 from aiograd._ops.core.pointwise import PointwiseFunction, pointwise
@@ -111,14 +112,10 @@ def _truncated(x: Array, y: Array) -> Array:
     return np.trunc(x / y) if x.dtype.kind == "f" else (x - np.fmod(x, y)) // y
 
 
-def _flat(g: Any) -> Any:
-    return np.zeros_like(g)
-
-
 _div = pointwise("div", np.divide, to_float=True, x=lambda g, y: g / y, y=lambda g, x, y: -g * (x / y / y))
 _ROUNDED_DIVISIONS = {
-    "floor": pointwise("div", _floored, node="DivBackward2", x=_flat, y=_flat),
-    "trunc": pointwise("div", _truncated, node="DivBackward2", x=_flat, y=_flat),
+    "floor": pointwise("div", _floored, node="DivBackward2", x=zeros_of, y=zeros_of),
+    "trunc": pointwise("div", _truncated, node="DivBackward2", x=zeros_of, y=zeros_of),
 }
 
 
@@ -308,7 +305,7 @@ def xlogy(input: Operand, other: Operand) -> Tensor:
     return _xlogy(*promoted_tensors("xlogy", input, other, to_float=True))
 
 
-_copysign = pointwise("copysign", np.copysign, x=lambda g, x, out: g * (np.sign(x) * np.sign(out)), y=_flat)
+_copysign = pointwise("copysign", np.copysign, x=lambda g, x, out: g * (np.sign(x) * np.sign(out)), y=zeros_of)
 
 
 def copysign(input: Operand, other: Operand) -> Tensor:

@@ -30,7 +30,7 @@ def _choosing(name: str) -> Op:
     )
 
 
-_where, _masked_fill = _choosing("where"), _choosing("masked_fill")
+_where, masked_fill_op = _choosing("where"), _choosing("masked_fill")
 
 
 def check_mask(mask: object, op: str, argument: str = "mask") -> None:
@@ -61,7 +61,7 @@ def masked_fill(input: Tensor, mask: Tensor, value: Operand) -> Tensor:
     check_mask(mask, "masked_fill")
     if data_of(input, "masked_fill").shape != mask._data.shape:
         broadcast_shape("masked_fill", input._data.shape, mask._data.shape)
-    return _masked_fill(mask, as_scalar("masked_fill", value, input), input)
+    return masked_fill_op(mask, as_scalar("masked_fill", value, input), input)
 
 
 def _unless_beaten(g: Any, beaten: Any, tied: Any) -> Any:

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from aiograd._graph.base import TensorBase, requires_grad, wrap
-from aiograd._kernels.blocks import SMALLEST, host_array
+from aiograd._kernels.copying import copied, copy_into, joined, zeros
+from aiograd._kernels.tiles import LONG
 from aiograd._ops.core.arguments import as_dim, check_broadcasts, data_of
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.inplace import assign, check_writable, goes_through_ops, write_in_place
@@ -24,7 +25,7 @@ from aiograd._values.quiet import quiet
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
 
-_clone = Op("clone", lambda x, order: x.copy(order=order), x=lambda g: g, linear=True)
+_clone = Op("clone", copied, x=lambda g: g, linear=True)
 _detach = DetachOp("detach", lambda x: x)
 
 
@@ -49,15 +50,7 @@ def _uncat(g: Any, dim: int, tensors_shape: Sequence[Shape]) -> list[Any]:
     return [g[at_dim(dim, slice(end - shape[dim], end))] for shape, end in zip(tensors_shape, ends)]
 
 
-def _joined(dim: int, *tensors: Array) -> Array:
-    first = tensors[0]
-    if first.nbytes * len(tensors) < SMALLEST or type(first) is not np.ndarray:
-        return np.concatenate(tensors, dim)
-    length = sum([tensor.shape[dim] for tensor in tensors if tensor.ndim > dim])
-    return np.concatenate(tensors, dim, host_array(with_size(first.shape, dim, length), first.dtype))
-
-
-concatenate = Op("cat", _joined, tensors=_uncat, linear=True)
+concatenate = Op("cat", lambda dim, *tensors: joined(dim, tensors), tensors=_uncat, linear=True)
 
 
 def _promoted_sequence(tensors: Sequence[Tensor], op: str) -> list[Tensor]:
@@ -83,9 +76,15 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     return concatenate(axis, *parts)
 
 
+def _stacked(dim: int, *tensors: Array) -> Array:
+    if tensors[0].size * len(tensors) <= LONG or len({tensor.shape for tensor in tensors}) > 1:
+        return np.stack(tensors, dim)
+    return joined(dim, [tensor[at_dim(dim, None)] for tensor in tensors])
+
+
 _stack = Op(
     "stack",
-    lambda dim, *tensors: np.stack(tensors, dim),
+    _stacked,
     tensors=lambda g, dim: [g[at_dim(dim, at)] for at in range(g.shape[dim])],
     linear=True,
 )
@@ -98,13 +97,16 @@ def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     return _stack(as_dim(dim, parts[0]._data.ndim + 1, "stack"), *parts)
 
 
+def zeros_of(g: Any) -> Any:
+    """The rule of an argument that the result does not vary with."""
+    return zeros(g, g.shape) if type(g) is np.ndarray and g.size > LONG else np.zeros_like(g)
+
+
 def _filled(x: Array, source: Array) -> Array:
-    result = np.empty_like(x)
-    result[...] = source
-    return result
+    return copy_into(np.empty_like(x), source)
 
 
-copy_op = Op("copy_", _filled, node="CopyBackwards", x=lambda g: np.zeros_like(g), source=lambda g: g, linear=True)
+copy_op = Op("copy_", _filled, node="CopyBackwards", x=zeros_of, source=lambda g: g, linear=True)
 
 
 def copy_(input: Tensor, other: Operand, non_blocking: bool = False) -> Tensor:

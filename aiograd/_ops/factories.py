@@ -10,12 +10,16 @@ from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 import numpy as np
 
-from aiograd._graph.base import TensorBase, requires_grad, wrap
+from aiograd._graph.base import TensorBase, requires_grad, values_of, wrap
+from aiograd._kernels.copying import converted, copy_into, counting
+from aiograd._kernels.selecting import positions
+from aiograd._kernels.tiles import LONG, blocks, blockwise
 from aiograd._ops.copies import clone
 from aiograd._ops.core.arguments import as_int, as_ints, data_of
+from aiograd._ops.core.declare import Op
 from aiograd._ops.core.promotion import cast
 from aiograd._ops.core.transfer import move
-from aiograd._values.devices import CPU, DeviceLike, as_device
+from aiograd._values.devices import CPU, Device, DeviceLike, as_device
 from aiograd._values.dtypes import (
     Array,
     DType,
@@ -61,6 +65,17 @@ def finish(op: str, array: Array, options: Options) -> Tensor:
     return leaf.requires_grad_() if options.get("requires_grad") else leaf
 
 
+_copy = Op("tensor", lambda x, dtype: copy_into(np.empty_like(x, dtype, order="C"), x))
+
+
+def _leaf_copy(op: str, source: Tensor, device: Device, options: Options) -> Tensor:
+    """`finish` for values that come from a Tensor, and so through ops."""
+    _check_keywords(op, options)
+    device = device if options.get("device") is None else as_device(options["device"])
+    leaf = move(_copy(source, dtype_option(op, options, source.dtype)), device)
+    return leaf.requires_grad_() if options.get("requires_grad") else leaf
+
+
 def like(op: str, input: Tensor, options: Options) -> Options:
     """Options that default to the dtype and device of `input`."""
     _check_keywords(op, options)
@@ -87,7 +102,7 @@ def _plain(data: Any, dtypes: set[DType]) -> Any:
             dtypes.update(dtype_of_number(kind()) for kind in kinds)
             return data
         return [_plain(element, dtypes) for element in data]
-    data = on_host(data._data) if isinstance(data, TensorBase) else data
+    data = on_host(values_of(data)) if isinstance(data, TensorBase) else data
     if type(data) in (bool, int, float):
         dtypes.add(dtype_of_number(data))
         return data
@@ -96,19 +111,25 @@ def _plain(data: Any, dtypes: set[DType]) -> Any:
     return array
 
 
+def _as_array(plain: Any, dtype: DType) -> Array:
+    if type(plain) is np.ndarray:
+        return copy_into(np.empty(plain.shape, dtype), plain)
+    return np.array(plain, dtype, order="C")
+
+
 def tensor(data: Any, **options: Unpack[Options]) -> Tensor:
     """A new leaf holding a copy of `data`: a number, nested lists, an array, a pandas column or a Tensor."""
+    if isinstance(data, TensorBase):
+        return _leaf_copy("tensor", data, data._device, options)  # type: ignore[arg-type]
     dtypes: set[DType] = set()
     try:
         plain = _plain(data, dtypes)
         dtype = dtype_option("tensor", options, functools.reduce(promote_types, dtypes) if dtypes else None)
-        array = quiet().run(np.array, plain, dtype, order="C")
+        array = quiet().run(_as_array, plain, dtype)
     except (ValueError, RecursionError):
         raise ValueError("tensor: the data is ragged or not finite; give every row the same length") from None
     except OverflowError as error:
         raise RuntimeError(f"tensor: {error}; use a wider dtype") from None
-    if isinstance(data, TensorBase) and options.get("device") is None:
-        options["device"] = data._device
     return finish("tensor", array, options)
 
 
@@ -169,7 +190,8 @@ def zeros(*sizes: int | Sequence[int], size: Sequence[int] | None = None, **opti
 
 def ones(*sizes: int | Sequence[int], size: Sequence[int] | None = None, **options: Unpack[Options]) -> Tensor:
     """A tensor of ones."""
-    return finish("ones", np.ones(shape_option("ones", sizes, size), dtype_option("ones", options)), options)
+    array = np.empty(shape_option("ones", sizes, size), dtype_option("ones", options))
+    return finish("ones", copy_into(array, array.dtype.type(1)), options)
 
 
 def empty(*sizes: int | Sequence[int], size: Sequence[int] | None = None, **options: Unpack[Options]) -> Tensor:
@@ -179,10 +201,13 @@ def empty(*sizes: int | Sequence[int], size: Sequence[int] | None = None, **opti
 
 def full(size: Sequence[int], fill_value: Number, **options: Unpack[Options]) -> Tensor:
     """A tensor with every element `fill_value`."""
-    value = tensor(fill_value, dtype=options.get("dtype"), device=CPU)._data
-    if value.ndim:
+    value = tensor(fill_value, dtype=options.get("dtype"), device=CPU)
+    if value._data.ndim:
         raise TypeError(f"full: fill_value must be a number, got shape {value.shape}; use expand(...).clone()")
-    return finish("full", np.full(shape_option("full", (size,)), value), options)
+    shape = shape_option("full", (size,))
+    if isinstance(fill_value, TensorBase):
+        return _leaf_copy("full", value.expand(shape), CPU, options)
+    return finish("full", copy_into(np.empty(shape, value.dtype), value._data), options)
 
 
 def zeros_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
@@ -263,7 +288,7 @@ def arange(
         raise RuntimeError(f"arange: steps of {stride} do not lead from {first} to {last}; check the sign and the ends")
     whole = all(isinstance(each, int) for each in (first, last, stride))
     count = -((first - last) // stride) if whole else math.ceil((last - first) / stride)
-    values = first + stride * np.arange(count, dtype=int64)
+    values = blockwise(lambda at: first + stride * at, counting(int(count)))
     return _converted("arange", values, options, int64 if whole else None)
 
 
@@ -274,13 +299,18 @@ def _for_dtype(op: str, options: Options, *numbers: Number) -> list[Number]:
 
 
 def _converted(op: str, values: Array, options: Options, default: DType | None = None) -> Tensor:
-    return finish(op, quiet().run(values.astype, dtype_option(op, options, default), copy=False), options)
+    dtype = dtype_option(op, options, default)
+    return finish(op, values if values.dtype == dtype else quiet().run(converted, values, dtype), options)
 
 
 def _spaced(op: str, start: Any, end: Any, steps: int, options: Options) -> Array:
     (count,) = shape_option(op, (as_int(steps, op, "steps"),))
     first, last = _for_dtype(op, options, _number(start, op, "start"), _number(end, op, "end"))
-    return quiet().run(np.linspace, first, last, count)
+    if count <= LONG or not (step := (float(last) - float(first)) / (count - 1)):
+        return quiet().run(np.linspace, first, last, count)
+    values = quiet().run(blockwise, lambda at: at * step + float(first), counting(count))
+    values[-1] = last
+    return values
 
 
 def linspace(start: Number | Tensor, end: Number | Tensor, steps: int, **options: Unpack[Options]) -> Tensor:
@@ -292,22 +322,31 @@ def logspace(
     start: Number | Tensor, end: Number | Tensor, steps: int, base: float = 10.0, **options: Unpack[Options]
 ) -> Tensor:
     """`base ** linspace(start, end, steps)`."""
-    return _converted("logspace", quiet().run(np.power, base, _spaced("logspace", start, end, steps, options)), options)
+    exponents = _spaced("logspace", start, end, steps, options)
+    return _converted("logspace", quiet().run(blockwise, lambda each: np.power(base, each), exponents), options)
 
 
 def eye(n: int, m: int | None = None, **options: Unpack[Options]) -> Tensor:
     """A matrix of `n` rows and `m` columns (by default `n`), with ones on the diagonal and zeros elsewhere."""
     rows, columns = shape_option("eye", (n, n if m is None else m))
-    return finish("eye", np.eye(rows, columns, dtype=dtype_option("eye", options)), options)
+    array = np.zeros((rows, columns), dtype_option("eye", options))
+    diagonal = array.reshape(-1)[:: columns + 1][: min(rows, columns)]
+    for part in blocks(diagonal.shape, LONG // (columns + 1) + 1):  # each element may be the first on its page
+        diagonal[part] = 1
+    return finish("eye", array, options)
+
+
+def _triangle_indices(op: str, keeps: np.ufunc, row: int, col: int, offset: int, options: Options) -> Tensor:
+    rows, columns = shape_option(op, (row, col))
+    mask = blockwise(keeps, counting(columns), counting(rows)[:, None] + offset)
+    return _converted(op, positions(mask), options, int64)
 
 
 def tril_indices(row: int, col: int, offset: int = 0, **options: Unpack[Options]) -> Tensor:
     """The row indices and the column indices of what `tril` keeps, as two rows."""
-    rows, columns = shape_option("tril_indices", (row, col))
-    return _converted("tril_indices", np.stack(np.tril_indices(rows, offset, columns)), options, int64)
+    return _triangle_indices("tril_indices", np.less_equal, row, col, offset, options)
 
 
 def triu_indices(row: int, col: int, offset: int = 0, **options: Unpack[Options]) -> Tensor:
     """The row indices and the column indices of what `triu` keeps, as two rows."""
-    rows, columns = shape_option("triu_indices", (row, col))
-    return _converted("triu_indices", np.stack(np.triu_indices(rows, offset, columns)), options, int64)
+    return _triangle_indices("triu_indices", np.greater_equal, row, col, offset, options)

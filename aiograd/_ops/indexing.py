@@ -8,14 +8,17 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from aiograd._graph.base import TensorBase, wrap
 from aiograd._kernels.adding_at import add_at
-from aiograd._kernels.blocks import SMALLEST, new_like
+from aiograd._kernels.copying import apart_from, copied, copy_into, zeros
+from aiograd._kernels.selecting import Selection, gathered, may_be_long, put_at
+from aiograd._kernels.selecting import take_rows as take_rows
+from aiograd._ops.checks import CheckingOp
 from aiograd._ops.copies import as_source, overwrite
 from aiograd._ops.core.arguments import as_dim, as_int, check_broadcasts, check_same_dtype, data_of
 from aiograd._ops.core.declare import Op
@@ -26,17 +29,18 @@ from aiograd._ops.core.transfer import move
 from aiograd._ops.core.view_link import ViewOp
 from aiograd._ops.views import view
 from aiograd._values.dtypes import Array, Shape, int64
-from aiograd._values.memory import current, extremes, write_array
+from aiograd._values.memory import is_host, write_array
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
 
 _ALL = slice(None)
+_QUICKER_TO_READ = 1 << 12  # elements, up to which reading them is the quickest check of a key
 
 
 def _embed(values: Array, shape: Shape, key: tuple[Any, ...]) -> Array:
-    result = new_like(values, shape, zeroed=True)
-    result[key] = values
+    result = zeros(values, shape)
+    copy_into(result[key], values)
     return result
 
 
@@ -57,7 +61,7 @@ def _key(pattern: tuple[bool, ...], indices: Sequence[Array]) -> tuple[Any, ...]
 
 
 def _scatter_into_zeros(values: Array, shape: Shape, pattern: tuple[bool, ...], *indices: Array) -> Array:
-    result = new_like(values, shape, zeroed=True)
+    result = zeros(values, shape)
     add_at(result, _key(pattern, indices), values, is_zero=True)
     return result
 
@@ -65,17 +69,14 @@ def _scatter_into_zeros(values: Array, shape: Shape, pattern: tuple[bool, ...], 
 def _gather(x: Array, pattern: tuple[bool, ...], *indices: Array) -> Array:
     if pattern == (True,) and indices[0].dtype.kind != "b" and indices[0].ndim:
         return take_rows(x, indices[0])
-    result = x[_key(pattern, indices)]
+    result = gathered(x, _key(pattern, indices))
     return result if any(index.ndim for index in indices) else result.copy()
 
 
-def take_rows(x: Array, rows: Array) -> Array:
-    """For kernels: `x[rows]`."""
-    if type(x) is np.ndarray and x.size and rows.size * x.nbytes // len(x) >= SMALLEST:
-        least, greatest = extremes(rows)
-        if -len(x) <= least and greatest < len(x):  # to check them itself, NumPy would make a second copy
-            return x.take(rows, 0, new_like(x, rows.shape + x.shape[1:]), "wrap")
-    return x.take(rows, 0)
+def _gather_checked(x: Array, pattern: tuple[bool, ...], *indices: Array) -> Array:
+    if not is_host(x):  # NumPy checks index arrays itself, but on a GPU they would wrap around
+        Selection(x, _key(pattern, indices)).check_range()
+    return _gather(x, pattern, *indices)
 
 
 def _most_selected(x: Array, pattern: tuple[bool, ...], indices: Sequence[Array]) -> int:
@@ -86,13 +87,18 @@ def _most_selected(x: Array, pattern: tuple[bool, ...], indices: Sequence[Array]
     return int(count * x.size // max(slices, 1))
 
 
-take: Op = Op(
-    "index",
-    _gather,
-    x=lambda g, x_shape, pattern, indices: scatter_into_zeros(g, x_shape, pattern, *indices),
-    linear=True,
-    cost=lambda x, pattern, *indices: x.size + 8 * _most_selected(x, pattern, indices),
-)
+def _taking(kernel: Callable[..., Array]) -> Op:
+    return Op(
+        "index",
+        kernel,
+        x=lambda g, x_shape, pattern, indices: scatter_into_zeros(g, x_shape, pattern, *indices),
+        linear=True,
+        cost=lambda x, pattern, *indices: x.size + 8 * _most_selected(x, pattern, indices),
+    )
+
+
+take: Op = _taking(_gather)
+_take_checked = _taking(_gather_checked)
 scatter_into_zeros: Op = Op(
     "index_backward",
     _scatter_into_zeros,
@@ -103,21 +109,45 @@ scatter_into_zeros: Op = Op(
 
 
 def _put(x: Array, values: Array, accumulate: bool, pattern: tuple[bool, ...], *indices: Array) -> Array:
-    result = x.copy()
-    if accumulate:
-        add_at(result, _key(pattern, indices), values)
-    else:
-        result[_key(pattern, indices)] = values
+    result = copied(x)
+    (add_at if accumulate else put_at)(result, _key(pattern, indices), values)
     return result
 
 
-put: Op = Op(
-    "index_put",
-    _put,
-    x=lambda g, accumulate, pattern, indices: g if accumulate else put(g, 0, False, pattern, *indices),
-    values=lambda g, pattern, indices: take(g, pattern, *indices),
-    linear=True,
-)
+def _selected_shape(x: Array, pattern: tuple[bool, ...], *indices: Array) -> Shape:
+    key = _key(pattern, indices)
+    if is_host(x) and not may_be_long(x, key, _QUICKER_TO_READ):
+        return _gather(x, pattern, *indices).shape  # type: ignore[no-any-return]
+    selection = Selection(x, key)
+    selection.check_range()
+    return selection.shape
+
+
+def _check_put(op: str, x: Array, values: Array, pattern: tuple[bool, ...], indices: Sequence[Array]) -> None:
+    """What the values of the indices can make wrong: their range, and through a mask, how many places there are."""
+    check_broadcasts(op, "the source", values.shape, take.run_kernel([x, pattern, *indices], _selected_shape))
+
+
+def _put_checked(
+    x: Array, values: Array, op: str, accumulate: bool, pattern: tuple[bool, ...], *indices: Array
+) -> Array:
+    _check_put(op, x, values, pattern, indices)
+    return _put(x, values, accumulate, pattern, *indices)
+
+
+def _putting(kind: type[Op], kernel: Callable[..., Array]) -> Op:
+    return kind(
+        "index_put",
+        kernel,
+        x=lambda g, accumulate, pattern, indices: g if accumulate else put(g, 0, False, pattern, *indices),
+        values=lambda g, pattern, indices: take(g, pattern, *indices),
+        linear=True,
+        cost=lambda x, values, *rest: x.size + 8 * max(getattr(each, "size", 0) for each in (values, *rest)),
+    )
+
+
+put: Op = _putting(Op, _put)
+_put_for_user = _putting(CheckingOp, _put_checked)
 
 
 def _as_entry(entry: Any, x: Tensor) -> Any:
@@ -139,7 +169,7 @@ def _as_entry(entry: Any, x: Tensor) -> Any:
     if index.dtype.kind not in "biu":
         raise IndexError(f"index: an index tensor must hold integers or bools, got {index.dtype}; use .long()")
     if not index.ndim and index.dtype.kind != "b":
-        return int(index)
+        return operator.index(entry if isinstance(entry, TensorBase) else index)  # type: ignore[arg-type]
     tensor = move(entry, x._device) if isinstance(entry, TensorBase) else wrap(index, x._device)  # type: ignore[arg-type]
     # PyTorch reads a uint8 tensor as a mask.
     is_mask = index.dtype.kind == "b" or (index.dtype == np.uint8 and isinstance(entry, TensorBase))
@@ -193,22 +223,6 @@ def _basic_view(x: Tensor, key: tuple[Any, ...], *, unless_whole: bool) -> Tenso
     return (_select if narrowing and type(narrowing[-1]) is int else _slice)(x, key)
 
 
-def _check_bounds(x: Tensor, pattern: tuple[bool, ...], indices: Sequence[Tensor]) -> None:
-    """NumPy checks index arrays itself, but on a GPU they would wrap around."""
-    if not x._device.is_cuda:
-        return
-    axis = 0
-    for entry in _key(pattern, indices):
-        if isinstance(entry, TensorBase) and entry._data.dtype.kind != "b" and entry._data.size:
-            size, (low, high) = x._data.shape[axis], extremes(entry._data)
-            if low < -size or high >= size:
-                raise IndexError(
-                    f"index: {low if low < -size else high} is out of bounds for dimension {axis} of shape "
-                    f"{x._data.shape}; use indices from {-size} to {size - 1}"
-                )
-        axis += _dimensions_used(entry)
-
-
 def _is_plain_slice(entry: Any) -> bool:
     return type(entry) is slice and entry.step is None
 
@@ -221,8 +235,7 @@ def getitem(x: Tensor, key: Any) -> Tensor:
         return _slice(x, (*entries, ...))
     basic, pattern, indices = _split_key(x, key)
     viewed = _basic_view(x, basic, unless_whole=bool(indices))
-    _check_bounds(viewed, pattern, indices)
-    return take(viewed, pattern, *indices) if indices else viewed
+    return _take_checked(viewed, pattern, *indices) if indices else viewed
 
 
 def setitem(x: Tensor, key: Any, value: Any) -> None:
@@ -230,16 +243,16 @@ def setitem(x: Tensor, key: Any, value: Any) -> None:
     target = _basic_view(x, basic, unless_whole=bool(indices))
     source = as_source("setitem", value, target)
     if indices:
-        source = _fitted("setitem", target, source, pattern, indices)
+        source = _fitted(target, source, pattern, indices)
     else:
         source = _without_leading_ones(source, target._data.ndim)
         check_broadcasts("setitem", "the source", source._data.shape, target._data.shape)
     if not goes_through_ops(x, source):
         # Into `x` itself: a step that has just given it other memory would leave the view, and the write, behind.
         check_writable("setitem", target, False)
-        write_in_place("setitem", (x,), _put_into, source, False, basic, pattern, *indices)
+        _put_directly("setitem", x, source, False, basic, pattern, indices)
     elif indices:
-        update("setitem", target, put, source, False, pattern, *indices)
+        update("setitem", target, _put_for_user, source, "setitem", False, pattern, *indices)
     else:
         overwrite("setitem", target, source)
 
@@ -250,34 +263,38 @@ def _without_leading_ones(source: Tensor, ndim: int) -> Tensor:
     return view(source, shape[extra:]) if extra > 0 and set(shape[:extra]) == {1} else source
 
 
-def _fitted(op: str, target: Tensor, source: Tensor, pattern: tuple[bool, ...], indices: Sequence[Tensor]) -> Tensor:
-    """`source`, ready to be written at the indices. Reading there first finds a bad index before any write."""
-    _check_bounds(target, pattern, indices)
-    with current(target._device):
-        shape = take.run_kernel([target._data, pattern, *(index._data for index in indices)]).shape
-    source = cast(move(_without_leading_ones(source, len(shape)), target._device), target._data.dtype)
-    check_broadcasts(op, "the source", source._data.shape, shape)
-    return source
+def _fitted(target: Tensor, source: Tensor, pattern: tuple[bool, ...], indices: Sequence[Tensor]) -> Tensor:
+    """`source` with the target's dtype and device, and no more dimensions than the indices select."""
+    if source._data.ndim:
+        ndim = max([1 if index._data.dtype.kind == "b" else index._data.ndim for index in indices])
+        source = _without_leading_ones(source, ndim + target._data.ndim - sum(map(_dimensions_used, indices)))
+    return cast(move(source, target._device), target._data.dtype)
 
 
-def _put_into(
+def put_into(
     x: Array, values: Array, accumulate: bool, basic: tuple[Any, ...], pattern: tuple[bool, ...], *indices: Array
 ) -> None:
+    """The kernel of a write in place."""
     if indices:
-        (add_at if accumulate else operator.setitem)(x[basic], _key(pattern, indices), values)
+        key = _key(pattern, [apart_from(x, index) for index in indices])
+        (add_at if accumulate else put_at)(x[basic], key, apart_from(x, values))
     else:
         write_array(x[basic], values)
 
 
-def put_in_place(
-    op: str, target: Tensor, source: Tensor, accumulate: bool, pattern: tuple[bool, ...], indices: Sequence[Tensor]
+def _put_directly(
+    op: str,
+    x: Tensor,
+    source: Tensor,
+    accumulate: bool,
+    basic: tuple[Any, ...],
+    pattern: tuple[bool, ...],
+    indices: Sequence[Tensor],
 ) -> None:
-    source = _fitted(op, target, source, pattern, indices)
-    if goes_through_ops(target, source):
-        update(op, target, put, source, accumulate, pattern, *indices)
-    else:
-        check_writable(op, target, False)
-        write_in_place(op, (target,), _put_into, source, accumulate, (...,), pattern, *indices)
+    def check(x: Array, values: Array, *rest: Any) -> None:
+        _check_put(op, x[basic], values, pattern, rest[3:])
+
+    write_in_place(op, (x,), put_into, source, accumulate, basic, pattern, *indices, check=check if indices else None)
 
 
 def _put_arguments(op: str, input: Tensor, indices: Sequence[Tensor], values: Tensor) -> list[Tensor]:
@@ -294,13 +311,18 @@ def index_put(input: Tensor, indices: Sequence[Tensor], values: Tensor, accumula
     """A copy with `values` written at `[indices]`, or with `accumulate` added there, once for each mention."""
     tensors = _put_arguments("index_put", input, indices, values)
     pattern = (True,) * len(tensors)
-    return put(input, _fitted("index_put", input, values, pattern, tensors), accumulate, pattern, *tensors)
+    return _put_for_user(input, _fitted(input, values, pattern, tensors), "index_put", accumulate, pattern, *tensors)
 
 
 def index_put_(input: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool = False) -> Tensor:
     """`index_put`, in place."""
     tensors = _put_arguments("index_put_", input, indices, values)
-    put_in_place("index_put_", input, values, accumulate, (True,) * len(tensors), tensors)
+    pattern = (True,) * len(tensors)
+    source = _fitted(input, values, pattern, tensors)
+    if goes_through_ops(input, source):
+        return update("index_put_", input, _put_for_user, source, "index_put_", accumulate, pattern, *tensors)
+    check_writable("index_put_", input, False)
+    _put_directly("index_put_", input, source, accumulate, (...,), pattern, tensors)
     return input
 
 

@@ -3,25 +3,34 @@
 from __future__ import annotations
 
 import builtins
+import operator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 import numpy as np
 
 from aiograd._graph.base import TensorBase
+from aiograd._kernels.copying import counting, flat
+from aiograd._kernels.lines import best_of, linewise, reduced, scanned
 from aiograd._kernels.masking import masked
+from aiograd._kernels.selecting import greatest, least
+from aiograd._kernels.tiles import LONG, blockwise
 from aiograd._ops.choices import maximum, minimum
 from aiograd._ops.core.arguments import Dims, as_dims, as_int, data_of
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.operands import at_dim, dim_and_length, takes_axis, with_size
 from aiograd._ops.core.precision import widened
 from aiograd._ops.reductions import keep_dims
-from aiograd._ops.scans import accumulate
 from aiograd._ops.scattering import gathering
 from aiograd._ops.views import reshape, with_a_dim
-from aiograd._values.dtypes import Array, Shape, int64
+from aiograd._values.dtypes import Array, DType, Shape, int64
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
+
+
+# Elements in a piece of a sort, which takes a tenth of a microsecond for each.
+_SORTED = 1 << 16
 
 
 class Picked(NamedTuple):
@@ -40,22 +49,24 @@ class Extremes(NamedTuple):
 
 def _share_among_equals(g: Any, x: Any, out: Any, dims: Shape) -> Any:
     g = widened(g)  # float16 cannot count past 2048
-    chosen = (x == keep_dims(out, x.shape, dims)) | np.isnan(x)
-    return masked(keep_dims(g, x.shape, dims) / np.sum(chosen, dims, g.dtype, keepdims=True), chosen)
+    chosen = blockwise(lambda x, out: (x == out) | np.isnan(x), x, keep_dims(out, x.shape, dims))
+    counts = _count(chosen, dims, g.dtype)
+    return blockwise(masked, blockwise(operator.truediv, keep_dims(g, x.shape, dims), counts), chosen)
 
 
-def _extreme(name: str, method: str, node: str | None = None) -> Op:
-    return Op(
-        name,
-        lambda x, dims, keepdim: getattr(x, method)(dims, keepdims=keepdim),
-        node=node,
-        x=_share_among_equals,
-        cost=lambda x, *_: 4 * x.size,
-    )
+def _counted(mask: Array, dims: Shape, dtype: DType) -> Array:
+    return reduced(lambda mask, dims, keepdim: mask.sum(dims, dtype, keepdims=keepdim), np.add, mask, dims, True)
 
 
-_amax, _max = _extreme("amax", "max"), _extreme("max", "max", "MaxBackward1")
-_amin, _min = _extreme("amin", "min"), _extreme("min", "min", "MinBackward1")
+_count = Op("sum", _counted)
+
+
+def _extreme(name: str, kernel: Callable[[Array, Shape, bool], Array], node: str | None = None) -> Op:
+    return Op(name, kernel, node=node, x=_share_among_equals, cost=lambda x, *_: 4 * x.size)
+
+
+_amax, _max = _extreme("amax", greatest), _extreme("max", greatest, "MaxBackward1")
+_amin, _min = _extreme("amin", least), _extreme("min", least, "MinBackward1")
 
 
 def _nothing_to_pick(op: str, shape: Shape, error: type[Exception] = IndexError) -> Exception:
@@ -88,8 +99,18 @@ def aminmax(input: Tensor, *, dim: int | None = None, keepdim: bool = False) -> 
     return Extremes(amin(input, dim, keepdim), amax(input, dim, keepdim))
 
 
-_argmax = Op("argmax", lambda x, dim, keepdim: x.argmax(dim, keepdims=keepdim).astype(int64, copy=False))
-_argmin = Op("argmin", lambda x, dim, keepdim: x.argmin(dim, keepdims=keepdim).astype(int64, copy=False))
+def _first_extreme(name: str) -> Op:
+    def kernel(x: Array, dim: int | None, keepdim: bool) -> Array:
+        if x.size <= LONG or type(x) is not np.ndarray:
+            return getattr(x, name)(dim, keepdims=keepdim).astype(int64, copy=False)
+        lines, axis = (flat(x), 0) if dim is None else (x, dim)
+        found = best_of(lambda part: getattr(part, name)(axis, keepdims=True), lines, axis, 1, LONG // 2)
+        return found.reshape(found.shape if dim is not None else (1,) * x.ndim) if keepdim else found.squeeze(axis)
+
+    return Op(name, kernel)
+
+
+_argmax, _argmin = _first_extreme("argmax"), _first_extreme("argmin")
 
 
 def _nonempty_dim(op: str, input: Tensor, dim: int) -> tuple[int, int]:
@@ -168,10 +189,10 @@ def _order(x: Array, dim: int, descending: bool) -> Array:
     if not descending:
         return np.argsort(x, dim, kind="stable").astype(int64, copy=False)
     # Negating would misplace NaN and fail on unsigned integers; sorting the reverse keeps ties in order.
-    return x.shape[dim] - 1 - np.flip(_order(np.flip(x, dim), dim, False), dim)
+    return blockwise(operator.sub, x.shape[dim] - 1, np.flip(_order(np.flip(x, dim), dim, False), dim))
 
 
-_argsort = Op("argsort", _order)
+_argsort = Op("argsort", lambda x, dim, descending: linewise(lambda x: _order(x, dim, descending), x, dim, _SORTED))
 
 
 @takes_axis
@@ -196,7 +217,7 @@ def _top(x: Array, dim: int, k: int, largest: bool) -> Array:
     return np.take_along_axis(chosen, _order(np.take_along_axis(x, chosen, dim), dim, largest), dim).astype(int64)
 
 
-_argtop = Op("topk", _top)
+_argtop = Op("topk", lambda x, dim, k, largest: best_of(lambda x: _top(x, dim, k, largest), x, dim, k, _SORTED))
 
 
 @takes_axis
@@ -213,16 +234,22 @@ def _equal(x: Array, value: Array) -> Array:
     return (x == value) | (np.isnan(x) & np.isnan(value))
 
 
-def _ranked(x: Array, dim: int, rank: int, nan_wins: bool, keepdim: bool) -> Array:
+def _rank_in_lines(x: Array, dim: int, rank: int, nan_wins: bool) -> Array:
     """The index that `_order` has at `rank`. Sorting values and looking one up is many times quicker than that."""
     ordered = np.sort(x, dim)
     value = ordered[at_dim(dim, slice(rank, rank + 1))]
-    earlier_equals = _equal(ordered[at_dim(dim, slice(rank))], value).sum(dim, keepdims=True)
-    index = (_equal(x, value).cumsum(dim) > earlier_equals).argmax(dim, keepdims=keepdim)
+    earlier_equals = _counted(blockwise(_equal, ordered[at_dim(dim, slice(rank))], value), (dim,), int64)
+    equals_so_far = scanned(np.add, blockwise(_equal, x, value), dim, int64, int64)
+    index = blockwise(operator.gt, equals_so_far, earlier_equals).argmax(dim, keepdims=True)
     if not nan_wins:
         return index
-    is_nan = np.isnan(x)
-    return np.where(is_nan.any(dim, keepdims=keepdim), is_nan.argmax(dim, keepdims=keepdim), index)
+    is_nan = blockwise(np.isnan, x)
+    return np.where(is_nan.any(dim, keepdims=True), is_nan.argmax(dim, keepdims=True), index)
+
+
+def _ranked(x: Array, dim: int, rank: int, nan_wins: bool, keepdim: bool) -> Array:
+    index = linewise(lambda x: _rank_in_lines(x, dim, rank, nan_wins), x, dim, _SORTED)
+    return index if keepdim else index.squeeze(dim)
 
 
 _argrank = Op("kthvalue", _ranked)
@@ -261,9 +288,9 @@ def median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
 
 
 def _best_so_far(x: Array, dim: int, better: np.ufunc) -> Array:
-    positions = np.arange(x.shape[dim], dtype=int64, like=x).reshape(with_size((1,) * x.ndim, dim, x.shape[dim]))
-    leads = _equal(x, accumulate(better, x, dim))
-    return accumulate(np.maximum, positions * leads, dim)
+    positions = counting(x.shape[dim], x).reshape(with_size((1,) * x.ndim, dim, x.shape[dim]))
+    leads = blockwise(lambda x, best, at: at * _equal(x, best), x, scanned(better, x, dim, x.dtype), positions)
+    return scanned(np.maximum, leads, dim, int64)
 
 
 _argbest = Op("cummax", _best_so_far)

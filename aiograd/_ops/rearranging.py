@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from aiograd._graph.base import TensorBase
+from aiograd._kernels.copying import copied, copy_into, counting
+from aiograd._kernels.lines import scanned
+from aiograd._kernels.masking import masked
+from aiograd._kernels.selecting import range_of
+from aiograd._kernels.tiles import blockwise, is_long
 from aiograd._ops.copies import cat, clone
 from aiograd._ops.core.arguments import as_dim, as_dims, as_int, as_ints, data_of
 from aiograd._ops.core.declare import Op
@@ -15,13 +21,12 @@ from aiograd._ops.core.operands import matrices_of, takes_axis, with_size
 from aiograd._ops.factories import arange
 from aiograd._ops.gathering import index_select
 from aiograd._ops.views import Sizes, broadcast, broadcast_tensors, reshape, transpose, unsqueeze, view
-from aiograd._values.dtypes import Array, int64
-from aiograd._values.memory import extremes
+from aiograd._values.dtypes import Array, Shape, int64
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
 
-_flip: Op = Op("flip", lambda x, dims: np.flip(x, dims).copy(), x=lambda g, dims: _flip(g, dims), linear=True)
+_flip: Op = Op("flip", lambda x, dims: copied(np.flip(x, dims)), x=lambda g, dims: _flip(g, dims), linear=True)
 
 
 def flip(input: Tensor, *order: Sizes, dims: Sizes | None = None) -> Tensor:
@@ -53,9 +58,24 @@ def rot90(input: Tensor, k: int = 1, dims: Sequence[int] = (0, 1)) -> Tensor:
     return transpose(flipped, *dims) if quarters % 2 else flipped
 
 
+def _rolled(x: Array, shifts: Shape, dims: Shape) -> Array:
+    if not is_long(x):
+        return np.roll(x, shifts, dims)
+    moves = []  # for each axis: where its two parts go, and where they come from
+    for axis, size in enumerate(x.shape):
+        shift = sum(shift for shift, dim in zip(shifts, dims) if dim == axis) % size
+        head, tail = (slice(shift, None), slice(size - shift)), (slice(shift), slice(size - shift, None))
+        moves.append([head, tail] if shift else [head])
+    result = np.empty_like(x)
+    for parts in itertools.product(*moves):
+        new, old = zip(*parts)
+        copy_into(result[new], x[old])
+    return result
+
+
 _roll: Op = Op(
     "roll",
-    lambda x, shifts, dims: np.roll(x, shifts, dims),
+    _rolled,
     x=lambda g, shifts, dims: _roll(g, tuple(-shift for shift in shifts), dims),
     linear=True,
 )
@@ -91,9 +111,24 @@ def tile(input: Tensor, *sizes: Sizes, dims: Sequence[int] | None = None) -> Ten
     return repeat(input, (1,) * (data_of(input, "tile").ndim - len(counts)) + counts)
 
 
-def _each_repeated(counts: Array) -> Array:
-    ends = np.cumsum(counts)
-    return np.searchsorted(ends, np.arange(int(counts.sum()), like=ends), "right").astype(int64)
+def _bad_counts(counts: Array, length: int) -> Exception:
+    return RuntimeError(
+        f"repeat_interleave: repeats must be one integer or {length} of them, none negative; "
+        f"got {counts.dtype} of shape {counts.shape}"
+    )
+
+
+def _check_total(total: int, output_size: int | None) -> None:
+    if output_size not in (None, total):
+        raise RuntimeError(f"repeat_interleave: output_size is {output_size}, but the repeats add up to {total}")
+
+
+def _each_repeated(counts: Array, output_size: int | None) -> Array:
+    if counts.size and range_of(counts)[0] < 0:
+        raise _bad_counts(counts, counts.size)
+    ends = scanned(np.add, counts, 0, int64, int64)
+    _check_total(total := int(ends[-1]) if ends.size else 0, output_size)
+    return blockwise(lambda at: np.searchsorted(ends, at, "right"), counting(total, ends)).astype(int64, copy=False)
 
 
 _repeated_positions = Op("repeat_interleave", _each_repeated)
@@ -101,18 +136,13 @@ _repeated_positions = Op("repeat_interleave", _each_repeated)
 
 def _checked_counts(repeats: Any, length: int) -> Any:
     """One count for all slices, as an int, or a vector with one for each."""
-    op = "repeat_interleave"
     if isinstance(repeats, TensorBase) and (repeats._data.size != 1 or repeats._data.ndim > 1):
-        data = repeats._data
-        if data.dtype.kind != "i" or data.shape != (length,) or (length and extremes(data)[0] < 0):
-            raise RuntimeError(
-                f"{op}: repeats must be one integer or {length} of them, none negative; "
-                f"got {data.dtype} of shape {data.shape}"
-            )
+        if repeats._data.dtype.kind != "i" or repeats._data.shape != (length,):
+            raise _bad_counts(repeats._data, length)
         return repeats
-    if as_int(repeats, op, "repeats") < 0:
-        raise RuntimeError(f"{op}: repeats cannot be negative, got {int(repeats)}")
-    return int(repeats)
+    if (count := as_int(repeats, "repeat_interleave", "repeats")) < 0:
+        raise RuntimeError(f"repeat_interleave: repeats cannot be negative, got {count}")
+    return count
 
 
 @takes_axis
@@ -128,18 +158,24 @@ def repeat_interleave(
         input = reshape(input, -1)
     shape, axis = input._data.shape, as_dim(dim or 0, input._data.ndim, op)
     counts = _checked_counts(repeats, shape[axis])
-    if isinstance(counts, int):
-        repeated = broadcast(unsqueeze(input, axis + 1), with_size(shape, axis, shape[axis], counts))
-        result = reshape(clone(repeated), with_size(shape, axis, shape[axis] * counts))
-    else:
-        result = index_select(input, axis, _repeated_positions(counts))
-    if output_size not in (None, result._data.shape[axis]):
-        raise RuntimeError(f"{op}: output_size is {output_size}, but the repeats add up to {result._data.shape[axis]}")
-    return result
+    if not isinstance(counts, int):
+        return index_select(input, axis, _repeated_positions(counts, output_size))
+    _check_total(shape[axis] * counts, output_size)
+    repeated = broadcast(unsqueeze(input, axis + 1), with_size(shape, axis, shape[axis], counts))
+    return reshape(clone(repeated), with_size(shape, axis, shape[axis] * counts))
 
 
-_tril: Op = Op("tril", lambda x, offset: np.tril(x, offset), x=lambda g, offset: _tril(g, offset), linear=True)
-_triu: Op = Op("triu", lambda x, offset: np.triu(x, offset), x=lambda g, offset: _triu(g, offset), linear=True)
+def _triangle(x: Array, offset: int, lower: bool) -> Array:
+    if not is_long(x):
+        return (np.tril if lower else np.triu)(x, offset)
+    height, width = x.shape[-2:]
+    diagonal = counting(height)[:, None] + min(max(offset, -height), width)
+    keeps = np.less_equal if lower else np.greater_equal
+    return blockwise(lambda x, column, diagonal: masked(x, keeps(column, diagonal)), x, counting(width), diagonal)
+
+
+_tril: Op = Op("tril", lambda x, offset: _triangle(x, offset, True), x=lambda g, offset: _tril(g, offset), linear=True)
+_triu: Op = Op("triu", lambda x, offset: _triangle(x, offset, False), x=lambda g, offset: _triu(g, offset), linear=True)
 
 
 def tril(input: Tensor, diagonal: int = 0) -> Tensor:

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from aiograd._kernels.copying import converted
+from aiograd._kernels.lines import reduced
 from aiograd._kernels.masking import dropped
 from aiograd._kernels.sums import sums
-from aiograd._kernels.tiles import blockwise
+from aiograd._kernels.tiles import LONG, blockwise
 from aiograd._ops.choices import masked_fill
 from aiograd._ops.core.arguments import Dims, as_dims, as_ints, check_broadcasts, data_of, float_data_of
 from aiograd._ops.core.declare import Op
@@ -26,11 +29,11 @@ if TYPE_CHECKING:
     from aiograd._tensor import Tensor
 
 
-def keep_dims(reduced: Any, shape: Shape, dims: Shape) -> Any:
+def keep_dims(result: Any, shape: Shape, dims: Shape) -> Any:
     """For rules: a reduction's result or gradient, with size 1 in each reduced dimension of `shape`."""
-    if reduced.ndim in (0, len(shape)):
-        return reduced
-    return np.reshape(reduced, tuple(1 if axis in dims else size for axis, size in enumerate(shape)))
+    if result.ndim in (0, len(shape)):
+        return result
+    return np.reshape(result, tuple(1 if axis in dims else size for axis, size in enumerate(shape)))
 
 
 def _spread(g: Any, x_shape: Shape, dims: Shape) -> Any:
@@ -40,7 +43,7 @@ def _spread(g: Any, x_shape: Shape, dims: Shape) -> Any:
 
 
 _sum = Op("sum", sums, x=_spread, linear=True)
-_sum_over = Op("sum", sums, node="SumBackward1", x=_spread, linear=True)
+sum_op = Op("sum", sums, node="SumBackward1", x=_spread, linear=True)
 
 
 @takes_axis
@@ -49,7 +52,7 @@ def sum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DTypeL
     data = data_of(input, "sum")
     if dtype is not None or data.dtype.kind != "f":
         input = accumulable(input, dtype, "sum")
-    return (_sum if dim is None else _sum_over)(input, as_dims(dim, data.ndim, "sum"), keepdim)
+    return (_sum if dim is None else sum_op)(input, as_dims(dim, data.ndim, "sum"), keepdim)
 
 
 def sum_to_size(input: Tensor, *size: int | Sequence[int]) -> Tensor:
@@ -61,15 +64,21 @@ def sum_to_size(input: Tensor, *size: int | Sequence[int]) -> Tensor:
     return sum(input, dims).reshape(target) if dims else input
 
 
+def _over(totals: Array, count: float) -> Array:
+    return totals / count if totals.size <= LONG else blockwise(np.divide, totals, count)
+
+
 def _average(x: Array, dims: Shape, keepdim: bool) -> Array:
     if x.dtype == float16:
-        return _average(x.astype(float32), dims, keepdim).astype(float16)
-    return sums(x, dims, keepdim) / count_over(x.shape, dims)
+        return converted(_average(converted(x, float32), dims, keepdim), float16)
+    return _over(sums(x, dims, keepdim), count_over(x.shape, dims))
 
 
 def _spread_evenly(g: Any, x_shape: Shape, dims: Shape) -> Any:
     share = 1 / (count_over(x_shape, dims) or 1)  # which float16 may be too coarse to hold
-    return _spread(cast(widened(g) * share, float16) if g.dtype.itemsize == 2 else g * share, x_shape, dims)
+    if g.dtype.itemsize == 2:
+        return _spread(cast(blockwise(operator.mul, widened(g), share), float16), x_shape, dims)
+    return _spread(blockwise(operator.mul, g, share) if g.ndim else g * share, x_shape, dims)
 
 
 _mean = Op("mean", _average, x=_spread_evenly, linear=True)
@@ -100,23 +109,34 @@ def nanmean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DT
     return nansum(input, dim, keepdim, dtype=dtype) / sum(input == input, dim, keepdim)
 
 
-def _prod_rule(g: Any, x: Any, out: Any, dims: Shape) -> Any:
+def _prod_rule(g: Any, x: Any, dims: Shape) -> Any:
+    """The product of all the other elements, found without dividing."""
     shape = tuple(x.shape)
-    if is_divisible(out) or 0 in shape:
-        return keep_dims(g * out, shape, dims) / x
-    # The product of all the other elements, found without dividing.
+    if 0 in shape:
+        return keep_dims(g, shape, dims) * x
     order = (*(axis for axis in range(len(shape)) if axis not in dims), *dims)
     moved = np.transpose(x, order)
     rows = np.reshape(moved, (-1, count_over(shape, dims)))
-    others = products_before(rows, 1) * np.flip(products_before(np.flip(rows, 1), 1), 1)
+    others = blockwise(operator.mul, products_before(rows, 1), np.flip(products_before(np.flip(rows, 1), 1), 1))
     others = np.transpose(np.reshape(others, moved.shape), tuple(map(order.index, range(len(shape)))))
-    return keep_dims(g, shape, dims) * others
+    return blockwise(operator.mul, keep_dims(g, shape, dims), others)
+
+
+def _prod_by_dividing(g: Array, needs: Any, x: Array, out: Array, dims: Shape) -> list[Array]:
+    if not is_divisible(out):
+        return [_prod_rule(g, x, dims)]
+    return [blockwise(operator.truediv, keep_dims(blockwise(operator.mul, g, out), x.shape, dims), x)]
+
+
+def _product(x: Array, dims: Shape, keepdim: bool) -> Array:
+    return x.prod(dims, x.dtype, keepdims=keepdim)
 
 
 _prod = Op(
     "prod",
-    lambda x, dims, keepdim: x.prod(dims, x.dtype, keepdims=keepdim),
+    lambda x, dims, keepdim: reduced(_product, np.multiply, x, dims, keepdim),
     x=_prod_rule,
+    fused=_prod_by_dividing,
     cost=lambda x, *_: 8 * x.size,
 )
 
@@ -129,30 +149,39 @@ def prod(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType
 
 
 def _variance(x: Array, dims: Shape, keepdim: bool, freedom: float) -> Array:
-    wide = x.astype(float32) if x.dtype == float16 else x
-    deviation = blockwise(np.subtract, wide, _average(wide, dims, True))
+    wide = converted(x, float32) if x.dtype == float16 else x
+    squares = blockwise(_squared_distance, wide, _average(wide, dims, True))
+    return _over(sums(squares, dims, keepdim), freedom)
+
+
+def _squared_distance(x: Array, mean: Array, *, out: Array = None) -> Array:
+    deviation = np.subtract(x, mean, out=out)
     deviation *= deviation
-    return sums(deviation, dims, keepdim) / freedom
+    return deviation
 
 
 def _var_rule(g: Any, x: Any, dims: Shape, freedom: float) -> Any:
-    scale = keep_dims(widened(g), x.shape, dims) * (2 / freedom if freedom else math.inf)
+    scale = blockwise(operator.mul, keep_dims(widened(g), x.shape, dims), 2 / freedom if freedom else math.inf)
     return blockwise(lambda x, mean, scale: (x - mean) * scale, x, _mean_over(x, dims, True), scale)
 
 
+def _through_root(g: Any, root: Any) -> Any:
+    constant = root == 0
+    return dropped(g / (2 * np.where(constant, 1, root)), constant)
+
+
 def _std_rule(g: Any, x: Any, out: Any, dims: Shape, freedom: float) -> Any:
-    constant = out == 0
-    return _var_rule(dropped(g / (2 * np.where(constant, 1, out)), constant), x, dims, freedom)
+    return _var_rule(blockwise(_through_root, g, out), x, dims, freedom)
 
 
 _var = Op(
     "var",
-    lambda x, dims, keepdim, freedom: _variance(x, dims, keepdim, freedom).astype(x.dtype, copy=False),
+    lambda x, dims, keepdim, freedom: cast(_variance(x, dims, keepdim, freedom), x.dtype),
     x=_var_rule,
 )
 _std = Op(
     "std",
-    lambda x, dims, keepdim, freedom: np.sqrt(_variance(x, dims, keepdim, freedom)).astype(x.dtype, copy=False),
+    lambda x, dims, keepdim, freedom: cast(blockwise(np.sqrt, _variance(x, dims, keepdim, freedom)), x.dtype),
     x=_std_rule,
 )
 
@@ -224,8 +253,14 @@ def std_mean(
     return spread, mean(input, None if isinstance(dim, bool) else dim, keepdim)
 
 
-_all = Op("all", lambda x, dims, keepdim: x.all(dims, keepdims=keepdim))
-_any = Op("any", lambda x, dims, keepdim: x.any(dims, keepdims=keepdim))
+def _logical(name: str, ufunc: np.ufunc) -> Op:
+    def whole(x: Array, dims: Shape, keepdim: bool) -> Array:
+        return getattr(x, name)(dims, keepdims=keepdim)
+
+    return Op(name, lambda x, dims, keepdim: reduced(whole, ufunc, x, dims, keepdim))
+
+
+_all, _any = _logical("all", np.logical_and), _logical("any", np.logical_or)
 
 
 def _truth(op: Op, input: Tensor, dim: Dims, keepdim: bool) -> Tensor:

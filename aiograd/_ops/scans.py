@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import operator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from aiograd._kernels.lines import scanned
+from aiograd._kernels.selecting import count_true
 from aiograd._kernels.sums import MOST_IN_ORDER
-from aiograd._ops.copies import cat, clone
+from aiograd._kernels.tiles import blockwise
+from aiograd._ops.copies import cat, clone, concatenate
 from aiograd._ops.core.arguments import as_dim, as_int, data_of, float_data_of
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.operands import at_dim, takes_axis
 from aiograd._ops.core.precision import WideOp
 from aiograd._ops.core.promotion import cast
 from aiograd._values.dtypes import Array, DTypeLike, as_dtype, float32, float64, int64
-from aiograd._values.memory import is_host
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
@@ -35,22 +38,11 @@ def _tail(x: Any, dim: int, start: int) -> Any:
     return x[at_dim(dim, slice(start, None))]
 
 
-def _running(function: Any, x: Array, dim: int) -> Array:
+def _running(ufunc: np.ufunc, x: Array, dim: int) -> Array:
     dtype = x.dtype
     if dtype.kind == "f":
         dtype = float64 if x.shape[dim] > MOST_IN_ORDER else np.promote_types(dtype, float32)
-    return function(x, dim, dtype).astype(x.dtype, copy=False)
-
-
-def accumulate(ufunc: np.ufunc, x: Array, dim: int) -> Array:
-    """`ufunc.accumulate`. CuPy has that only for sums and products, so there the reach is doubled instead."""
-    if is_host(x):
-        return ufunc.accumulate(x, dim, x.dtype)
-    result, reach = x.copy(), 1
-    while reach < x.shape[dim]:
-        _tail(result, dim, reach)[...] = ufunc(_head(result, dim, -reach), _tail(result, dim, reach))
-        reach *= 2
-    return result
+    return scanned(ufunc, x, dim, dtype)
 
 
 def _sums_from_end(x: Any, dim: int) -> Any:
@@ -59,7 +51,7 @@ def _sums_from_end(x: Any, dim: int) -> Any:
 
 _cumsum: Op = Op(
     "cumsum",
-    lambda x, dim: _running(np.cumsum, x, dim),
+    lambda x, dim: _running(np.add, x, dim),
     x=lambda g, dim: _sums_from_end(g, dim),
     linear=True,
     cost=lambda x, dim: 4 * x.size,
@@ -78,37 +70,48 @@ def cumsum(input: Tensor, dim: int, *, dtype: DTypeLike | None = None) -> Tensor
     return _scan(_cumsum, input, dim, dtype)
 
 
-def is_divisible(products: Any) -> bool:
-    """For rules: whether dividing these products by a factor gives the product of the other factors."""
-    has_all_digits = np.absolute(products) >= float(np.finfo(products.dtype).smallest_normal)
-    return bool(np.all(np.isfinite(products) & has_all_digits))
+def _has_all_digits(products: Array) -> Array:
+    return np.isfinite(products) & (np.absolute(products) >= float(np.finfo(products.dtype).smallest_normal))
+
+
+def is_divisible(products: Array) -> bool:
+    """For fused rules: whether dividing these products by a factor gives the product of the other factors."""
+    return count_true(blockwise(_has_all_digits, products)) == int(products.size)
 
 
 def products_before(x: Any, dim: int) -> Any:
     """For rules: at each place, the product of the earlier elements."""
-    return np.concatenate([np.ones_like(_head(x, dim, 1)), _cumprod(_head(x, dim, -1), dim)], dim)
+    return concatenate(dim, np.ones_like(_head(x, dim, 1)), _cumprod(_head(x, dim, -1), dim))
 
 
 def _discounted_sums(terms: Any, factors: Any, dim: int) -> Any:
     """For rules: solves `total[i] = terms[i] + factors[i] * total[i + 1]`, by doubling the reach."""
     total, reach = terms, 1
     while reach < terms.shape[dim]:
-        further = _head(total, dim, -reach) + factors * _tail(total, dim, reach)
-        total = np.concatenate([further, _tail(total, dim, -reach)], dim)
-        factors = _head(factors, dim, -reach) * _tail(factors, dim, reach)
+        further = blockwise(lambda a, b, c: a + b * c, _head(total, dim, -reach), factors, _tail(total, dim, reach))
+        total = concatenate(dim, further, _tail(total, dim, -reach))
+        factors = blockwise(operator.mul, _head(factors, dim, -reach), _tail(factors, dim, reach))
         reach *= 2
     return total
 
 
-def _cumprod_rule(g: Any, x: Any, out: Any, dim: int) -> Any:
-    if is_divisible(out):
-        return _sums_from_end(g * out, dim) / x
-    # Nothing is divided, so that zeros are right at every order.
-    return products_before(x, dim) * _discounted_sums(g, _tail(x, dim, 1), dim)
+def _cumprod_rule(g: Any, x: Any, dim: int) -> Any:
+    """Nothing is divided, so that zeros are right at every order."""
+    return blockwise(operator.mul, products_before(x, dim), _discounted_sums(g, _tail(x, dim, 1), dim))
+
+
+def _cumprod_by_dividing(g: Array, needs: Any, x: Array, out: Array, dim: int) -> list[Array]:
+    if not is_divisible(out):
+        return [_cumprod_rule(g, x, dim)]
+    return [blockwise(np.divide, _sums_from_end(blockwise(np.multiply, g, out), dim), x)]
 
 
 _cumprod: Op = Op(
-    "cumprod", lambda x, dim: _running(np.cumprod, x, dim), x=_cumprod_rule, cost=lambda x, dim: 16 * x.size
+    "cumprod",
+    lambda x, dim: _running(np.multiply, x, dim),
+    x=_cumprod_rule,
+    fused=_cumprod_by_dividing,
+    cost=lambda x, dim: 16 * x.size,
 )
 
 
@@ -123,17 +126,20 @@ def _share(part: Any, whole: Any) -> Any:
     return np.exp(np.where(np.isinf(whole) & (part == whole), 0, part - whole))
 
 
+def _inherited(earlier: Any, later: Any, own: Any) -> Any:
+    """Of equal infinities the last takes all, so that the shares still add up to 1."""
+    return np.where(np.isinf(later), 1 - own, _share(earlier, later))
+
+
 def _logcumsumexp_rule(g: Any, x: Any, out: Any, dim: int) -> Any:
-    own, later = _share(x, out), _tail(out, dim, 1)
-    # Of equal infinities the last takes all, so that the shares still add up to 1.
-    inherited = np.where(np.isinf(later), 1 - _tail(own, dim, 1), _share(_head(out, dim, -1), later))
-    return own * _discounted_sums(g, inherited, dim)
+    own = blockwise(_share, x, out)
+    inherited = blockwise(_inherited, _head(out, dim, -1), _tail(out, dim, 1), _tail(own, dim, 1))
+    return blockwise(operator.mul, own, _discounted_sums(g, inherited, dim))
 
 
 _logcumsumexp = WideOp(
     "logcumsumexp",
-    # Late terms of a long run would be lost in float32.
-    lambda x, dim: accumulate(np.logaddexp, x.astype(float64, copy=False), dim).astype(x.dtype, copy=False),
+    lambda x, dim: scanned(np.logaddexp, x, dim, float64),  # late terms of a long run would be lost in float32
     x=_logcumsumexp_rule,
     cost=lambda x, dim: (20_000 + 4 * x.size) * x.shape[dim].bit_length(),
 )

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 import numpy as np
 
+from aiograd._kernels.copying import copied
+from aiograd._kernels.selecting import positions, range_of
+from aiograd._kernels.tiles import BLOCK, blockwise, is_long, spans_of
 from aiograd._ops.core.arguments import data_of
 from aiograd._ops.core.declare import MultiOp, Op
 from aiograd._ops.core.operands import promoted_tensors
@@ -15,8 +19,10 @@ from aiograd._values.dtypes import Array, int32, int64
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
 
-_nonzero = Op("nonzero", lambda x: np.argwhere(x).astype(int64, order="C"))
-_nonzero_by_dim = MultiOp("nonzero", lambda x: [each.astype(int64) for each in np.atleast_1d(x).nonzero()])
+_nonzero = Op("nonzero", lambda x: positions(x, by_row=True))
+_nonzero_by_dim = MultiOp("nonzero", lambda x: [copied(each) for each in positions(np.atleast_1d(x))])
+# Elements in a piece of a search, each step of which may miss the cache.
+_SEARCHED = 1 << 13
 
 
 @overload
@@ -36,8 +42,20 @@ def argwhere(input: Tensor) -> Tensor:
 
 def _insertion_points(ordered: Array, values: Array, right: bool) -> Array:
     if ordered.ndim == 1:
-        return np.searchsorted(ordered, values, "right" if right else "left").astype(int64)
-    # Batches are bisected together, a bit of the answer at a time.
+        ordered = ordered if ordered.flags.c_contiguous else copied(ordered)  # or NumPy copies it for every piece
+        side: Any = "right" if right else "left"
+        found = blockwise(lambda values: np.searchsorted(ordered, values, side), values, elements=_SEARCHED)
+        return found.astype(int64, copy=False)
+    if not is_long(values, _SEARCHED):
+        return _bisected(ordered, values, right)
+    found = np.empty(values.shape, int64)
+    for span in spans_of(values.shape, _SEARCHED):
+        found[span] = _bisected(ordered[span[:-1]], values[span], right)
+    return found
+
+
+def _bisected(ordered: Array, values: Array, right: bool) -> Array:
+    """Batches are bisected together, a bit of the answer at a time."""
     length = ordered.shape[-1]
     found = np.zeros_like(values, int64)
     for bit in reversed(range(length.bit_length())):
@@ -87,7 +105,22 @@ def bucketize(input: Operand, boundaries: Tensor, *, out_int32: bool = False, ri
     return searchsorted(boundaries, input, out_int32=out_int32, right=right)
 
 
-_isin = Op("isin", lambda x, y, invert: np.isin(x, y, invert=invert))
+def _occurs(x: Array, y: Array, invert: bool) -> Array:
+    if not is_long(x, _SEARCHED) and not is_long(y, _SEARCHED):
+        return np.isin(x, y, invert=invert)
+    # NumPy compares with each of a few, and makes a table of close integers. Otherwise it would hold the GIL.
+    low, high = range_of(y) if y.size and y.dtype.kind != "f" else (0, math.inf)
+    if y.size <= 32 or (y.size <= BLOCK and float(high) - float(low) <= BLOCK):
+        return blockwise(lambda x: np.isin(x, y, invert=invert), x, elements=4 * BLOCK)
+    ordered = np.sort(y, None)
+
+    def by_searching(x: Array) -> Array:
+        return (ordered.take(ordered.searchsorted(x), mode="clip") == x) != invert
+
+    return blockwise(by_searching, x, elements=_SEARCHED)
+
+
+_isin = Op("isin", _occurs)
 
 
 def isin(elements: Operand, test_elements: Operand, *, assume_unique: bool = False, invert: bool = False) -> Tensor:

@@ -7,15 +7,19 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from aiograd._kernels.copying import zeros
+from aiograd._kernels.distinct import distinct, tallied
+from aiograd._kernels.selecting import range_of
+from aiograd._ops import indexing
+from aiograd._ops.checks import checked
 from aiograd._ops.core.arguments import as_dim, as_int, data_of, float_data_of
-from aiograd._ops.core.declare import MultiOp
+from aiograd._ops.core.declare import MultiOp, Op
 from aiograd._ops.core.operands import takes_axis, with_size
 from aiograd._ops.factories import as_tensor
-from aiograd._ops.gathering import index_add, index_select
+from aiograd._ops.gathering import index_select
 from aiograd._ops.ordering import sort
 from aiograd._ops.views import with_a_dim
-from aiograd._values.dtypes import Array, float32, float64, int64
-from aiograd._values.memory import extremes
+from aiograd._values.dtypes import Array, DType, Shape, float32, float64, int64
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
@@ -24,17 +28,7 @@ INTERPOLATIONS = ("linear", "lower", "higher", "nearest", "midpoint")
 _MOST_FLOAT32_RANKS = 2**24
 
 
-def _distinct(x: Array, dim: int | None) -> list[Array]:
-    _, first, inverse, counts = np.unique(x, True, True, True, dim, equal_nan=False)
-    return [each.astype(int64) for each in (first, inverse.reshape(x.shape if dim is None else -1), counts)]
-
-
-def _tallied(x: Array) -> tuple[Array, Array]:
-    values, counts = np.unique(x, return_counts=True)
-    return values, counts.astype(int64)
-
-
-_unique, _tally = MultiOp("unique", _distinct), MultiOp("unique", _tallied)
+_unique, _tally = MultiOp("unique", distinct), MultiOp("unique", tallied)
 
 
 def unique(
@@ -55,6 +49,16 @@ def unique(
     return (values, *extras) if extras else values
 
 
+def _empty_bins(x: Array, minlength: int, dtype: DType) -> Array:
+    low, high = map(int, range_of(x)) if x.size else (0, -1)
+    if low < 0 or minlength < 0:
+        raise RuntimeError(f"bincount: the least value, {low}, and minlength, {minlength}, must both be 0 or more")
+    return zeros(np.empty_like(x, dtype, shape=0), (max(minlength, high + 1),))
+
+
+_bins = Op("bincount", _empty_bins)
+
+
 def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
     """For each integer from 0, how often it occurs, or the sum of its `weights`."""
     data = data_of(input, "bincount")
@@ -62,16 +66,21 @@ def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -
         raise RuntimeError(
             f"bincount: expected a vector of integers, got {data.dtype} of shape {data.shape}; use .flatten().long()"
         )
-    low, high = map(int, extremes(data)) if data.size else (0, -1)
-    if low < 0 or as_int(minlength, "bincount", "minlength") < 0:
-        raise RuntimeError(f"bincount: the least value, {low}, and minlength, {minlength}, must both be 0 or more")
+    minlength = as_int(minlength, "bincount", "minlength")
     if weights is None:
         weights = input.new_ones(data.shape, dtype=int64)
     elif data_of(weights, "bincount", "weights").shape != data.shape:
         raise RuntimeError(f"bincount: weights must have the input's shape {data.shape}, got {weights._data.shape}")
     elif weights.dtype != float32:
         weights = weights.double()
-    return index_add(weights.new_zeros(max(minlength, high + 1)), 0, input.long(), weights)
+    return indexing.put(_bins(input, minlength, weights.dtype), weights, True, (True,), input.long())
+
+
+def _check_shares(shares: Array, shape: Shape) -> None:
+    if 0 in shape or shares.ndim > 1 or not ((shares >= 0) & (shares <= 1)).all():
+        raise RuntimeError(
+            f"quantile: needs elements, and q from 0 to 1 or a vector of such; got {shape} and q={shares.tolist()}"
+        )
 
 
 @takes_axis
@@ -83,8 +92,7 @@ def quantile(
     Between two elements, `interpolation` is "linear", "lower", "higher", "nearest" or "midpoint".
     """
     shape, shares = float_data_of(input, "quantile").shape, as_tensor(q, float64, input._device)
-    if not input._data.size or shares._data.ndim > 1 or not ((shares >= 0) & (shares <= 1)).all():
-        raise RuntimeError(f"quantile: needs elements, and q from 0 to 1 or a vector of such; got {shape} and q={q}")
+    checked(shares, _check_shares, shape)
     if interpolation not in INTERPOLATIONS:
         raise RuntimeError(f"quantile: interpolation must be one of {INTERPOLATIONS}, got {interpolation!r}")
     axis = as_dim(dim or 0, len(shape), "quantile")

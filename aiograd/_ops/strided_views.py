@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from aiograd._graph.base import link_of, state_of
+from aiograd._kernels.copying import copy_into, zeros
+from aiograd._kernels.tiles import LONG, is_long, spans
 from aiograd._ops.core.arguments import as_dim, as_int, as_ints, data_of
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.operands import at_dim, dim_and_length, matrices_of, with_size
@@ -29,8 +31,8 @@ def _diagonal_of(x: Array, offset: int, dim1: int, dim2: int) -> Array:
 
 
 def _on_diagonal(values: Array, shape: Shape, offset: int, dim1: int, dim2: int) -> Array:
-    result = np.zeros_like(values, shape=shape, order="C")
-    _diagonal_of(result, offset, dim1, dim2)[...] = values
+    result = zeros(values, shape)
+    copy_into(_diagonal_of(result, offset, dim1, dim2), values)
     return result
 
 
@@ -94,7 +96,7 @@ def _sliding(x: Array, dim: int, size: int, step: int) -> Array:
 
 
 def _overlap_added(values: Array, shape: Shape, dim: int, size: int, step: int) -> Array:
-    result = np.zeros_like(values, shape=shape, order="C")
+    result = zeros(values, shape)
     windows, count = _sliding(result, dim, size, step), values.shape[dim]
     # Windows that do not overlap are added at once, as are places within a step; take whichever needs fewer rounds.
     rounds = -(-size // step)
@@ -103,7 +105,9 @@ def _overlap_added(values: Array, shape: Shape, dim: int, size: int, step: int) 
     else:
         parts = [(..., slice(start, start + step)) for start in range(0, size, step)]
     for part in parts:
-        windows[part] += values[part]
+        target, added = windows[part], values[part]
+        for span in spans(target, LONG // 2) if is_long(values) else [...]:
+            target[span] += added[span]
     return result
 
 

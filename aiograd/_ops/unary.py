@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from aiograd._kernels.masking import at_least, masked
-from aiograd._ops.copies import clone
+from aiograd._ops.copies import clone, zeros_of
 from aiograd._ops.core.arguments import as_int, data_of
 from aiograd._ops.core.pointwise import PointwiseFunction, pointwise
 from aiograd._values.dtypes import Array
@@ -33,7 +33,7 @@ def positive(input: Tensor) -> Tensor:
     return input
 
 
-_sign = pointwise("sign", np.sign, x=lambda g: np.zeros_like(g))
+_sign = pointwise("sign", np.sign, x=zeros_of)
 
 
 def sign(input: Tensor) -> Tensor:
@@ -314,7 +314,7 @@ def _rounded(name: str, op: PointwiseFunction, input: Tensor) -> Tensor:
     return op(input) if data_of(input, name).dtype.kind == "f" else clone(input)
 
 
-_floor = pointwise("floor", np.floor, x=lambda g: np.zeros_like(g))
+_floor = pointwise("floor", np.floor, x=zeros_of)
 
 
 def floor(input: Tensor) -> Tensor:
@@ -322,7 +322,7 @@ def floor(input: Tensor) -> Tensor:
     return _rounded("floor", _floor, input)
 
 
-_ceil = pointwise("ceil", np.ceil, x=lambda g: np.zeros_like(g))
+_ceil = pointwise("ceil", np.ceil, x=zeros_of)
 
 
 def ceil(input: Tensor) -> Tensor:
@@ -330,7 +330,7 @@ def ceil(input: Tensor) -> Tensor:
     return _rounded("ceil", _ceil, input)
 
 
-_trunc = pointwise("trunc", np.trunc, x=lambda g: np.zeros_like(g))
+_trunc = pointwise("trunc", np.trunc, x=zeros_of)
 
 
 def trunc(input: Tensor) -> Tensor:
@@ -345,7 +345,7 @@ def _nearest(x: Array, decimals: int) -> Array:
     return np.round(x.astype(np.float32) if x.dtype == np.float16 else x, decimals).astype(x.dtype, copy=False)
 
 
-_round = pointwise("round", _nearest, x=lambda g: np.zeros_like(g))
+_round = pointwise("round", _nearest, x=zeros_of)
 
 
 def round(input: Tensor, *, decimals: int = 0) -> Tensor:

@@ -9,13 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from aiograd._graph.base import TensorBase, requires_grad, wrap
-from aiograd._ops.copies import concatenate, contiguous, detach
+from aiograd._graph.base import requires_grad
+from aiograd._ops.copies import concatenate, contiguous
 from aiograd._ops.core.arguments import as_dim, as_dims, as_int, as_ints, data_of
 from aiograd._ops.core.operands import at_dim, broadcast_shape, matrices_of, takes_axis, with_size
-from aiograd._ops.core.view_link import MultiViewOp, ViewOp
+from aiograd._ops.core.view_link import DetachOp, MultiViewOp, ViewOp
 from aiograd._values.dtypes import Array, DType, Shape, as_dtype
-from aiograd._values.memory import compute
 from aiograd._values.mode import current_mode
 
 if TYPE_CHECKING:
@@ -72,14 +71,15 @@ def view(input: Tensor, *shape: Sizes | DType, size: Sequence[int] | None = None
     return _view(input, resolved)
 
 
+_reinterpret = DetachOp("view", lambda x, dtype: x.view(dtype))
+
+
 def _reinterpreted(input: Tensor, dtype: DType) -> Tensor:
     if dtype == input.dtype:
         return _view(input, input._data.shape)
     if dtype.kind == "f" and current_mode().records and requires_grad(input):
         raise RuntimeError(f"view: reading {input.dtype} bits as {dtype} has no gradient; use .to(dtype) or .detach()")
-    result = detach(input)
-    result._data = _view.run_kernel([result._data], lambda x: x.view(dtype))
-    return result
+    return _reinterpret(input, dtype)
 
 
 def view_as(input: Tensor, other: Tensor) -> Tensor:
@@ -266,10 +266,7 @@ def _cut(x: Array, dim: int, sizes: Shape) -> list[Array]:
 
 
 def _zeros_beside(grads: Sequence[Any], shape: Shape) -> Any:
-    like = next(grad for grad in grads if grad is not None)
-    if isinstance(like, TensorBase):
-        return wrap(compute(np.zeros_like, like._data, shape=shape), like._device)
-    return np.zeros_like(like, shape=shape)
+    return broadcast(np.zeros_like(next(grad for grad in grads if grad is not None), shape=()), shape)
 
 
 def _rejoin(g: Sequence[Any], x_shape: Shape, dim: int, sizes: Shape) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from aiograd._ops import copies, ordering, reductions, scans, softmax, statistics
+from aiograd._ops.checks import checked
 from aiograd._ops.core.arguments import as_dim, as_dims
 from aiograd._ops.core.operands import at_dim, promoted_tensors, with_size
 from aiograd._ops.products import grouped
@@ -141,6 +142,11 @@ ADAPTERS.update(
 )
 
 
+def _check_weights(totals: Any) -> None:
+    if not totals.all():
+        raise ZeroDivisionError("np.average: the weights add up to 0, so they cannot be normalised")
+
+
 @implements(np.average)
 def _average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = False) -> Any:
     if weights is None:
@@ -151,8 +157,7 @@ def _average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = 
             return NotImplemented
         weights = weights.reshape(-1, *(1,) * (a.ndim - 1 - axis % a.ndim)).expand(a.shape)
     total = np.sum(weights, axis, keepdims=keepdims)
-    if not total.all():
-        raise ZeroDivisionError("np.average: the weights add up to 0, so they cannot be normalised")
+    checked(total, _check_weights)
     return np.sum(a * weights, axis, keepdims=keepdims) / total
 
 

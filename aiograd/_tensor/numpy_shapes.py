@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from aiograd._graph.base import TensorBase, wrap
+from aiograd._graph.base import TensorBase, values_of, wrap
 from aiograd._ops import copies, gathering, rearranging, reductions, strided_views, views
 from aiograd._ops.core.arguments import as_dim
 from aiograd._ops.core.operands import at_dim, with_size
@@ -23,7 +23,12 @@ WITHOUT_GRADIENT.update(
 
 
 def _plain(index: Any) -> Any:
-    return on_host(index._data) if isinstance(index, TensorBase) else index
+    return on_host(values_of(index)) if isinstance(index, TensorBase) else index
+
+
+def _shaped_like(tensor: Any) -> Any:
+    """For NumPy to work out a shape from."""
+    return np.broadcast_to(0, tensor._data.shape)
 
 
 def _on_several(op: Callable[..., Any]) -> Callable[..., Any]:
@@ -54,9 +59,9 @@ ADAPTERS.update(
         np.matrix_transpose: lambda x: x.mT,
         np.swapaxes: lambda a, axis1, axis2: views.transpose(a, axis1, axis2),
         np.moveaxis: lambda a, source, destination: views.movedim(a, source, destination),
-        np.expand_dims: lambda a, axis: views.view(a, np.expand_dims(a._data, axis).shape),
-        np.squeeze: lambda a, axis=None: views.view(a, np.squeeze(a._data, axis).shape),
-        np.broadcast_to: lambda array, shape: views.broadcast(array, np.broadcast_to(array._data, shape).shape),
+        np.expand_dims: lambda a, axis: views.view(a, np.expand_dims(_shaped_like(a), axis).shape),
+        np.squeeze: lambda a, axis=None: views.view(a, np.squeeze(_shaped_like(a), axis).shape),
+        np.broadcast_to: lambda array, shape: views.broadcast(array, np.broadcast_to(_shaped_like(array), shape).shape),
         np.broadcast_arrays: _on_several(views.broadcast_tensors),
         np.atleast_1d: _on_several(rearranging.atleast_1d),
         np.atleast_2d: _on_several(rearranging.atleast_2d),
@@ -143,6 +148,8 @@ def _by_positions(a: Any, axis: int | None, choose: Callable[[Any], Any]) -> Any
 
 @implements(np.take)
 def _take(a: Any, indices: Any, axis: int | None = None, *, mode: Any = "raise") -> Any:
+    if isinstance(indices, TensorBase) and indices.ndim and indices.dtype.kind == "i" and mode == "raise":  # type: ignore[attr-defined]
+        return a.reshape(-1)[indices] if axis is None else a[at_dim(as_dim(axis, a.ndim, "NumPy"), indices)]
     taken = _by_positions(a, axis, lambda positions: np.take(positions, _plain(indices), mode=mode))
     return taken if np.ndim(indices) else taken.clone()
 

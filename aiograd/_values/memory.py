@@ -136,18 +136,9 @@ def write_array(target: Array, values: Array) -> None:
         target[...] = place(values, Device("cuda", target.device.id))
 
 
-def combine_at(ufunc: np.ufunc, target: Array, key: Any, values: Array) -> None:
-    """`ufunc.at`. Through NumPy's dispatch CuPy takes no tuple of indices, and a GPU has no narrow atomics."""
-    if is_host(target):
-        ufunc.at(target, key, values)
-        return
-    at = getattr(_cupy(), ufunc.__name__).at
-    if target.itemsize >= 4:
-        at(target, key, values)
-        return
-    wide = target.astype(np.float32 if target.dtype.kind == "f" else np.int32)
-    at(wide, key, values)
-    target[...] = wide
+def gpu_ufunc(ufunc: np.ufunc) -> Any:
+    """CuPy's own form of a ufunc. Through NumPy's dispatch, its `at` takes no tuple of indices."""
+    return getattr(_cupy(), ufunc.__name__)
 
 
 def raising_linalg_errors(array: Array) -> AbstractContextManager[Any]:

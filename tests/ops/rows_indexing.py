@@ -97,4 +97,16 @@ ROWS = [
     call("masked_scatter", normal(2, 3), np.array([True, False, True]), normal(5)).gives(
         lambda x, at, source: written(x, np.s_[:, at], source[:4].reshape(2, 2))
     ),
+    call("masked_scatter", normal(2, 2), np.zeros((2, 2), bool), normal(2, 3)).gives(lambda x, *_: x),
+    call("Tensor.__getitem__", normal(3, 2), np.array(-1)).gives(lambda x, at: x[int(at)], view=True),
+    call("take_along_dim", normal(3, 3), ROWS_TWICE - 2, 1).gives(np.take_along_axis, numpy=True),
+    call("index_select", normal(3, 2), 0, np.array([2, 0], np.int32)).gives(lambda x, dim, index: x[index]),
+    call("index_put", normal(3, 2), (np.array([2, 0]),), normal(1, 1, 2)).gives(written),
+    *(
+        call("scatter_reduce", normal(3, 2), 0, index, factors, "prod").gives(reduced(np.prod, True))
+        for index, factors in [
+            (ROWS_TWICE, np.array([[0.0, 2], [3, 0], [0.5, 0]])),
+            (integers(0, 2, 9, 2), normal(9, 2)),
+        ]
+    ),
 ]

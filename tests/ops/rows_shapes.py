@@ -47,6 +47,8 @@ ROWS = [
     call("tensor_split", normal(7), 3).gives(np.array_split, **VIEW),
     call("tensor_split", normal(2, 5), [3, 1, 9], 1).gives(np.array_split, **VIEW),
     call("unbind", normal(2, 3), 1).gives(lambda x, dim: list(x.T), view=True),
+    call("tensor_split", normal(7), np.array([2, 5])).gives(np.array_split, view=True),
+    call("narrow", normal(5), 0, np.array(1), 2).gives(lambda x, *_: x[1:3], view=True),
     call("narrow", normal(2, 5), 1, -3, 2).gives(lambda x, *_: x[:, 2:4], view=True),
     call("select", normal(2, 5), 1, -2).gives(lambda x, *_: x[:, 3], view=True),
     call("diagonal", normal(3, 2, 4), 1, 0, -1).gives(np.diagonal, **VIEW),
@@ -102,6 +104,8 @@ ROWS = [
     call("repeat_interleave", normal(2, 3), 2).gives(np.repeat, numpy=True),
     call("repeat_interleave", normal(2, 3), 1, 0).gives(np.repeat, numpy=True),
     call("repeat_interleave", normal(2, 3), np.array([2, 0, 1]), 1).gives(np.repeat, numpy=True),
+    call("repeat_interleave", normal(2, 3), np.array(2), 1).gives(np.repeat),
+    call("repeat_interleave", normal(3), np.array([2, 0, 1]), output_size=3).gives(np.repeat),
     call("repeat_interleave", np.array([2, 0, 1])).gives([0, 0, 2]),
     *(
         call(name, normal(2, 3, 4), k).gives(getattr(np, name), numpy=True)

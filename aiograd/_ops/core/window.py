@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from aiograd._kernels.adding_at import combine_at
+from aiograd._kernels.copying import copied, copy_into, counting, zeros
 from aiograd._ops.core.declare import Op
 from aiograd._values.dtypes import Array, Shape
 from aiograd._values.memory import address, strided
@@ -64,7 +66,7 @@ def look_through(base: Array, window: Window) -> Array:
 
 def _frames(like: Array, window: Window) -> tuple[Array, Array]:
     """Zeros laid out like the base, and the window on them."""
-    memory = np.zeros_like(like, shape=window.span)
+    memory = zeros(like, (window.span,))
     return _strided(memory, window.base_offset, window.base_shape, window.base_strides), _view_in(memory, window)
 
 
@@ -81,26 +83,26 @@ def _strided(memory: Array, offset: int, shape: Shape, strides: Shape) -> Array:
 
 def _read(base: Array, window: Window) -> Array:
     if base.flags.c_contiguous and is_laid_out_as_base(base, window):
-        return look_through(base, window).copy()
+        return copied(look_through(base, window))
     frame, view = _frames(base, window)
-    frame[...] = base
-    return view.copy()
+    copy_into(frame, base)
+    return copied(view)
 
 
 def _scatter(values: Array, window: Window) -> Array:
     if not may_overlap(window.shape, window.strides):
         frame, view = _frames(values, window)
-        view[...] = values
+        copy_into(view, values)
         return frame
-    memory = np.zeros_like(values, shape=window.span)
-    np.add.at(memory, _view_in(np.arange(window.span, like=memory), window), values)
+    memory = zeros(values, (window.span,))
+    combine_at(np.add, memory, (_view_in(counting(window.span, memory), window),), values)
     return _strided(memory, window.base_offset, window.base_shape, window.base_strides)
 
 
 def _write(base: Array, values: Array, window: Window) -> Array:
     frame, view = _frames(base, window)
-    frame[...] = base
-    view[...] = values
+    copy_into(frame, base)
+    copy_into(view, values)
     return frame
 
 
