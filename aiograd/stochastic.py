@@ -10,6 +10,7 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import inspect
+import operator
 from collections.abc import Awaitable, Coroutine, Iterator
 from typing import Any
 
@@ -19,15 +20,27 @@ from aiograd._atomic import LOCK
 from aiograd._graph.base import alias, edge_of, new, wrap
 from aiograd._graph.node import Edges, Gradients, Node
 from aiograd._graph.saved import Freed, modified_error
+from aiograd._kernels.copying import counting
+from aiograd._kernels.lines import scanned
+from aiograd._kernels.selecting import range_of
+from aiograd._kernels.sums import sums
+from aiograd._kernels.tiles import blockwise
+from aiograd._ops.checks import checked
+from aiograd._ops.copies import clone
 from aiograd._ops.core.arguments import common_device, float_data_of
-from aiograd._ops.core.generator import Generator, draw
+from aiograd._ops.core.declare import Op
+from aiograd._ops.core.generator import Generator
+from aiograd._ops.core.operands import broadcast_shape
 from aiograd._ops.core.promotion import Operand, promote
+from aiograd._ops.core.view_link import retyped
 from aiograd._ops.factories import tensor
-from aiograd._ops.random import normal_array, uniform_array
+from aiograd._ops.random import are_weights, rand, rand_like, randn
+from aiograd._ops.reductions import sum_op
+from aiograd._ops.scattering import gather_op
 from aiograd._scheduler import context_outside_work
 from aiograd._tensor import Tensor
-from aiograd._values.dtypes import Array, int64
-from aiograd._values.memory import as_array, current
+from aiograd._values.dtypes import Array, float64, int64
+from aiograd._values.memory import as_array
 from aiograd._values.mode import current_mode
 from aiograd._values.steps import Routine, UserCall, abandon, place_for
 
@@ -115,9 +128,9 @@ class _Stochastic(Node):
             raise self._kept.error(name)
         sample, *parameters = self._kept
         values = [alias(each, edge) if as_tensors else each._data for each, edge in zip(parameters, self._edges)]
-        sample = wrap(sample, self._out_device) if as_tensors else sample
+        sample = sample if as_tensors else sample._data
         grads = [
-            None if edge is None else score * self._weight(reward, score, as_tensors)
+            None if edge is None else blockwise(operator.mul, score, self._weight(reward, score, as_tensors))
             for score, edge in zip(self._scores(sample, *values), needs)
         ]
         for each, expected in zip(parameters, self._guards):
@@ -146,39 +159,46 @@ def _as_read(parameter: Tensor) -> Tensor:
     return alias(parameter, edge_of(parameter) if current_mode().records else None)
 
 
-def _sample(node_class: type[_Stochastic], values: Array, *parameters: Tensor) -> Sample:
-    device = common_device(node_class.__name__, parameters)
-    sample: Any = wrap(np.asarray(values) if isinstance(values, np.generic) else values, device)
-    sample.__class__ = Sample
+def _sample(node_class: type[_Stochastic], values: Tensor, *parameters: Tensor) -> Sample:
+    """`values` is the new result of an op that has no derivative."""
+    sample, shape = retyped(values, Sample), values._data.shape
     edges = tuple(map(edge_of, parameters)) if current_mode().records else ()
     if any(edges):
+        kept = [clone(sample), *map(alias, parameters)]
         node = sample._edge = new(node_class)
-        node._link(edges, values.shape, None, device, max(values.size, *(each._data.size for each in parameters)))
+        node._link(edges, shape, None, values._device, 8 * max(each._data.size for each in (values, *parameters)))
         node._ensure_extras()
         if current_mode().anomaly:
             node._note_call_site()
         node._reward = None
-        node._kept = [sample._data.copy(), *map(alias, parameters)]
+        node._kept = kept
         node._guards = [each._writes.ended for each in parameters]
-    return sample  # type: ignore[no-any-return]
+    return sample
 
 
 class BernoulliBackward(_Stochastic):
     __slots__ = ()
 
     def _scores(self, sample: Any, *parameters: Any) -> list[Any]:
-        return [1 / (parameters[0] + (sample - 1))]  # 1 / p for a one, -1 / (1 - p) for a zero
+        # 1 / p for a one, -1 / (1 - p) for a zero
+        return [blockwise(lambda p, sample: 1 / (p + (sample - 1)), *parameters, sample)]
+
+
+def _check_probabilities(probs: Array) -> None:
+    low, high = range_of(probs) if probs.size else (0, 0)
+    if not 0 <= low <= high <= 1:
+        raise RuntimeError(f"bernoulli: probs must be from 0 to 1, got values from {low} to {high}")
+
+
+_outcomes = Op("bernoulli", lambda probs, uniform: blockwise(lambda p, u: (u < p).astype(p.dtype), probs, uniform))
 
 
 def bernoulli(probs: Tensor, *, generator: Generator | None = None) -> Sample:
     """Ones with the given probabilities, else zeros."""
     probs = _as_read(probs)
-    data = float_data_of(probs, "bernoulli", "probs")
-    with current(probs.device):
-        if not ((data >= 0) & (data <= 1)).all():
-            raise RuntimeError(f"bernoulli: probs must be from 0 to 1, got values from {data.min()} to {data.max()}")
-        uniform = _beside(probs, uniform_array(data.shape, data.dtype, generator))
-        return _sample(BernoulliBackward, (uniform < data).astype(data.dtype), probs)
+    float_data_of(probs, "bernoulli", "probs")
+    outcomes = _outcomes(checked(probs, _check_probabilities), rand_like(probs, generator=generator))
+    return _sample(BernoulliBackward, outcomes, probs)
 
 
 class CategoricalBackward(_Stochastic):
@@ -186,24 +206,40 @@ class CategoricalBackward(_Stochastic):
 
     def _scores(self, sample: Any, *parameters: Any) -> list[Any]:
         (probs,) = parameters
-        chosen = np.arange(probs.shape[-1], like=sample) == sample[..., None]
-        picked = np.sum(np.where(chosen, probs, 0), axis=-1, keepdims=True)
-        return [np.where(chosen, 1 / picked, 0) - 1 / np.sum(probs, axis=-1, keepdims=True)]
+        last = probs.ndim - 1
+        picked, totals = gather_op(probs, last, sample[..., None]), sum_op(probs, (last,), True)
+        return [blockwise(_category_score, _categories(sample, probs.shape[-1]), sample[..., None], picked, totals)]
+
+
+def _category_score(category: Any, sample: Any, picked: Any, total: Any) -> Any:
+    return np.where(category == sample, 1 / picked, 0) - 1 / total
+
+
+def _check_weights(probs: Array) -> None:
+    if not probs.ndim or not are_weights(probs):
+        raise RuntimeError(
+            f"categorical: each row of probs (shape {probs.shape}) must be finite, non-negative and not all zero; "
+            "apply softmax to logits"
+        )
+
+
+def _chosen(probs: Array, point: Array) -> Array:
+    running = scanned(np.add, probs, probs.ndim - 1, float64, float64)
+    passed = blockwise(lambda own, total, at: (own / total <= at).astype(int64), running, running[..., -1:], point)
+    return sums(passed, (probs.ndim - 1,))
+
+
+_categories = Op("categorical", lambda like, count: counting(count, like))
+_choose = Op("categorical", _chosen)
 
 
 def categorical(probs: Tensor, *, generator: Generator | None = None) -> Sample:
     """An int64 index for each row of `probs`, drawn in proportion to the weights in its last dimension."""
     probs = _as_read(probs)
-    data = float_data_of(probs, "categorical", "probs")
-    with current(probs.device):
-        if not data.ndim or not (np.isfinite(data).all() and (data >= 0).all() and (data.sum(-1) > 0).all()):
-            raise RuntimeError(
-                f"categorical: each row of probs (shape {data.shape}) must be finite, non-negative and not all zero; "
-                "apply softmax to logits"
-            )
-        cumulative = data.cumsum(-1, np.float64)
-        point = _beside(probs, draw(generator, lambda source: source.random((*data.shape[:-1], 1))))
-        return _sample(CategoricalBackward, (cumulative / cumulative[..., -1:] <= point).sum(-1, int64), probs)
+    shape = float_data_of(probs, "categorical", "probs").shape
+    weights = checked(probs, _check_weights)
+    point = rand(*shape[:-1], 1, generator=generator, dtype=float64, device=probs._device)
+    return _sample(CategoricalBackward, _choose(weights, point), probs)
 
 
 class NormalBackward(_Stochastic):
@@ -211,8 +247,16 @@ class NormalBackward(_Stochastic):
 
     def _scores(self, sample: Any, *parameters: Any) -> list[Any]:
         mean, std = parameters
-        z = (sample - mean) / std
-        return [z / std, (z * z - 1) / std]
+        z = blockwise(lambda sample, mean, std: (sample - mean) / std, sample, mean, std)
+        return [blockwise(operator.truediv, z, std), blockwise(lambda z, std: (z * z - 1) / std, z, std)]
+
+
+def _check_std(std: Array) -> None:
+    if std.size and not (least := range_of(std)[0]) > 0:
+        raise RuntimeError(f"normal: std must be positive, got values down to {least:g}")
+
+
+_shifted = Op("normal", lambda mean, std, noise: blockwise(lambda m, s, z: m + s * z, mean, std, noise))
 
 
 def normal(mean: Operand, std: Operand = 1.0, *, generator: Generator | None = None) -> Sample:
@@ -223,15 +267,8 @@ def normal(mean: Operand, std: Operand = 1.0, *, generator: Generator | None = N
         each if isinstance(each, Tensor) else tensor(each, dtype=like.dtype, device=like.device) for each in promoted
     )
     mean, std = _as_read(mean), _as_read(std)
-    if not (std > 0).all():
-        raise RuntimeError(f"normal: std must be positive, got values down to {std.min().item():g}")
-    whole = mean.detach() + std.detach()
-    mean, std = mean.to(whole.device), std.to(whole.device)  # one of them may be 0-d, and on `cpu`
-    with current(whole.device):
-        noise = _beside(whole, normal_array(whole._data.shape, like.dtype, generator))
-        return _sample(NormalBackward, mean._data + std._data * noise, mean, std)
-
-
-def _beside(other: Tensor, host_array: Array) -> Array:
-    """Random numbers, which are drawn on the host, in the kind of memory that `other` has."""
-    return np.asarray(host_array, like=other._data)
+    checked(std, _check_std)
+    shape, device = broadcast_shape("normal", mean._data.shape, std._data.shape), common_device("normal", (mean, std))
+    mean, std = mean.to(device), std.to(device)  # one of them may be 0-d, and on `cpu`
+    noise = randn(shape, generator=generator, dtype=like.dtype, device=device)
+    return _sample(NormalBackward, _shifted(mean, std, noise), mean, std)

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Unpack
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias, Unpack
 
 import numpy as np
 
 from aiograd._graph.base import TensorBase
-from aiograd._ops.copies import overwrite
+from aiograd._kernels.selecting import greatest, range_of
+from aiograd._kernels.tiles import blocks
+from aiograd._ops.checks import checked
+from aiograd._ops.copies import overwrite, zeros_of
 from aiograd._ops.core.arguments import as_int, data_of, float_data_of
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.generator import Generator, default_generator, draw
@@ -16,11 +20,14 @@ from aiograd._ops.core.operands import broadcast_shape, promoted_tensors
 from aiograd._ops.factories import Options, dtype_option, finish, like, shape_option
 from aiograd._ops.searching import searchsorted
 from aiograd._values.dtypes import Array, DType, Shape, float16, float32, float64, int64
-from aiograd._values.memory import extremes
 from aiograd._values.quiet import quiet
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
+
+
+Fill: TypeAlias = "Callable[[np.random.Generator, Array], None]"
+_PIECE = 1 << 17  # numbers
 
 
 def manual_seed(seed: int) -> Generator:
@@ -55,15 +62,42 @@ def _float_dtype(op: str, options: Options) -> DType:
     return dtype
 
 
+def _drawn(shape: Shape, dtype: DType, generator: Generator | None, fill: Fill, *, whole: bool = False) -> Array:
+    """A new array that `fill` has written to piece by piece, which must give what it would in one go."""
+    count = math.prod(shape)
+
+    def sample(source: np.random.Generator) -> Array:
+        result = np.empty(shape, dtype)
+        if whole or count <= _PIECE:
+            fill(source, result)
+        else:
+            for piece in blocks((count,), _PIECE):
+                fill(source, result.reshape(-1)[piece])
+        return result
+
+    return draw(generator, sample, count)
+
+
+def _fill_uniform(source: np.random.Generator, out: Array) -> None:
+    if out.itemsize == 2:  # rounding a wider draw could give 1
+        out[...] = source.integers(2048, size=out.shape) / 2048
+    else:
+        source.random(None, out.dtype, out)
+
+
+def _fill_normal(source: np.random.Generator, out: Array) -> None:
+    if out.itemsize == 2:
+        out[...] = source.standard_normal(out.shape, float32)
+    else:
+        source.standard_normal(None, out.dtype, out)
+
+
 def uniform_array(shape: Shape, dtype: DType, generator: Generator | None) -> Array:
-    if dtype == float16:  # rounding a wider draw could give 1
-        return np.asarray(draw(generator, lambda source: source.integers(2048, size=shape)) / 2048, float16)
-    return draw(generator, lambda source: source.random(shape, dtype))
+    return _drawn(shape, dtype, generator, _fill_uniform)
 
 
 def normal_array(shape: Shape, dtype: DType, generator: Generator | None) -> Array:
-    wide = float32 if dtype == float16 else dtype
-    return draw(generator, lambda source: source.standard_normal(shape, wide)).astype(dtype, copy=False)
+    return _drawn(shape, dtype, generator, _fill_normal)
 
 
 def rand(
@@ -111,8 +145,14 @@ def _integers(op: str, low: Any, high: Any, shape: Shape, generator: Generator |
     low, high, (first, last) = as_int(low, op, "low"), as_int(high, op, "high"), _integer_range(dtype)
     if not first <= low < high <= last:
         raise RuntimeError(f"{op}: for {dtype}, {first} <= low < high <= {last} must hold; got {low} and {high}")
-    values = draw(generator, lambda source: source.integers(low, high, shape, int64 if dtype.kind == "f" else dtype))
-    return finish(op, np.asarray(values, dtype), options)
+
+    def fill(source: np.random.Generator, out: Array) -> None:
+        out[...] = source.integers(low, high, out.shape, int64 if dtype.kind == "f" else dtype)
+
+    # NumPy takes several narrow integers from a word, and drops what a call leaves of its last. Unless the range is a
+    # power of two it rejects some, so a piece would not end with a word.
+    whole = dtype.kind != "f" and dtype.itemsize < 4 and (high - low).bit_count() > 1
+    return finish(op, _drawn(shape, dtype, generator, fill, whole=whole), options)
 
 
 def randint(
@@ -149,7 +189,8 @@ def randperm(n: int, *, generator: Generator | None = None, **options: Unpack[Op
     (count,), dtype = shape_option("randperm", (as_int(n, "randperm", "n"),)), dtype_option("randperm", options, int64)
     if count > _integer_range(dtype)[1]:
         raise RuntimeError(f"randperm: {dtype} cannot hold every integer below {count}; use a wider dtype")
-    return finish("randperm", draw(generator, lambda source: source.permutation(count)).astype(dtype), options)
+    order = draw(generator, lambda source: source.permutation(count).astype(dtype, copy=False), 2 * count)
+    return finish("randperm", order, options)
 
 
 # A sample stays in the graph with a gradient of zero, as it is constant for a small change in its parameters.
@@ -157,17 +198,24 @@ _sampled = Op(
     "sample",
     lambda sample, *parameters: sample,
     inputs=("parameters",),
-    backward=lambda g, needs: [np.zeros_like(g) for _ in needs],
+    backward=lambda g, needs: [zeros_of(g) for _ in needs],
 )
 
 
-def _range_of(value: Any) -> tuple[Any, Any]:
-    """The extremes of a number or a tensor; zeros if it is empty."""
-    array = value._data if isinstance(value, TensorBase) else np.asarray(value)
-    return extremes(array) if array.size else (0, 0)
+def _range_of(values: Array) -> tuple[Any, Any]:
+    """The extremes; zeros if there are no values."""
+    return range_of(values) if values.size else (0, 0)
 
 
-def _check_std(op: str, std: Any) -> None:
+def _check(parameter: Any, check: Callable[[Array, str], None], op: str) -> None:
+    """Of a number or a tensor."""
+    if isinstance(parameter, TensorBase):
+        checked(parameter, check, op)  # type: ignore[arg-type]
+    else:
+        check(np.asarray(parameter), op)
+
+
+def _check_std(std: Array, op: str) -> None:
     least, _ = _range_of(std)
     if not least >= 0:
         raise RuntimeError(f"{op}: std must be 0 or more, got {least}")
@@ -182,12 +230,17 @@ def normal(
     **options: Unpack[Options],
 ) -> Tensor:
     """Normal samples. Their gradient is 0; for one that is not, compute `mean + std * randn_like(std)`."""
-    _check_std("normal", std)
+    _check(std, _check_std, "normal")
     if not isinstance(mean, TensorBase) and not isinstance(std, TensorBase):
         if size is None:
             raise TypeError("normal: with numbers for both mean and std, pass size too")
-        noise = normal_array(shape_option("normal", (size,)), _float_dtype("normal", options), generator)
-        return finish("normal", np.asarray(quiet().run(lambda: noise * float(std) + float(mean))), options)
+        shape, spread, middle = shape_option("normal", (size,)), float(std), float(mean)
+
+        def fill(source: np.random.Generator, out: Array) -> None:
+            _fill_normal(source, out)
+            out[...] = quiet().run(lambda: out * spread + middle)
+
+        return finish("normal", _drawn(shape, _float_dtype("normal", options), generator, fill), options)
     if size is not None or options:
         raise TypeError("normal: a tensor for mean or std decides the shape, dtype and device; pass none of those")
     centre, scale = promoted_tensors("normal", mean, std, to_float=True)
@@ -196,10 +249,14 @@ def normal(
     return _sampled(standard * scale.detach() + centre.detach(), centre, scale)
 
 
-def _trials(op: str, p: Tensor | float, input: Tensor, generator: Generator | None) -> Tensor:
+def _check_probabilities(p: Array, op: str) -> None:
     low, high = _range_of(p)
     if not 0 <= low <= high <= 1:
         raise RuntimeError(f"{op}: probabilities must be from 0 to 1, got values from {low} to {high}")
+
+
+def _trials(op: str, p: Tensor | float, input: Tensor, generator: Generator | None) -> Tensor:
+    _check(p, _check_probabilities, op)
     return rand_like(input, generator=generator, dtype=float64) < p
 
 
@@ -215,6 +272,25 @@ def _draws_with_replacement(weights: Tensor, uniform: Tensor) -> Tensor:
     return searchsorted(running / running[..., -1:], uniform, right=True)
 
 
+def are_weights(weights: Array) -> bool:
+    """For kernels: whether all are finite and not negative, with a positive one in each row."""
+    low, high = _range_of(weights)
+    if not 0 <= low <= high < np.inf:
+        return False
+    if not weights.size:
+        return 0 in weights.shape[:-1]
+    return bool(range_of(greatest(weights, (weights.ndim - 1,), True))[0] > 0)
+
+
+def _check_weights(weights: Array) -> None:
+    if not are_weights(weights):
+        low, high = _range_of(weights)
+        raise RuntimeError(
+            "multinomial: weights must be finite and not negative, with a positive one in each row; "
+            f"got values from {low} to {high}"
+        )
+
+
 def multinomial(
     input: Tensor, num_samples: int, replacement: bool = False, *, generator: Generator | None = None
 ) -> Tensor:
@@ -225,13 +301,7 @@ def multinomial(
             f"multinomial: cannot draw {count} from shape {data.shape}; the weights must be a vector or a matrix, "
             "and the count positive and, without replacement, at most the length of a row"
         )
-    low, high = _range_of(input)
-    if not (0 <= low <= high < np.inf and (input > 0).any(-1).all()):
-        raise RuntimeError(
-            "multinomial: weights must be finite and not negative, with a positive one in each row; "
-            f"got values from {low} to {high}"
-        )
-    weights = input.detach().double()
+    weights = checked(input, _check_weights).double()
     if replacement:
         uniform = rand(*data.shape[:-1], count, generator=generator, dtype=float64, device=input._device)
         return _draws_with_replacement(weights, uniform)
@@ -263,7 +333,7 @@ def uniform_(input: Tensor, a: float = 0, b: float = 1, *, generator: Generator 
 def normal_(input: Tensor, mean: float = 0, std: float = 1, *, generator: Generator | None = None) -> Tensor:
     """Fill with normal samples."""
     float_data_of(input, "normal_")
-    _check_std("normal_", std)
+    _check(std, _check_std, "normal_")
     return overwrite("normal_", input, randn_like(input, generator=generator) * std + mean)
 
 

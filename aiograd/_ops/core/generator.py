@@ -5,14 +5,16 @@ from __future__ import annotations
 import ast
 import os
 import threading
-from collections.abc import Callable, Mapping
+import weakref
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 
-from aiograd._graph.base import wrap
+from aiograd._graph.base import values_of, wrap
 from aiograd._ops.core.arguments import as_int, data_of
 from aiograd._values.devices import CPU, DeviceLike, as_device
+from aiograd._values.interpreters import Sampler
 from aiograd._values.interrupt import check_cancelled
 from aiograd._values.mode import current_mode
 
@@ -20,6 +22,9 @@ if TYPE_CHECKING:
     from aiograd._tensor import Tensor
 
 T = TypeVar("T")
+_LONG_DRAW = 1 << 18  # numbers
+_FAR_AHEAD = 0x9E3779B97F4A7C15F39CC0605CEDC835  # the golden ratio's share of the period, so that jumps stay apart
+_generators: weakref.WeakSet[Generator] = weakref.WeakSet()
 
 
 class Generator:
@@ -29,6 +34,18 @@ class Generator:
         self.device = as_device(device)
         self._seed: int | None = None
         self._source: np.random.Generator | None = None  # made on first use: `numpy.random` is slow to import
+        self._make_lock()
+
+    def _make_lock(self) -> None:
+        self._lock = threading.RLock()  # held from noting the stream's position until a short draw is over
+        _generators.add(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_lock"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._make_lock()
 
     def manual_seed(self, seed: int) -> Self:
         """Restart the stream from a seed."""
@@ -46,12 +63,14 @@ class Generator:
 
     def get_state(self) -> Tensor:
         """The position in the stream, as a uint8 tensor for `set_state`."""
-        text = repr(self._started().bit_generator.state)
+        with self._lock:
+            text = repr(self._started().bit_generator.state)
         return wrap(np.frombuffer(text.encode(), np.uint8).copy(), CPU)
 
     def set_state(self, new_state: Tensor) -> Self:
         """Return to a position that `get_state` gave."""
-        text = data_of(new_state, "set_state", "new_state").tobytes()
+        data_of(new_state, "set_state", "new_state")
+        text = values_of(new_state).tobytes()
         try:
             self._source = resumed(ast.literal_eval(text.decode()))
         except (ValueError, TypeError, KeyError, SyntaxError):
@@ -64,6 +83,28 @@ class Generator:
         assert self._source is not None
         return self._source
 
+    def _draw(self, source: np.random.Generator, sample: Sampler[T]) -> T:
+        with self._lock:
+            return sample(source)
+
+    def _draw_aside(self, source: np.random.Generator, sample: Sampler[T]) -> T:
+        """A long draw holds no lock. It takes a copy of the stream, and sends other draws far ahead meanwhile.
+
+        If there were none, the stream goes on where the long draw ended, or if that was cancelled, where it began.
+        """
+        bits: Any = source.bit_generator
+        with self._lock:
+            position = bits.state
+            ahead = bits.advance(_FAR_AHEAD).state
+        try:
+            drawn = sample(own := resumed(position))
+            position = own.bit_generator.state
+            return drawn
+        finally:
+            with self._lock:
+                if bits.state == ahead:
+                    bits.state = position
+
 
 def resumed(state: Mapping[str, Any]) -> np.random.Generator:
     source = np.random.default_rng(0)
@@ -73,22 +114,26 @@ def resumed(state: Mapping[str, Any]) -> np.random.Generator:
 
 default_generator = Generator()
 
-# Held from noting a stream's position until the draw is over. Not the shared lock: a large draw takes long.
-_drawing = threading.RLock()
+
+def _after_fork_in_child() -> None:
+    """A thread that is gone may have held a generator's lock, and NumPy's inside it."""
+    for generator in _generators:
+        generator._lock = threading.RLock()
+        if generator._source is not None:
+            generator._source = resumed(generator._source.bit_generator.state)
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_drawing.acquire, after_in_parent=_drawing.release, after_in_child=_drawing.release)
+    os.register_at_fork(after_in_child=_after_fork_in_child)
 
 
-def draw(generator: Generator | None, sample: Callable[[np.random.Generator], T]) -> T:
-    """Every random op takes its numbers through this."""
-    if generator is not None and not isinstance(generator, Generator):
+def draw(generator: Generator | None, sample: Sampler[T], count: int) -> T:
+    """Every random op takes its numbers through this: `count` of them."""
+    if generator is None:
+        generator = default_generator
+    elif not isinstance(generator, Generator):
         raise TypeError(f"generator must be an aiograd.Generator, got {type(generator).__name__}")
     check_cancelled()
-    source = (generator or default_generator)._started()
-    with _drawing:
-        drawn: T = current_mode().interpret("draw", _sampled, source, sample)
+    carry_out = generator._draw_aside if count > _LONG_DRAW else generator._draw
+    drawn: T = current_mode().interpret("draw", carry_out, generator._started(), sample)
     return drawn
-
-
-def _sampled(source: np.random.Generator, sample: Callable[[np.random.Generator], T]) -> T:
-    return sample(source)
