@@ -1,6 +1,6 @@
 PYTHON ?= python3
 
-.PHONY: test test-debug test-pythons parity lint docs api install-check demo bench soak
+.PHONY: test test-debug test-pythons test-anyio interleavings released parity lint docs api install-check demo bench soak
 
 test: .venv/installed
 	.venv/bin/python -m pytest -q -n 2
@@ -10,6 +10,20 @@ test-debug: .venv/installed
 
 test-pythons:
 	tools/test_pythons.sh
+
+# 4.7 to 4.15 swallow any cancel whose __context__ is one of theirs.
+test-anyio: .venv/installed
+	for version in 4.0.0 4.15.0; do \
+		.venv/bin/pip install -q --no-deps --upgrade --target .venv/anyio-$$version anyio==$$version sniffio && \
+		PYTHONPATH=.venv/anyio-$$version .venv/bin/python -m pytest -q -n 2 -k "cancel or anyio or deadline" \
+			tests/scheduler tests/backward tests/optim tests/serialization || exit 1; \
+	done
+
+interleavings: .venv/installed
+	.venv/bin/python -m pytest -q -n 2 --every-line tests/atomic/test_interleavings.py
+
+released: .venv/installed
+	.venv/bin/python tools/released.py
 
 # The tests that use PyTorch as the oracle.
 parity: .venv-parity/installed

@@ -1,5 +1,6 @@
 """Each layer against its formula in NumPy, or against the function that it wraps."""
 
+import contextlib
 import math
 import pickle
 
@@ -8,6 +9,8 @@ import pytest
 
 import aiograd as ag
 from aiograd import nn
+from aiograd._values.interrupt import Watch, watching
+from aiograd._values.mode import changed_mode
 from aiograd.nn import functional as F
 
 
@@ -242,3 +245,30 @@ def test_a_sequence_can_be_fed_in_two_parts():
 def test_bad_arguments(call, error, words):
     with pytest.raises(error, match=words):
         call()
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf, 1e30])
+def test_batch_norm_does_not_record_a_batch_whose_statistics_are_not_finite(bad):
+    norm = nn.BatchNorm1d(2, momentum=None)
+    for first in (1.0, bad, 5.0):
+        norm(ag.tensor([[first, 0.0], [3.0, 2.0]]))
+    assert [each.tolist() for each in norm.buffers()] == [[3, 1], [2, 2], 2]
+
+
+def test_a_cancel_never_splits_batch_norms_statistics():
+    class StopsAfter:
+        def __init__(self, checks):
+            self.checks = checks
+
+        @property
+        def stopped(self):
+            self.checks -= 1
+            return self.checks < 0
+
+    outcomes = set()
+    for checks in range(30):
+        norm = nn.BatchNorm1d(1, momentum=0.5)
+        with watching(Watch(StopsAfter(checks), None)), changed_mode(watched=True), contextlib.suppress(ag.Cancelled):
+            norm(x := ag.tensor([[1.0], [3.0]])), x + 1
+        outcomes.add(tuple(each.item() for each in norm.buffers()))
+    assert outcomes == {(0, 1, 0), (1, 1.5, 1)}
