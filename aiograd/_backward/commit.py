@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from aiograd._atomic import LOCK, Action, Version, counting_writes, other_holders_of
-from aiograd._backward.gradients import add, add_to, is_sole_holder, size_of
 from aiograd._graph.base import TensorBase, grad_dtype_of, state_of, wrap
+from aiograd._graph.gradients import add, add_to, is_sole_holder, size_of
 from aiograd._kernels.blocks import owns_its_memory
 from aiograd._values.dtypes import Array
 from aiograd._values.memory import as_array, calls_on, compute, current, finish

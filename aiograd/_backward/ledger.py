@@ -6,10 +6,10 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from aiograd._backward.commit import Commit
-from aiograd._backward.gradients import for_user
 from aiograd._backward.participants import Participant
 from aiograd._graph.accumulator import AccumulateGrad
 from aiograd._graph.base import state_of
+from aiograd._graph.gradients import for_user
 from aiograd._values.dtypes import Array
 from aiograd._values.steps import Routine, UserCall
 

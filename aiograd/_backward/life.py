@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 from aiograd._atomic import attempts
 from aiograd._backward.backward_pass import Pass
 from aiograd._backward.commit import Commit
-from aiograd._backward.gradients import for_user, is_sole_holder, size_of
 from aiograd._backward.participants import tell_all
 from aiograd._backward.ready_nodes import ReadyNodes
 from aiograd._backward.request import Request
 from aiograd._backward.sprint import Sprint, can_sprint
 from aiograd._backward.state import PassState
 from aiograd._graph.base import TensorBase, wrap
+from aiograd._graph.gradients import for_user, is_sole_holder, size_of
 from aiograd._graph.node import Node
 from aiograd._scheduler import BlockingDriver, Driver, Lane, LoopDriver, Phases, async_code_error, with_stack_to_spare
 from aiograd._values.dtypes import Array

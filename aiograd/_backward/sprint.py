@@ -13,7 +13,7 @@ from heapq import heappop, heappush
 from typing import Any
 
 from aiograd._atomic import other_holders
-from aiograd._backward.gradients import add_to, conform
+from aiograd._graph.gradients import add_to, conform
 from aiograd._graph.node import Node
 from aiograd._graph.saved import Freed
 from aiograd._values.devices import Device

@@ -16,7 +16,7 @@ from collections.abc import Collection, Iterator, Sequence
 from heapq import heappush
 from operator import attrgetter, itemgetter
 
-from aiograd._backward.gradients import add, add_to, conform, size_of
+from aiograd._graph.gradients import add, add_to, conform, size_of
 from aiograd._graph.node import Edges, Gradients, Node
 from aiograd._values.devices import Device
 from aiograd._values.dtypes import Array

@@ -9,8 +9,8 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from aiograd._atomic import Version
-from aiograd._backward import for_user, from_user
 from aiograd._graph.base import TensorBase, wrap
+from aiograd._graph.gradients import for_user, from_user
 from aiograd._graph.node import Edges, Gradients, Node, OutputSpec
 from aiograd._graph.pins import Pins
 from aiograd._graph.saved import Freed, Packed, modified_error

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import aiograd
-from aiograd._backward import gradients as engine_gradients
+from aiograd._graph import gradients as engine_gradients
 from aiograd._ops.core.op_node import OpNode, each_guard
 from aiograd.autograd import forward_ad
 from tests.ops.table import all_rows, resolve
@@ -142,7 +142,7 @@ def test_float32_stays_float32_on_every_edge(row, monkeypatch):
         return conform(grad, edge, *rest)
 
     for name, module in list(sys.modules.items()):
-        if name.startswith("aiograd._backward") and getattr(module, "conform", None) is conform:
+        if name.startswith(("aiograd._backward", "aiograd._graph")) and getattr(module, "conform", None) is conform:
             monkeypatch.setattr(module, "conform", watching)
     narrow, wide = Trial(row, dtype=np.float32), Trial(row)
     values, found = narrow.values(), narrow.gradients()

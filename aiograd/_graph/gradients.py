@@ -1,4 +1,4 @@
-"""The little arithmetic that the engine does itself: fit a gradient to its edge, add two, take one over.
+"""What happens to a gradient between nodes: it is fitted to its edge, added to another, or shown to user code.
 
 A gradient is a bare array, or a Tensor when the pass is itself being recorded.
 """
