@@ -1,4 +1,4 @@
-"""All or nothing: a pass stages its gradients, prepares the sums, and publishes them in one step."""
+"""All or nothing: a pass stages its gradients, prepares the sums, and publishes them at once."""
 
 from __future__ import annotations
 

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def note_cause(node: Node, grads: Gradients, started: int) -> None:
-    """The nodes that a recorded backward step made show the forward call behind that step too."""
+    """The nodes that a recorded backward of `node` made show the forward call behind `node` too."""
     site = None if node._extras is None else node._extras.call_site
     unvisited = [grad._edge for grad in grads if isinstance(grad, TensorBase)] if site else []
     seen = set()

@@ -39,6 +39,8 @@ class RemovableHandle:
 
 
 class Hooks:
+    """In the order of registering. Pickles of modules name this class."""
+
     __slots__ = ("__weakref__", "by_key")
 
     def __init__(self) -> None:

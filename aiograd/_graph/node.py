@@ -34,13 +34,15 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 
 
 class OutputSpec(NamedTuple):
+    """What the gradient of one output must look like."""
+
     shape: Shape
     dtype: DType
     device: Device
 
 
 class Extras:
-    """What few nodes have. A node that has any is run step by step, off the engine's fast path."""
+    """What few nodes have. A node that has any is run as a routine, off the engine's fast path."""
 
     def __init__(self) -> None:
         self.tensor_hooks = Hooks()
@@ -54,7 +56,7 @@ class Extras:
 
 
 class Node:
-    """One step of a backward pass; what `tensor.grad_fn` is."""
+    """One op's part of a backward pass; what `tensor.grad_fn` is."""
 
     __slots__ = (
         "__weakref__",

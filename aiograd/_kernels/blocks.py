@@ -29,6 +29,8 @@ _STALE_SECONDS = 1.0
 
 
 class _Block:
+    """Memory for one array at a time, which begins at the aligned offset `start`."""
+
     __slots__ = ("memory", "start", "used_at")
 
     def __init__(self, capacity: int) -> None:

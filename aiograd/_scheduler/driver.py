@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Coroutine, Generator, Iterable, Iterator
+from collections.abc import Coroutine, Generator, Iterator
 from typing import Any, TypeAlias
 
 from aiograd._scheduler.async_calls import AsyncCalls
 from aiograd._scheduler.failures import add_note
 from aiograd._scheduler.lane import Lane
 from aiograd._scheduler.work import Driving, Work
-from aiograd._values.devices import Device
 from aiograd._values.steps import Routine
 
 # The life of some work, written once for both drivers. It runs in the caller's own task or thread, and yields what
@@ -27,9 +26,6 @@ class Driver(Driving):
         self.work = work
         self.lanes = [Lane(work, work.device)]
         work.driver = self
-
-    def queued_devices(self) -> Iterable[Device]:
-        return ()
 
     def _discard(self) -> Iterator[None]:
         for lane in self.lanes:

@@ -48,10 +48,9 @@ class InFlight(Waiter, Protocol):
     engine: Engine
     is_pass: bool
     finished: bool
+    queued_on: frozenset[Device]
 
     def stop(self) -> None: ...
-
-    def queued_devices(self) -> Iterable[Device]: ...
 
 
 class Engine:
@@ -184,7 +183,7 @@ class Engine:
                 seconds[device] += pool.busy_seconds
                 depths[device] += len(pool.queue)
             for work in self._active:
-                depths.update(work.queued_devices())
+                depths.update(work.queued_on)
             waiting = len(self._passes.waiting)
             running = sum(work.is_pass for work in self._active) - waiting
             used = [device for device in {*seconds, *depths} if seconds[device] or depths[device]]

@@ -18,7 +18,6 @@ from aiograd._scheduler.executor import Slice, scheduler_of
 from aiograd._scheduler.lane import Lane
 from aiograd._scheduler.threads import Job, ThreadPool
 from aiograd._scheduler.work import Work, start_apart
-from aiograd._values.devices import Device
 from aiograd._values.interrupt import BREATH_SECONDS, Watch, watching
 from aiograd._values.steps import Place, Strand, UserCall
 
@@ -163,9 +162,6 @@ class LoopDriver(Driver):
         # Children on other loops are stopped but not waited for: those loops may never turn again.
         return not any(getattr(child.driver, "loop", None) is self.loop for child in self.work.children.copy())
 
-    def queued_devices(self) -> list[Device]:
-        return [lane.device for lane in self.lanes if lane.scheduled and lane not in self._on_threads]
-
     def wake(self) -> None:
         if self.calls is not None:
             self.calls.update_soon()
@@ -196,7 +192,7 @@ class LoopDriver(Driver):
         busy = self.calls is not None and bool(self.calls.unfinished)
         for lane in self.lanes:
             if not lane.scheduled and lane.has_work():
-                lane.scheduled = True
+                lane.scheduled, work.queued_on = True, work.queued_on | {lane.device}
                 claim = Slice(work.priority, work, partial(self._run_slice, lane))
                 self._scheduler.executor(lane.device).put(claim, self.loop)
             busy |= lane.scheduled
@@ -211,6 +207,7 @@ class LoopDriver(Driver):
         return needed
 
     def _run_slice(self, lane: Lane, deadline: float) -> None:
+        self.work.queued_on -= {lane.device}
         needed = self._run_on_loop(lane, deadline)
         if needed is None or needed is Place.LOOP:
             lane.scheduled = False

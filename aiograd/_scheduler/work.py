@@ -6,7 +6,7 @@ import asyncio
 import contextvars
 import math
 import weakref
-from collections.abc import Awaitable, Coroutine, Iterable, Iterator
+from collections.abc import Awaitable, Coroutine, Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol, TypeVar
 
@@ -65,8 +65,6 @@ class Driving(Protocol):
     def start_async(self, strand: Strand, call: UserCall | Awaitable[Any], context: contextvars.Context) -> None:
         """Await user code on the loop, then resume the strand."""
 
-    def queued_devices(self) -> Iterable[Device]: ...
-
 
 class Work:
     """Between `enter` and `finish`, its engine counts it and its parent can stop it.
@@ -85,6 +83,7 @@ class Work:
     result: Any = None
     outcome = "running"
     stopped = halted = paused = waiting = finished = False
+    queued_on: frozenset[Device] = frozenset()  # the devices whose executors it waits for
     _line: Line | None = None
     _user_context: contextvars.Context | None = None
 
@@ -152,9 +151,6 @@ class Work:
     def wake(self) -> None:
         if (driver := self.driver) is not None:
             driver.wake()
-
-    def queued_devices(self) -> Iterable[Device]:
-        return () if (driver := self.driver) is None else driver.queued_devices()
 
     def fail(self, error: BaseException, subject: Any = None) -> None:
         """Keep the first error, and stop. `subject` is what the failed routine was for."""

@@ -35,6 +35,8 @@ def construct(op: str, args: tuple[Any, ...], dtype: DType, device: DeviceLike |
 
 
 class TypedConstructor(type):
+    """The type of `FloatTensor` and its kin, which make and recognise tensors of one dtype."""
+
     dtype: DType
 
     def __call__(cls, *args: Any, device: DeviceLike | None = None) -> Tensor:

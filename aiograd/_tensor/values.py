@@ -74,6 +74,8 @@ def as_gpu(op: str, device: DeviceLike | int | None) -> Device:
 
 
 class Values(Differentiable):
+    """Sizes, conversions, printing and copying."""
+
     __slots__ = ()
 
     @property

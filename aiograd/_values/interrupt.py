@@ -54,6 +54,8 @@ class Watch:
 
 
 class _ThisThread(threading.local):
+    """The watch of the code that runs on this thread, if any."""
+
     watch: Watch | None = None
 
 

@@ -31,6 +31,8 @@ def holding(variable: ContextVar[T], value: T) -> Iterator[None]:
 
 
 class ModeSwitch:
+    """It holds no state of a block, so that any number of tasks can share one."""
+
     def __init__(self, **changes: Any) -> None:
         self._changes = changes
 

@@ -27,6 +27,8 @@ class CheckpointError(RuntimeError):
 
 
 class Options(NamedTuple):
+    """The keywords of `checkpoint`, checked."""
+
     replay_draws: bool
     early_stop: bool
     compares: bool  # each recomputed tensor's shape, dtype and device with the first run's

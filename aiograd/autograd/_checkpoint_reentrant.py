@@ -29,6 +29,8 @@ def is_checkpoint_valid() -> bool:
 
 
 class CheckpointFunction(Function):
+    """Its nested pass commits nothing, and hands its gradients to the outer one."""
+
     @staticmethod
     def forward(ctx: Any, function: Callable[..., Any], replay_draws: bool, anchor: Tensor, *args: Any) -> Any:
         ctx.function, ctx.conditions = function, Conditions(replay_draws)

@@ -46,6 +46,8 @@ def _flat(value: Tensor) -> Array:
 
 
 class _Options(TypedDict, total=False):
+    """The keywords that the checks share."""
+
     eps: float
     atol: float
     rtol: float
@@ -67,6 +69,8 @@ def _requiring_grad(values: Sequence[Any]) -> list[int]:
 
 
 class _Check:
+    """One comparison of a function's derivatives with finite differences."""
+
     def __init__(
         self,
         call: Callable[..., Awaitable[Any]],

@@ -116,6 +116,8 @@ def register_multi_grad_hook(
 
 
 class _Group:
+    """One multi-grad hook. What has arrived so far is kept by each pass, not here."""
+
     def __init__(self, size: int, fn: Callable[..., Any], on_first: bool) -> None:
         self.members: list[weakref.ref[Hooks]] = []
         self._size, self._fn, self._on_first = size, fn, on_first

@@ -12,6 +12,8 @@ __all__ = ["Variable"]
 
 
 class _EveryTensor(type):
+    """Makes every Tensor an instance of `Variable`."""
+
     def __instancecheck__(cls, instance: object) -> bool:
         return isinstance(instance, Tensor)
 

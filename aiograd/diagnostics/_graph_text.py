@@ -22,6 +22,8 @@ _MERMAID_SPECIAL = re.compile(r"[^A-Za-z0-9 ._]|(?<![A-Za-z0-9])[ ._]|[ ._](?![A
 
 
 class _Box(NamedTuple):
+    """A node as it is drawn."""
+
     names: list[str]  # the user's text
     details: list[str]
     is_leaf: bool

@@ -22,6 +22,8 @@ __all__ = ["Tracing"]
 
 @dataclass(slots=True)
 class _OpenPass:
+    """What is kept from a pass's start until its span ends."""
+
     span: trace.Span
     callers_span: trace.Span
     epoch_offset_ns: int

@@ -13,6 +13,8 @@ from aiograd.autograd._nested import leaves_of, replace_leaves
 
 
 class _Update(NamedTuple):
+    """A `Write`, with its targets by name."""
+
     op: str
     names: list[str]
     perform: Callable[..., object]

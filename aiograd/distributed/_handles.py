@@ -51,6 +51,8 @@ def check_module(op: str, module: object) -> None:
 
 
 class _Handle:
+    """The caller's side of an object that lives on a worker."""
+
     _link: Link
     _optimizer_id: str | None = None
     _instead: ClassVar[dict[str, str]] = {}  # for members of the local object, what to use on a handle

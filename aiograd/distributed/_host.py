@@ -31,12 +31,16 @@ class Usage(NamedTuple):
 
 
 class _Graph(NamedTuple):
+    """What a forward call leaves on the worker for its backward."""
+
     inputs: list[Tensor]
     outputs: list[Tensor]
 
 
 @dataclass
 class _Staged:
+    """The gradients of one of the caller's passes, until that commits or aborts."""
+
     transaction: Transaction = field(default_factory=Transaction)
     passes: int = 0  # that have finished
 

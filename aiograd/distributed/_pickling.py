@@ -17,6 +17,8 @@ class Pinned:
 
 
 class Pickled(NamedTuple):
+    """A value in bytes, and what has to stay or travel beside them."""
+
     data: bytes
     tensors: list[Tensor]  # those that `data` leaves out
     pinned: list[Pinned]
@@ -27,6 +29,8 @@ def _tensor_number(index: int) -> Tensor:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Notes the tensors and the pinned objects that it meets."""
+
     def __init__(self, file: io.BytesIO, without_tensors: bool) -> None:
         super().__init__(file)
         self.without_tensors = without_tensors
@@ -45,6 +49,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 class _Unpickler(pickle.Unpickler):
+    """Puts `tensors` where the pickle left them out."""
+
     tensors: Sequence[Tensor]
 
     def find_class(self, module: str, name: str) -> Any:

@@ -21,6 +21,8 @@ _SERIALIZERS = ("msgpack", "pickle")
 
 
 class Route:
+    """A client or worker whose connections are used, always from its own loop."""
+
     def __init__(self, node: Any) -> None:
         self._node = node
         self.loop: asyncio.AbstractEventLoop = node.loop.asyncio_loop

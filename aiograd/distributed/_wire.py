@@ -31,12 +31,16 @@ class Locator(NamedTuple):
 
 
 class Request(NamedTuple):
+    """A call of one of a host's methods."""
+
     method: str
     args: tuple[Any, ...]
     call_id: str | None = None  # by which it can be cancelled
 
 
 class Reply(NamedTuple):
+    """Its result or its failure, as a value."""
+
     value: Any = None
     failure: Failure | None = None
 
@@ -44,12 +48,16 @@ class Reply(NamedTuple):
 # A dataclass, because Dask would take a tuple apart and serialise each item by itself.
 @dataclass(slots=True)
 class Parcel:
+    """A large message, whose arrays Dask sends without copying them."""
+
     # Dask reads a message's first buffer to an odd address, where it would have to be copied.
     spacer: pickle.PickleBuffer
     content: tuple[Any, ...]
 
 
 class _SmallFile(io.BytesIO):
+    """Ends a pickling as soon as it proves to be large."""
+
     def write(self, data: Any, /) -> int:
         if self.tell() + memoryview(data).nbytes > _SMALL_BYTES:
             raise OverflowError

@@ -8,16 +8,22 @@ from aiograd.nn._stateless import OneInput
 
 
 class _Plain(OneInput):
+    """An activation without settings."""
+
     def __init__(self) -> None:
         super().__init__()
 
 
 class _MayBeInPlace(OneInput):
+    """An activation whose only setting is `inplace`."""
+
     def __init__(self, inplace: bool = False) -> None:
         super().__init__(inplace=inplace)
 
 
 class _AlongDim(OneInput):
+    """An activation along one dimension."""
+
     def __init__(self, dim: int | None = None) -> None:
         super().__init__(dim=dim)
 

@@ -103,6 +103,8 @@ class Embedding(Module):
 
 
 class _Dropout(Stateless):
+    """It drops only while `training`."""
+
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
         super().__init__(p=check_probability(self, "p", p), inplace=inplace)
 

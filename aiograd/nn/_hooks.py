@@ -19,6 +19,8 @@ Calls: TypeAlias = Generator[Any, Any, Any]
 
 @dataclass(frozen=True, slots=True)
 class ForwardHook:
+    """A hook with the options that it was registered with."""
+
     function: Callable[..., Any]
     with_kwargs: bool
     always_call: bool = False

@@ -10,6 +10,8 @@ from aiograd.nn._stateless import Stateless
 
 
 class _Loss(Stateless):
+    """Its weights are buffers, so that they move and are saved with a model."""
+
     def __init__(self, buffers: dict[str, Tensor | None], **settings: Any) -> None:
         """The weights are buffers, so that `to` and state dicts include them."""
         super().__init__(**settings)
@@ -22,6 +24,8 @@ class _Loss(Stateless):
 
 
 class _Unweighted(_Loss):
+    """A loss whose only setting is `reduction`."""
+
     def __init__(self, *, reduction: str = "mean") -> None:
         super().__init__({}, reduction=reduction)
 

@@ -101,6 +101,8 @@ class GroupNorm(_Norm):
 
 
 class _BatchNorm(_Norm):
+    """The running mean, variance and count change together, once for each finite batch."""
+
     running_mean: Tensor | None
     running_var: Tensor | None
     num_batches_tracked: Tensor | None

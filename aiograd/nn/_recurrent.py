@@ -28,6 +28,8 @@ class _Weights(NamedTuple):
 
 
 class _Recurrent(Module):
+    """The weights of `_gates` gates, laid out as in PyTorch."""
+
     _gates: ClassVar[int]
     _shown: ClassVar[tuple[str, ...]] = ("input_size", "hidden_size", "bias")
 
@@ -84,6 +86,8 @@ class _Recurrent(Module):
 
 
 class _Elman(_Recurrent):
+    """The cell of `RNN`."""
+
     _gates = 1
 
     def _set_nonlinearity(self, nonlinearity: str) -> None:
@@ -99,6 +103,8 @@ class _Elman(_Recurrent):
 
 
 class _LongShortTermMemory(_Recurrent):
+    """The cell of `LSTM`."""
+
     _gates = 4
 
     def _state_widths(self) -> tuple[int, ...]:
@@ -114,6 +120,8 @@ class _LongShortTermMemory(_Recurrent):
 
 
 class _GatedRecurrentUnit(_Recurrent):
+    """The cell of `GRU`."""
+
     _gates = 3
 
     def _state_widths(self) -> tuple[int, ...]:
@@ -133,6 +141,8 @@ def _for_user(state: State) -> Any:
 
 
 class _Cell(_Recurrent):
+    """One time step."""
+
     def __init__(self, input_size: int, hidden_size: int, bias: bool = True, **placement: Unpack[Placement]) -> None:
         super().__init__(input_size, hidden_size, bias)
         self._add_weights("", input_size, placement)
@@ -146,6 +156,8 @@ class _Cell(_Recurrent):
 
 
 class _Stack(_Recurrent):
+    """Layers of cells over a whole sequence."""
+
     _shown: ClassVar[tuple[str, ...]] = (
         "input_size", "hidden_size", "num_layers", "bias", "batch_first", "dropout", "bidirectional"
     )  # fmt: skip

@@ -18,6 +18,8 @@ Sizes: TypeAlias = int | Sequence[int]
 
 
 class _Conv(Module):
+    """What convolutions of any rank share."""
+
     weight: Parameter
     bias: Parameter | None
     _dims: ClassVar[int]
@@ -93,6 +95,8 @@ class Conv2d(_Conv):
 
 
 class _MaxPool(OneInput):
+    """What max pooling of any rank shares."""
+
     def __init__(
         self,
         kernel_size: Sizes,
@@ -150,6 +154,8 @@ class AvgPool2d(OneInput, function=F.avg_pool2d):
 
 
 class _AdaptivePool(OneInput):
+    """Pooling to a given size."""
+
     def __init__(self, output_size: int | Sequence[int | None]) -> None:
         super().__init__(output_size=output_size)
 

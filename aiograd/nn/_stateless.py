@@ -30,5 +30,7 @@ class Stateless(Module):
 
 
 class OneInput(Stateless):
+    """Its function takes one tensor."""
+
     def forward(self, input: Tensor) -> Tensor:
         return self._call(input)

@@ -23,6 +23,8 @@ def parameters_of(function: Callable[..., Any]) -> tuple[str, ...]:
 
 
 class Saving(NamedTuple):
+    """The positions of the arguments that a node keeps, and whether it keeps its output."""
+
     arguments: frozenset[int]
     output: bool
     frees: bool  # whether a pass uses the node up even if no tensor is among these

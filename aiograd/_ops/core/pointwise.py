@@ -33,6 +33,8 @@ _OPERANDS = ("x", "y", "z")
 
 
 class PointwiseFunction(Protocol):
+    """What `pointwise` returns."""
+
     def __call__(self, *operands: Any) -> Tensor: ...
 
     @property
@@ -41,6 +43,8 @@ class PointwiseFunction(Protocol):
 
 
 class PointwiseOp(Op):
+    """Its kernel and rules see operands of one dtype, and large ones a block at a time."""
+
     to_float = False
 
     def __init__(self, name: str, kernel: Callable[..., Any], /, **options: Any) -> None:
