@@ -1,67 +1,132 @@
-"""Matrix products of arrays: small ones kept off BLAS's threads, and large ones in tiles that can be cancelled."""
+"""Matrix products of arrays: small ones kept off BLAS's threads, and large ones in tiles that can be cancelled.
+
+Every product of ours goes through here, which is also what keeps it apart from a fork. How one is cut depends only
+on the shapes, the dtype and whether a watch is set. One that is cheap enough for the loop is never tiled.
+"""
 
 from __future__ import annotations
+
+import math
 
 import numpy as np
 
 from aiograd._kernels.blocks import SMALLEST, host_array
+from aiograd._kernels.forks import between_forks
 from aiograd._kernels.tiles import blocks
-from aiograd._values.dtypes import Array
-from aiograd._values.interrupt import check_between_tiles, this_thread
+from aiograd._values.dtypes import Array, DType, Shape, float16, float32
+from aiograd._values.interrupt import check_between_tiles, check_cancelled, this_thread
 from aiograd._values.steps import HEAVY
 
 # All in multiply-adds.
 TILE = 1 << 28  # a few milliseconds
-_ONE_THREAD = (1 << 19) - 1  # up to here, OpenBLAS stays on the calling thread
+_ONE_THREAD = (1 << 19) - 1  # up to here, OpenBLAS keeps a product of two matrices on the calling thread
+# Up to here every version does: for any product, and for one that is neither with a vector nor `a @ a.T`.
+_NEVER_SHARED, _NEVER_SHARED_GENERAL = 9_000, 1 << 18
 _SMALL = 1 << 20  # up to here, a product may run on the loop
-# How many BLAS does in the time that an elementwise op takes for one element. It has no float16 or narrow integers.
-_PER_ELEMENT, _PER_ELEMENT_WITHOUT_BLAS = 16, 0.2
+_FEW_HALVES = 2_000  # up to here, converting float16 costs more than BLAS gains
+# A cancel spares most of a middling float16 product too, at the price of converting its operands more often.
+_FEWEST_HALF_TILES, _SMALLEST_HALF_TILE = 16, 1 << 23
+# How many BLAS does in the time that it takes:
+_PER_ELEMENT = 16  # for one element of an elementwise op
+_PER_MOVE = 64  # to move an element to or from main memory
+_PER_HALF = 256  # to convert one to or from float16
+_WITHOUT_BLAS = 100  # for one multiply-add of integers
+_PER_MATRIX = 1024  # to start on a matrix of a batch
+
+# NumPy keeps the GIL during a product or a routine of `np.linalg` that has no more results than this.
+MOST_RESULTS_WITH_GIL = 500
 
 
 def product_cost(multiply_adds: int, first: Array, second: Array) -> float:
-    if first.itemsize < 4:
-        return multiply_adds / _PER_ELEMENT_WITHOUT_BLAS
-    return max(multiply_adds / _PER_ELEMENT, first.size, second.size, HEAVY + 1 if multiply_adds > _SMALL else 0)
+    moved = max(first.size, second.size)
+    if first.itemsize == 2:  # the operands are converted, and so are the results, which are fewer than the work
+        moved = 8 * moved + multiply_adds // 2
+    return max(multiply_adds / _PER_ELEMENT, moved, HEAVY + 1 if multiply_adds > _SMALL else 0)
+
+
+def matrix_product_cost(a: Array, b: Array) -> float:
+    """The cost of `product(a, b)`."""
+    if a.ndim == b.ndim == 2:
+        return product_cost(a.size * b.shape[1], a, b)
+    count = math.prod(_batch_of(a, b))
+    return product_cost(count * math.prod(a.shape[-2:]) * b.shape[-1], a, b) + count * _PER_MATRIX / _PER_ELEMENT
 
 
 def product(a: Array, b: Array) -> Array:
-    """`a @ b`, for arrays or Tensors of at least two dimensions. Tiled only where a cancel can arrive."""
-    if not type(a) is type(b) is np.ndarray or a.dtype is not b.dtype:
+    """`a @ b`, for arrays or Tensors of at least two dimensions."""
+    if not type(a) is type(b) is np.ndarray:
         return a @ b
+    if a.dtype is not b.dtype:
+        dtype = np.promote_types(a.dtype, b.dtype)
+        a, b = a.astype(dtype, copy=False), b.astype(dtype, copy=False)
     columns = b.shape[-1]
-    work = a.size * columns
-    if a.ndim == b.ndim == 2:
-        is_large = len(a) * columns * a.itemsize >= SMALLEST
+    work, most = a.size * columns, _SMALL if a.itemsize != 2 else _FEW_HALVES
+    if work <= most and a.ndim == b.ndim == 2:
         # `dot` starts quicker than `@`, but takes a lone 0 times anything for 0, even NaN.
         if work <= _ONE_THREAD and a.size != 1 != b.size:
-            return a.dot(b, host_array((len(a), columns), a.dtype)) if is_large else a.dot(b)
-        if work <= _SMALL and len(b) > 1:
-            return _on_this_thread(a, b, 2 if work <= 2 * _ONE_THREAD else 4, is_large)
-        if (this_thread.watch is None or work <= 2 * TILE) and len(b) > 1:
-            return np.matmul(a, b, host_array((len(a), columns), a.dtype)) if is_large else a @ b
-    rows, inner = a.shape[-2:]
-    if inner == 1 and a.size > 16:
-        return _outer_products(a, b)
-    results = max(a.size * columns, b.size * rows) // (inner or 1)  # at least
-    if results * a.itemsize < SMALLEST and results * inner <= TILE:
-        return a @ b
-    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    result = host_array((*batch, rows, columns), a.dtype)
-    if this_thread.watch is None or result.size * inner <= 2 * TILE:
-        return np.matmul(a, b, out=result)
+            result = host_array((len(a), columns), a.dtype) if len(a) * columns * a.itemsize >= SMALLEST else None
+            if work <= _NEVER_SHARED or (work <= _NEVER_SHARED_GENERAL and 1 < len(a) != columns > 1):
+                return a.dot(b, result)
+            return between_forks(a.dot, b, result)
+        if len(b) > 1:
+            return between_forks(_on_this_thread, a, b, 2 if work <= 2 * _ONE_THREAD else 4)
+    batch, (rows, inner) = _batch_of(a, b), a.shape[-2:]
+    each, results = rows * inner * columns, math.prod(batch) * rows * columns
+    if a.dtype.char in "fd" and a.size + b.size <= _SMALL:
+        most = TILE // 16  # as for a tile of attention, which would feel the cost of planning
+    if results * inner <= most and results * a.itemsize <= SMALLEST and (inner > 1 or a.size <= 16):
+        return a @ b if each <= _NEVER_SHARED else between_forks(np.matmul, a, b)
+    return _large_product(host_array((*batch, rows, columns), a.dtype), a, b)
+
+
+def _large_product(result: Array, a: Array, b: Array) -> Array:
+    (*batch, rows, columns), inner, is_watched = result.shape, a.shape[-1], this_thread.watch is not None
+    effort, tile = _effort(rows, inner, columns, a.dtype), TILE
+    total = effort * math.prod(batch)
+    if is_watched and result.size * inner > _SMALL:
+        check_between_tiles()
+        if a.dtype == float16:
+            tile = min(TILE, max(total // _FEWEST_HALF_TILES, _SMALLEST_HALF_TILE))
+    # float16 is always tiled, so that its float32 copies stay small.
+    if total <= 2 * tile or not (is_watched or a.dtype == float16):
+        _tile_into(result, a, b)
+        return result
     a, b = np.broadcast_to(a, (*batch, rows, inner)), np.broadcast_to(b, (*batch, inner, columns))
-    for block in blocks(batch, max(1, TILE // (rows * inner * columns))):
-        _product_into(result[block], a[block], b[block])
+    for block in blocks(tuple(batch), max(1, tile // effort)):
+        _product_into(result[block], a[block], b[block], tile)
     return result
 
 
-def _on_this_thread(a: Array, b: Array, pieces: int, is_large: bool) -> Array:
+def vector_product(a: Array, b: Array) -> Array:
+    """`a @ b`, for arrays or Tensors of which one is a vector, and the other a vector or a matrix."""
+    if not type(a) is type(b) is np.ndarray:
+        return a @ b
+    if (size := a.size + b.size) <= (_ONE_THREAD if a.itemsize != 2 else _FEW_HALVES):
+        return a @ b if size <= _NEVER_SHARED else between_forks(np.matmul, a, b)
+    result = product(a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b)
+    return result.reshape(a.shape[:-1] + b.shape[1:])
+
+
+def _batch_of(a: Array, b: Array) -> Shape:
+    first, second = a.shape[:-2], b.shape[:-2]
+    return first if first == second else np.broadcast_shapes(first, second)
+
+
+def _effort(rows: int, inner: int, columns: int, dtype: DType) -> int:
+    """How long one product takes, in multiply-adds of BLAS. A thin one waits for memory."""
+    work, elements = rows * inner * columns, rows * inner + inner * columns + rows * columns
+    if dtype.kind != "f":
+        work *= _WITHOUT_BLAS
+    return max(work, elements * (_PER_HALF if dtype == float16 else _PER_MOVE) + _PER_MATRIX)
+
+
+def _on_this_thread(a: Array, b: Array, pieces: int) -> Array:
     """A small product, as a batch of pieces that BLAS will not share out.
 
     Waking its threads gains a few microseconds at best, and holds the loop for 10 ms or more when cores are busy.
     """
     (rows, inner), columns = a.shape, b.shape[1]
-    if not (rows % pieces or is_large or (pieces > 2 and columns > rows)):
+    if not (rows % pieces or rows * columns * a.itemsize >= SMALLEST or (pieces > 2 and columns > rows)):
         return (a.reshape(pieces, -1, inner) @ b).reshape(rows, columns)
     result = host_array((rows, columns), a.dtype)
     if columns > rows:
@@ -75,29 +140,30 @@ def _on_this_thread(a: Array, b: Array, pieces: int, is_large: bool) -> Array:
     return result
 
 
-def _outer_products(a: Array, b: Array) -> Array:
-    """As for a batch of one sample. `matmul` would not call BLAS, and take ten times as long."""
-    shape = np.broadcast_shapes(a.shape, b.shape)
-    result, a, b = host_array(shape, a.dtype), np.broadcast_to(a, (*shape[:-1], 1)), np.broadcast_to(b, shape)
-    for rows in blocks(shape[:-1], max(1, TILE // 64 // max(1, shape[-1]))):
-        np.einsum("...i,...j->...j", a[rows], b[rows], out=result[rows])
-    return result
+def _tile_into(result: Array, a: Array, b: Array) -> None:
+    if a.dtype == float16:
+        result[...] = product(a.astype(float32), b.astype(float32))
+    elif a.shape[-1] == 1 and a.size > 16:  # `matmul` would not call BLAS, and take ten times as long
+        np.einsum("...ik,...kj->...ij", a, b, out=result)
+    else:
+        between_forks(np.matmul, a, b, result)
 
 
-def _product_into(result: Array, a: Array, b: Array) -> None:
+def _product_into(result: Array, a: Array, b: Array, tile: int) -> None:
     """Halve the longest side until a piece is small enough, which keeps tiles near cubes, where BLAS is fastest."""
     rows, inner, columns = a.shape[-2], a.shape[-1], b.shape[-1]
-    if rows * inner * columns <= TILE:
-        check_between_tiles()
-        np.matmul(a, b, out=result)
-    elif inner > 4 * max(rows, columns):
-        half, rest = inner // 2, np.empty_like(result)
-        _product_into(result, a[..., :half], b[..., :half, :])
-        _product_into(rest, a[..., half:], b[..., half:, :])
-        result += rest
+    if _effort(rows, inner, columns, a.dtype) <= tile:
+        (check_between_tiles if result.size > MOST_RESULTS_WITH_GIL else check_cancelled)()
+        _tile_into(result, a, b)
+    elif inner > 4 * max(rows, columns) and rows * columns <= _SMALL:
+        half = inner // 2
+        first, second = np.empty((2, *result.shape), float32 if result.dtype == float16 else result.dtype)
+        _product_into(first, a[..., :half], b[..., :half, :], tile)
+        _product_into(second, a[..., half:], b[..., half:, :], tile)
+        np.add(first, second, result)
     elif rows >= columns:
         for part in (slice(rows // 2), slice(rows // 2, None)):
-            _product_into(result[..., part, :], a[..., part, :], b)
+            _product_into(result[..., part, :], a[..., part, :], b, tile)
     else:
         for part in (slice(columns // 2), slice(columns // 2, None)):
-            _product_into(result[..., part], a, b[..., part])
+            _product_into(result[..., part], a, b[..., part], tile)

@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from aiograd._kernels.blas import product, product_cost
+from aiograd._kernels.blas import matrix_product_cost, product, product_cost, vector_product
+from aiograd._kernels.slabs import into, reshaped
+from aiograd._kernels.tiles import LONG, blockwise
 from aiograd._ops.arithmetic import add
 from aiograd._ops.choices import masked_fill
 from aiograd._ops.core.arguments import as_dim, as_int, check_broadcasts, check_same_dtype, data_of
@@ -38,7 +40,7 @@ def _matrix_product(name: str) -> Op:
         keeps=("by_columns",),
         a=lambda g, b: product(g, transposed(b)),
         b=_right_operand_rule,
-        cost=lambda a, b: product_cost(max(a.size * b.shape[-1], b.size * a.shape[-2]), a, b),
+        cost=matrix_product_cost,
     )
 
 
@@ -50,12 +52,12 @@ def _vector_product(name: str, a: Rule, b: Rule) -> Op:
     def cost(a: Array, b: Array) -> float:
         return product_cost(max(a.size, b.size), a, b)
 
-    return Op(name, lambda a, b: a @ b, a=a, b=b, cost=cost)
+    return Op(name, vector_product, a=a, b=b, cost=cost)
 
 
-_dot = _vector_product("dot", lambda g, b: g * b, lambda g, a: g * a)
-_mv = _vector_product("mv", lambda g, b: g[:, None] * b, lambda g, a: g @ a)
-_vm = _vector_product("mv", lambda g, b: b @ g, lambda g, a: a[:, None] * g)
+_dot = _vector_product("dot", lambda g, b: blockwise(np.multiply, g, b), lambda g, a: blockwise(np.multiply, g, a))
+_mv = _vector_product("mv", lambda g, b: blockwise(np.multiply, g[:, None], b), lambda g, a: vector_product(g, a))
+_vm = _vector_product("mv", lambda g, b: vector_product(b, g), lambda g, a: blockwise(np.multiply, a[:, None], g))
 
 
 def matmul(input: Tensor, other: Tensor) -> Tensor:
@@ -211,14 +213,16 @@ def _as_rows(shape: Shape) -> Shape:
 
 
 def _rows(array: Any) -> Any:
-    return array.reshape(_as_rows(array.shape))
+    return reshaped(array, _as_rows(array.shape))
 
 
 def _affine(x: Array, weight: Array, bias: Array | None) -> Array:
     result = product(x if x.ndim == 2 else _rows(x), weight.T)
     if x.ndim != 2:
         result = result.reshape(*x.shape[:-1], len(weight))
-    if bias is not None:
+    if bias is not None and result.size > LONG:
+        into(result, np.add, result, bias)
+    elif bias is not None:
         result += bias
     return result
 
