@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from aiograd._kernels.slabs import around, empty, slabs
+from aiograd._kernels.selecting import greatest
+from aiograd._kernels.slabs import around, empty, into, slabs
 from aiograd._kernels.sums import row_peaks, row_sums, sums
-from aiograd._kernels.tiles import blockwise
+from aiograd._kernels.tiles import BLOCK, LONG, blockwise
 from aiograd._ops.core.arguments import Dims, as_dim, as_dims, data_of, float_data_of
 from aiograd._ops.core.operands import takes_axis
 from aiograd._ops.core.precision import WideOp
@@ -26,13 +27,18 @@ def _along(step: Callable[..., None], axis: int, *arrays: Array) -> Array:
     result = empty(arrays[0], *arrays[0].shape)
     if result.size:
         parts = [around(array, axis) for array in (result, *arrays)]
+        if result.size <= 2 * BLOCK:
+            step(*parts)
+            return result
         for rows in slabs(parts[0]):
             step(*[part[rows] for part in parts])
     return result
 
 
 def _peaks(slab: Array) -> Array:
-    return row_peaks(slab[..., 0])[:, None, None] if slab.shape[2] == 1 else slab.max(1, keepdims=True)
+    if slab.shape[2] == 1 and slab.size <= LONG:
+        return row_peaks(slab[..., 0])[:, None, None]
+    return greatest(slab, (1,), True)
 
 
 def _sums(slab: Array) -> Array:
@@ -44,15 +50,19 @@ def _total(x: Any, axis: int) -> Any:
 
 
 def _softmax_into(out: Array, x: Array) -> None:
-    np.subtract(x, _peaks(x), out=out)
-    np.exp(out, out=out)
-    out /= _sums(out)
+    into(out, np.subtract, x, _peaks(x))
+    into(out, np.exp, out)
+    into(out, np.divide, out, _sums(out))
 
 
 def _softmax_grad_into(grad: Array, g: Array, out: Array) -> None:
-    np.multiply(g, out, out=grad)
-    np.subtract(g, _sums(grad), out=grad)
-    grad *= out
+    into(grad, np.multiply, g, out)
+    into(grad, np.subtract, g, _sums(grad))
+    into(grad, np.multiply, grad, out)
+
+
+def softmax_grad(g: Array, out: Array, axis: int) -> Array:
+    return _along(_softmax_grad_into, axis, g, out)
 
 
 def softmax_rule(g: Any, out: Any, axis: int) -> Any:
@@ -64,20 +74,21 @@ softmax_op = WideOp(
     "softmax",
     lambda x, axis: _along(_softmax_into, axis, x),
     x=softmax_rule,
-    fused=lambda g, needs, out, axis: (_along(_softmax_grad_into, axis, g, out),),
+    fused=lambda g, needs, out, axis: (softmax_grad(g, out, axis),),
     cost=lambda x, axis: 3 * x.size,
 )
 
 
 def _log_softmax_into(out: Array, x: Array) -> None:
-    np.subtract(x, _peaks(x), out=out)
-    out -= np.log(_sums(np.exp(out)))
+    into(out, np.subtract, x, _peaks(x))
+    totals = _sums(np.exp(out) if out.size <= LONG else blockwise(np.exp, out))
+    into(out, np.subtract, out, into(totals, np.log, totals))
 
 
 def _log_softmax_grad_into(grad: Array, g: Array, out: Array) -> None:
-    np.exp(out, out=grad)
-    grad *= _sums(g)
-    np.subtract(g, grad, out=grad)
+    into(grad, np.exp, out)
+    into(grad, np.multiply, grad, _sums(g))
+    into(grad, np.subtract, g, grad)
 
 
 _log_softmax = WideOp(
@@ -111,9 +122,10 @@ def log_softmax(input: Tensor, dim: int, dtype: DTypeLike | None = None) -> Tens
 def _log_of_summed_exp(x: Array, dims: Shape, keepdim: bool) -> Array:
     peak: Any = 0.0
     if x.size:
-        peak = x.max(dims, keepdims=True)
-        peak = np.where(np.isinf(peak), 0, peak)  # subtracting an infinity from itself would give NaN
-    result = np.log(sums(blockwise(lambda x, peak: np.exp(x - peak), x, peak), dims, True)) + peak
+        # Subtracting an infinity from itself would give NaN.
+        peak = blockwise(lambda peak: np.where(np.isinf(peak), 0, peak), greatest(x, dims, True))
+    totals = sums(blockwise(lambda x, peak: np.exp(x - peak), x, peak), dims, True)
+    result = blockwise(lambda total, peak: np.log(total) + peak, totals, peak)
     return result if keepdim else result.squeeze(dims)
 
 

@@ -191,6 +191,9 @@ ROWS = [
         (np.array(1), normal(3, 2)),
         (integers(0, 2, 0), normal(2, 3)),
     ),
+    call(F + "embedding", np.array([0, 1, 0]), constant([[3, 4], [0.3, 0.4], [6, 8]]), max_norm=1).gives(
+        [[0.6, 0.8], [0.3, 0.4], [0.6, 0.8]], tolerance=1e-6
+    ),
     call(F + "embedding", REPEATS, normal(4, 2), padding_idx=-1).gives(
         lambda indices, table: table[indices], gradient=lambda *given: sums_by_row(*given, [1, 1, 1, 0])
     ),

@@ -103,4 +103,7 @@ ROWS += [
     class_loss("cross_entropy", normal(4, 3), np.array([2, -100, 0, 2]), WEIGHT, label_smoothing=0.2),
     class_loss("cross_entropy", normal(2, 3, 2), uniform(0, 1, 2, 3, 2), WEIGHT, label_smoothing=0.1),
     class_loss("cross_entropy", normal(3), uniform(0, 1, 3), reduction="none"),
+    class_loss("cross_entropy", normal(4, 3), np.array([2, 1, 0, 2]), ignore_index=2),
+    class_loss("cross_entropy", normal(4, 3), np.array([2, 1, 0, 2], np.uint8), label_smoothing=0.2, reduction="none"),
+    class_loss("nll_loss", normal(2, 3, 2), np.array([[0, -100], [2, 1]]), reduction="none"),
 ]

@@ -172,6 +172,13 @@ def test_embedding_limits_the_rows_that_it_looks_up():
     assert table.grad[:, 0].tolist() == [2, 1, 0]
 
 
+def test_embedding_limits_no_row_if_an_index_is_out_of_range():
+    table = aiograd.tensor([[3.0, 4]])
+    with pytest.raises(IndexError, match=r"^embedding: .* but weight has 1 rows$"):
+        F.embedding(aiograd.tensor([0, -1]), table, max_norm=1)
+    assert (table.tolist(), table._version) == ([[3, 4]], 0)
+
+
 def test_a_fully_masked_row_spoils_no_other():
     x = aiograd.tensor([[-inf, -inf], [0, 0], [inf, 0]], requires_grad=True)
     np.testing.assert_array_equal(F.softmax(x, 1).detach().numpy()[:2], [[nan, nan], [0.5, 0.5]])

@@ -14,10 +14,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from aiograd._graph.base import wrap
-from aiograd._kernels.blas import product_cost
-from aiograd._kernels.slabs import empty, zeros
+from aiograd._kernels.blas import product, product_cost
+from aiograd._kernels.copying import copy_into, counting
+from aiograd._kernels.selecting import greatest
+from aiograd._kernels.slabs import batchwise, empty, into, zeros
 from aiograd._kernels.sums import row_peaks
-from aiograd._kernels.tiles import blocks
+from aiograd._kernels.tiles import LONG, blocks, blockwise
 from aiograd._ops.choices import where
 from aiograd._ops.core.arguments import check_broadcasts, check_same_dtype, data_of, float_data_of
 from aiograd._ops.core.declare import Op
@@ -25,7 +27,7 @@ from aiograd._ops.core.precision import WideOp, widened
 from aiograd._ops.core.promotion import cast
 from aiograd._ops.nn.dropout import dropout
 from aiograd._ops.products import matrix_product, transposed
-from aiograd._ops.softmax import softmax_rule
+from aiograd._ops.softmax import softmax_grad, softmax_rule
 from aiograd._ops.views import expand, reshape, unsqueeze
 from aiograd._values.dtypes import Array, DType, Shape, float32
 
@@ -41,8 +43,9 @@ def _future(like: Array, queries: int, keys: int) -> Array:
     """What hides from each query the keys that come after it. It may be shared, so it is never written to."""
     if type(like) is np.ndarray and queries * keys <= _HOST_TILE:
         return _small_future(like.dtype, queries, keys)
-    hidden = np.arange(keys, like=like) > np.arange(queries, like=like)[:, None]
-    return np.where(hidden, like.dtype.type(-np.inf), like.dtype.type(0))
+    hidden, seen = like.dtype.type(-np.inf), like.dtype.type(0)
+    places = counting(keys, like), counting(queries, like)[:, None]
+    return blockwise(lambda key, query: np.where(key > query, hidden, seen), *places)
 
 
 @functools.lru_cache(8)
@@ -52,8 +55,9 @@ def _small_future(dtype: DType, queries: int, keys: int) -> Array:
 
 def _peaks(scores: Array) -> Array:
     """The largest score of each row, but finite, so that a row with every key hidden gets weights of 0."""
-    peaks = row_peaks(scores.reshape(-1, scores.shape[-1])).reshape(*scores.shape[:-1], 1)
-    return np.maximum(peaks, np.finfo(scores.dtype).min)
+    rows = scores.reshape(-1, scores.shape[-1])
+    peaks = row_peaks(rows) if rows.size <= LONG else greatest(rows, (1,), False)
+    return np.maximum(peaks.reshape(*scores.shape[:-1], 1), np.finfo(scores.dtype).min)
 
 
 def _shares(weights: Array) -> Array:
@@ -61,20 +65,25 @@ def _shares(weights: Array) -> Array:
     return 1 / np.maximum(np.einsum("...k->...", weights), 1)[..., None]
 
 
+def _weigh_rows(scores: Array) -> Array:
+    weights = np.exp(scores - _peaks(scores))
+    weights *= _shares(weights)
+    return weights
+
+
 def _weigh(scores: Array, causal: bool) -> Array:
     if not scores.size:
         return scores.copy()
     if causal:
-        scores = scores + _future(scores, *scores.shape[-2:])
-    weights = np.exp(scores - _peaks(scores))
-    weights *= _shares(weights)
-    return weights
+        scores = blockwise(np.add, scores, _future(scores, *scores.shape[-2:]))
+    return batchwise(_weigh_rows, scores.shape[:-1], 2 * _HOST_TILE // scores.shape[-1], scores)
 
 
 _masked_softmax = Op(
     "safe_softmax",
     _weigh,
     scores=lambda g, out: softmax_rule(g, out, out.ndim - 1),
+    fused=lambda g, needs, out: (softmax_grad(g, out, out.ndim - 1),),
     cost=lambda scores, causal: 3 * scores.size,
 )
 
@@ -99,15 +108,23 @@ def _tiles(query: Array, key: Array, mask: Array | None, causal: bool, scale: fl
         visible = slice(min(keys, numbers.stop) if causal else keys)
         seen = (*heads, visible)
         scaled = query[asking] * scale
-        scores = scaled @ transposed(key[seen])
+        scores = product(scaled, transposed(key[seen]))
         if mask is not None:
-            scores += mask[(*asking, visible)]
+            into(scores, np.add, scores, mask[(*asking, visible)])
         if causal and numbers.start < visible.stop:
             shape = len(numbers), visible.stop - numbers.start  # earlier keys are visible to the whole tile
             if shape != future_shape:
                 future, future_shape = _future(query, *shape), shape
             scores[..., numbers.start :] += future
         yield asking, seen, scaled, scores
+
+
+def _to_odds(scores: Array, peaks: Array) -> Array:
+    return into(scores, np.exp, into(scores, np.subtract, scores, peaks))
+
+
+def _add_to(total: Array, term: Array) -> None:
+    into(total, np.add, total, term)
 
 
 def _attend(
@@ -119,9 +136,8 @@ def _attend(
     peaks, shares = empty(query, 2, *query.shape[:-1], 1)
     for asking, seen, _, weights in _tiles(query, key, mask, causal, scale):
         peaks[asking] = _peaks(weights)
-        weights -= peaks[asking]
-        shares[asking] = _shares(np.exp(weights, out=weights))
-        np.multiply(weights @ value[seen], shares[asking], out=result[asking])
+        shares[asking] = _shares(_to_odds(weights, peaks[asking]))
+        np.multiply(product(weights, value[seen]), shares[asking], out=result[asking])
     return result, peaks, shares
 
 
@@ -154,20 +170,19 @@ def _attend_fused(
     grads = [zeros(g, *shape) if need else None for shape, need in zip(shapes, needs)]
     query_grad, key_grad, value_grad, mask_grad = grads
     for asking, seen, scaled, weights in _tiles(query, key, mask, causal, scale):
-        weights -= peaks[asking]
-        np.exp(weights, out=weights)
+        _to_odds(weights, peaks[asking])
         upstream = g[asking] * shares[asking]  # which has fewer elements to scale than the weights
         if value_grad is not None:
-            value_grad[seen] += transposed(weights) @ upstream
-        score_grads = upstream @ transposed(value[seen])
-        score_grads -= np.einsum("...k,...k->...", score_grads, weights)[..., None] * shares[asking]
-        score_grads *= weights
+            _add_to(value_grad[seen], product(transposed(weights), upstream))
+        score_grads = product(upstream, transposed(value[seen]))
+        means = np.einsum("...k,...k->...", score_grads, weights)[..., None] * shares[asking]
+        into(score_grads, np.multiply, into(score_grads, np.subtract, score_grads, means), weights)
         if query_grad is not None:
-            np.multiply(score_grads @ key[seen], scale, out=query_grad[asking])
+            np.multiply(product(score_grads, key[seen]), scale, out=query_grad[asking])
         if key_grad is not None:
-            key_grad[seen] += transposed(score_grads) @ scaled
+            _add_to(key_grad[seen], product(transposed(score_grads), scaled))
         if mask_grad is not None:
-            mask_grad[(*asking, seen[-1])] = score_grads
+            copy_into(mask_grad[(*asking, seen[-1])], score_grads)
     return grads
 
 

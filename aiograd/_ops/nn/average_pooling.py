@@ -8,13 +8,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from aiograd._graph.base import wrap
+from aiograd._kernels.copying import converted, copy_into, counting
 from aiograd._kernels.slabs import around, empty, slabs
+from aiograd._kernels.sums import sums
+from aiograd._kernels.tiles import blocks, blockwise
 from aiograd._ops.core.arguments import as_int, float_data_of
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.precision import widened
 from aiograd._ops.core.promotion import cast
 from aiograd._ops.nn.windows import Sizes, per_dimension, pooling_windows, spatial_size
-from aiograd._values.dtypes import Array, Shape
+from aiograd._values.dtypes import Array, DType, Shape
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -22,61 +25,107 @@ if TYPE_CHECKING:
     from aiograd._tensor import Tensor
 
 
+_PIECE = 1 << 18  # terms
+_FEW = 1024  # intervals, whose ends are worth keeping
+
+
 class _Intervals(NamedTuple):
-    """Ranges of positions, both of whose ends ascend. These are host arrays wherever the data is."""
+    """Ranges within `range(size)`. Number i runs from `(i * step + first) // scale` to `(i * step + last) // scale`."""
 
-    starts: Array
-    stops: Array
+    count: int  # type: ignore[assignment]
+    size: int
+    step: int
+    first: int
+    last: int
+    scale: int = 1
 
-    def lengths(self) -> Array:
-        return self.stops - self.starts
+    def ends(self, numbers: Array) -> tuple[Array, Array]:
+        """Host arrays, wherever the data is."""
+        ends = (numbers * self.step + np.array([[self.first], [self.last]])) // self.scale
+        return tuple(np.minimum(np.maximum(ends, 0), self.size))
 
-    def within(self, low: int, high: int) -> _Intervals:
-        return _Intervals(np.maximum(self.starts, low), np.minimum(self.stops, high))
+    def longest(self) -> int:
+        """At most."""
+        return min(self.size, -((self.first - self.last) // self.scale))
 
-    def containing_each(self, size: int) -> _Intervals:
+    def containing_each(self) -> _Intervals:
         """For each position, the run of intervals that it lies in."""
-        positions = np.arange(size)
-        return _Intervals(self.stops.searchsorted(positions, "right"), self.starts.searchsorted(positions, "right"))
+        beyond = self.scale + self.step - 1
+        return _Intervals(self.size, self.count, self.scale, beyond - self.last, beyond - self.first, self.step)
 
 
-def _sum_intervals(x: Array, axis: int, intervals: _Intervals) -> Array:
-    count, longest = len(intervals.starts), int(intervals.lengths().max(initial=0))
-    result = empty(x, *x.shape[:axis], count, *x.shape[axis + 1 :])
-    positions = intervals.starts + np.arange(longest)[:, None]
-    beyond = positions >= intervals.stops
+@functools.lru_cache(64)
+def _few_ends(intervals: _Intervals) -> tuple[Array, Array]:
+    return intervals.ends(np.arange(intervals.count))
+
+
+def _sum_into(target: Array, source: Array, starts: Array, stops: Array) -> None:
+    """Both are (before, axis, after)."""
+    longest = int((stops - starts).max(initial=0))
+    if type(source) is np.ndarray and longest * source.shape[2] > _PIECE:
+        for number, (start, stop) in enumerate(zip(starts, stops)):
+            copy_into(target[:, number], sums(source[:, start:stop], (1,)))
+        return
+    positions = starts + np.arange(longest)[:, None]
+    beyond = positions >= stops
     # NumPy is quick over a long innermost axis, so the longer of the two goes there.
-    if by_interval := longest > count:
+    if by_interval := longest > len(starts):
         positions, beyond = positions.T, beyond.T
-    unused = [np.asarray(index, like=x) for index in beyond.nonzero()]
-    positions = np.asarray(np.where(beyond, 0, positions), like=x)
-    source, target = around(x, axis), around(result, axis)
+    unused = [np.asarray(index, like=source) for index in beyond.nonzero()]
+    positions = np.asarray(np.where(beyond, 0, positions), like=source)
     for rows in slabs(source, each=positions.size * source.shape[2]):
         terms = source[rows].take(positions, 1)
         terms[:, unused[0], unused[1]] = 0
         terms.sum(2 if by_interval else 1, out=target[rows])
+
+
+def _sum_intervals(x: Array, axis: int, intervals: _Intervals) -> Array:
+    result = empty(x, *x.shape[:axis], intervals.count, *x.shape[axis + 1 :])
+    source, target = around(x, axis), around(result, axis)
+    step = max(1, _PIECE // max(1, intervals.longest() * source.shape[2]))
+    if step >= intervals.count or type(x) is not np.ndarray:
+        ends = _few_ends(intervals) if intervals.count <= _FEW else intervals.ends(np.arange(intervals.count))
+        _sum_into(target, source, *ends)
+        return result
+    for (band,) in blocks((intervals.count,), step):
+        starts, stops = intervals.ends(np.arange(*band.indices(intervals.count)))
+        # `take` would copy all of a source that is not in row-major order, for each band.
+        _sum_into(target[:, band], source[:, starts[0] : stops[-1]], starts - starts[0], stops - starts[0])
     return result
 
 
 _interval_sums: Op = Op(
     "avg_pool",
     _sum_intervals,
-    x=lambda g, x_shape, axis, intervals: _interval_sums(g, axis, intervals.containing_each(x_shape[axis])),
+    x=lambda g, axis, intervals: _interval_sums(g, axis, intervals.containing_each()),
     linear=True,
-    cost=lambda x, axis, intervals: 30_000 + 3 * x.size * max(1, intervals.lengths().sum() // max(1, x.shape[axis])),
+    cost=lambda x, axis, intervals: (
+        30_000 + 3 * x.size * max(1, intervals.longest() * intervals.count // max(1, intervals.size))
+    ),
 )
 
 
-def _average(input: Tensor, intervals: Sequence[_Intervals], divisors: Any) -> Tensor:
+def _average(
+    input: Tensor, intervals: Sequence[_Intervals], divisor: int | None, counted: Sequence[_Intervals]
+) -> Tensor:
+    """Without a `divisor`, each sum is divided by the area of its `counted` intervals."""
     total: Tensor = widened(input)
     for axis, each in enumerate(intervals, input._data.ndim - len(intervals)):
         total = _interval_sums(total, axis, each)
-    divisors = wrap(np.asarray(divisors, total._data.dtype, like=total._data), total._device)
-    return cast(total / divisors, input._data.dtype)
+    divisors = np.asarray(divisor or _areas(counted, total._data.dtype), total._data.dtype, like=total._data)
+    return cast(total / wrap(divisors, total._device), input._data.dtype)
 
 
-def _areas(intervals: Sequence[_Intervals]) -> Array:
-    return functools.reduce(np.multiply.outer, [each.lengths() for each in intervals])
+def _lengths(intervals: _Intervals) -> Array:
+    if intervals.count > _FEW:
+        return blockwise(lambda numbers: np.subtract(*intervals.ends(numbers)[::-1]), counting(intervals.count))
+    starts, stops = _few_ends(intervals)
+    return stops - starts
+
+
+def _areas(intervals: Sequence[_Intervals], dtype: DType) -> Array:
+    lengths = [converted(_lengths(each), dtype) for each in intervals]
+    return functools.reduce(lambda areas, last: blockwise(np.multiply, areas[..., None], last), lengths)
 
 
 def _pool(
@@ -96,10 +145,9 @@ def _pool(
         raise RuntimeError(f"{op}: divisor_override cannot be 0; pass None to divide by the window's size")
     padded, inside = [], []
     for length, taps, step, _, pad, count in zip(size, *windows):
-        starts = np.arange(count) * step - pad
-        padded.append(_Intervals(starts, starts + taps).within(-pad, length + pad))
-        inside.append(padded[-1].within(0, length))
-    return _average(input, inside, divisor or _areas(padded if count_include_pad else inside))
+        padded.append(_Intervals(count, length + 2 * pad, step, 0, taps))
+        inside.append(_Intervals(count, length, step, -pad, taps - pad))
+    return _average(input, inside, divisor, padded if count_include_pad else inside)
 
 
 def avg_pool1d(
@@ -136,9 +184,8 @@ def _adaptive_pool(spatial: int, input: Tensor, output_size: int | Sequence[int 
         asked = [length if count is None else as_int(count, op, "output_size") for count, length in zip(asked, size)]
     intervals = []
     for length, count in zip(size, per_dimension(op, "output_size", asked, spatial, 0)):
-        edges = np.arange(count + 1) * length
-        intervals.append(_Intervals(edges[:-1] // count, -(-edges[1:] // count)))
-    return _average(input, intervals, _areas(intervals))
+        intervals.append(_Intervals(count, length, length, 0, length + count - 1, max(count, 1)))
+    return _average(input, intervals, None, intervals)
 
 
 def adaptive_avg_pool1d(input: Tensor, output_size: int | Sequence[int | None]) -> Tensor:

@@ -15,14 +15,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from aiograd._kernels import blas
-from aiograd._kernels.slabs import empty, zeros
-from aiograd._kernels.tiles import blocks
+from aiograd._kernels.lines import reduced
+from aiograd._kernels.slabs import empty, into, reshaped, zeros
 from aiograd._ops.core.arguments import as_int, check_same_dtype, data_of
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.precision import WideOp
-from aiograd._ops.nn.windows import Sizes, Windows, per_dimension, slide, spatial_size
+from aiograd._ops.nn.windows import FEW_TAPS, Sizes, Windows, per_dimension, slide, spatial_size
 from aiograd._ops.views import squeeze, unsqueeze
 from aiograd._values.dtypes import Array, Shape
+from aiograd._values.memory import is_host
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
@@ -32,21 +33,16 @@ _ALL = slice(None)
 
 
 def _pieces(x: Array, weight_shape: Shape, groups: int, windows: Windows) -> Iterator[tuple[Any, Windows]]:
-    """Runs of samples or, of a large sample, bands of rows: an index into the output, and the windows for it."""
+    """Runs of samples or parts of a large one: an index into the output, and the windows for it."""
     column = max(1, groups * math.prod(weight_shape[1:]) + weight_shape[0])
-    positions = _DEVICE_PIECE // column
-    if type(x) is np.ndarray:
-        positions = min(_HOST_PIECE // column, blas.TILE // max(1, math.prod(weight_shape)))
-    for samples, *band in blocks((len(x), windows.count[0]), max(1, positions // math.prod(windows.count[1:]))):
-        if band:
-            yield (slice(samples, samples + 1), _ALL, band[0]), windows.band(band[0])
-        else:
-            yield (samples,), windows
+    positions = (_HOST_PIECE if type(x) is np.ndarray else _DEVICE_PIECE) // column
+    for (samples, *place), part in windows.pieces(len(x), positions):
+        yield (samples, _ALL, *place), part
 
 
 def _grouped(array: Array, groups: int, rows: int = 1) -> Array:
     """A matrix a group. The first `rows` axes become its rows, and are shared out among the groups."""
-    return array.reshape(groups, math.prod(array.shape[:rows]) // groups, math.prod(array.shape[rows:]))
+    return reshaped(array, (groups, math.prod(array.shape[:rows]) // groups, math.prod(array.shape[rows:])))
 
 
 class _Shift(NamedTuple):
@@ -60,7 +56,7 @@ class _Shift(NamedTuple):
 @functools.lru_cache(256)
 def _shifts(windows: Windows, size: Shape) -> list[_Shift] | None:
     """NumPy moves one long run several times faster than its rows one by one. None if the rows do not line up."""
-    if max(windows.stride) > 1 or windows.count[1:] != size[1:]:
+    if max(windows.stride) > 1 or windows.count[1:] != size[1:] or math.prod(windows.kernel) > FEW_TAPS:
         return None
     shifts = []
     for tap in itertools.product(*[range(-pad, n * gap - pad, gap) for n, _, gap, pad, _ in zip(*windows)]):
@@ -123,15 +119,11 @@ def _by_channel(images: Array, groups: int) -> Array:
     return _grouped(moved, groups)
 
 
-def _times(filters: Array, columns: Array) -> Array:
-    return np.matmul(filters, columns, out=empty(columns, *filters.shape[:2], columns.shape[2]))
-
-
 def _convolve(x: Array, weight: Array, bias: Array | None, groups: int, windows: Windows) -> Array:
     result, filters = empty(x, len(x), len(weight), *windows.count), _grouped(weight, groups)
     for index, part in _pieces(x, weight.shape, groups, windows):
         target = result[index].swapaxes(0, 1)
-        values = _times(filters, _columns(x[index[0]], groups, part))
+        values = blas.product(filters, _columns(x[index[0]], groups, part))
         if bias is not None:
             values += _grouped(bias, groups)
         target[...] = values.reshape(target.shape)
@@ -141,7 +133,7 @@ def _convolve(x: Array, weight: Array, bias: Array | None, groups: int, windows:
 def _convolve_transposed(grad: Array, weight: Array, shape: Shape, groups: int, windows: Windows) -> Array:
     result, filters = zeros(grad, *shape), _grouped(weight, groups).swapaxes(1, 2)
     for index, part in _pieces(grad, weight.shape, groups, windows):
-        _add_columns(result[index[0]], _times(filters, _by_channel(grad[index], groups)), part)
+        _add_columns(result[index[0]], blas.product(filters, _by_channel(grad[index], groups)), part)
     return result
 
 
@@ -150,9 +142,16 @@ def _correlate(grad: Array, x: Array, shape: Shape, groups: int, windows: Window
     filters = _grouped(result, groups)
     for index, part in _pieces(x, shape, groups, windows):
         # Transposed, because BLAS is quicker with the longer side on the left.
-        sums = _columns(x[index[0]], groups, part) @ _by_channel(grad[index], groups).swapaxes(1, 2)
-        filters += sums.swapaxes(1, 2)
+        sums = blas.product(_columns(x[index[0]], groups, part), _by_channel(grad[index], groups).swapaxes(1, 2))
+        into(filters, np.add, filters, sums.swapaxes(1, 2))
     return result
+
+
+def _bias_rule(g: Any) -> Any:
+    dims = (0, *range(2, g.ndim))
+    return (
+        reduced(lambda g, dims, keep: g.sum(dims, keepdims=keep), np.add, g, dims, False) if is_host(g) else g.sum(dims)
+    )
 
 
 def _cost(x: Array, weight_shape: Shape, groups: int, windows: Windows) -> float:
@@ -170,7 +169,7 @@ _convolution: Op = WideOp(
     _convolve,
     x=lambda g, weight, x_shape, groups, windows: _input_grad(g, weight, x_shape, groups, windows),
     weight=lambda g, x, weight_shape, groups, windows: _weight_grad(g, x, weight_shape, groups, windows),
-    bias=lambda g: np.sum(g, (0, *range(2, g.ndim))),
+    bias=_bias_rule,
     cost=lambda x, weight, bias, groups, windows: _cost(x, weight.shape, groups, windows),
 )
 _input_grad: Op = Op(

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+import numpy as np
+
+from aiograd._kernels.tiles import blockwise, is_long
 from aiograd._ops.core.arguments import data_of, float_data_of
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.inplace import update
@@ -15,8 +18,10 @@ if TYPE_CHECKING:
     from aiograd._tensor import Tensor
 
 
-def _scale_survivors(x: Array, survives: Array, scale: float) -> Array:
-    result = x * survives
+def _scale_survivors(x: Array, survives: Array, scale: float, *, out: Array = None) -> Array:
+    if out is None and is_long(x):
+        return blockwise(_scale_survivors, x, survives, scale)
+    result = x * survives if out is None else np.multiply(x, survives, out)
     result *= scale
     return result
 

@@ -6,48 +6,69 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from aiograd._kernels.adding_at import add_at
 from aiograd._kernels.masking import dropped
-from aiograd._ops.copies import detach
-from aiograd._ops.core.arguments import as_int, data_of
+from aiograd._kernels.selecting import range_of, take_rows
+from aiograd._kernels.slabs import zeros
+from aiograd._kernels.tiles import blockwise
+from aiograd._ops.core.arguments import as_int, common_device, data_of, float_data_of
 from aiograd._ops.core.declare import Op
+from aiograd._ops.core.inplace import check_writable, write_in_place
+from aiograd._ops.core.precision import widened
 from aiograd._ops.core.promotion import cast
-from aiograd._ops.indexing import scatter_into_zeros, setitem, take, take_rows
-from aiograd._ops.linalg.norms import vector_norm
-from aiograd._ops.nn.labels import all_below
-from aiograd._ops.views import reshape
-from aiograd._values.dtypes import int32, int64
-from aiograd._values.memory import extremes
+from aiograd._ops.indexing import scatter_into_zeros
+from aiograd._ops.nn.labels import LabelledOp, all_below
+from aiograd._values.dtypes import Array, int32, int64
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
 
 
-_frequencies = Op("bincount", lambda indices: np.bincount(indices.reshape(-1), minlength=1)[indices])
+def _check_indices(table: Array, indices: Array, *_: Any) -> None:
+    if not all_below(indices, len(table)):
+        low, high = range_of(indices)
+        raise IndexError(
+            f"embedding: index out of range; input runs from {low} to {high}, but weight has {len(table)} rows"
+        )
+
+
+def _look_up(table: Array, indices: Array, padding: int | None, by_frequency: bool) -> Array:
+    _check_indices(table, indices)
+    return take_rows(table, indices)
+
+
+def _count_mentions(indices: Array, rows: int) -> Array:
+    counts = zeros(indices, rows)
+    add_at(counts, (indices,), np.broadcast_to(np.ones_like(indices, shape=()), indices.shape))
+    return take_rows(counts, indices)
+
+
+_frequencies = Op("bincount", _count_mentions)
 
 
 def _lookup_rule(g: Any, table_shape: Any, indices: Any, padding: int | None, by_frequency: bool) -> Any:
     if padding is not None:
-        g = dropped(g, (indices == padding)[..., None])
+        g = blockwise(lambda g, index: dropped(g, index == padding), g, indices[..., None])
     if by_frequency:
-        g = g / cast(_frequencies(indices), g.dtype)[..., None]
+        g = blockwise(lambda g, count: g / cast(count, g.dtype), g, _frequencies(indices, table_shape[0])[..., None])
     return scatter_into_zeros(g, table_shape, (True,), indices)
 
 
-_lookup = Op(
+_lookup = LabelledOp(
     "embedding",
-    lambda table, indices, padding, by_frequency: take_rows(table, indices),
+    _look_up,
     table=_lookup_rule,
     cost=lambda table, indices, *_: table.size + 4 * indices.size * table.shape[1],
 )
 
 
-def _limit_norms(table: Tensor, indices: Tensor, max_norm: float, norm_type: float) -> None:
-    indices = reshape(indices, -1)
-    rows = take(table, (True,), indices)
-    norms = vector_norm(rows, norm_type, 1, True)
-    too_long = norms[:, 0] > max_norm
+def _limit_norms(table: Array, indices: Array, max_norm: float, norm_type: float) -> None:
+    indices = indices.reshape(-1)
+    rows = take_rows(table, indices)
+    norms = np.linalg.norm(widened(rows), norm_type, 1).astype(rows.dtype)
+    too_long = norms > max_norm
     # The 1e-7 is PyTorch's, and keeps rounding from leaving a row just over the limit.
-    setitem(table, indices[too_long], rows[too_long] * (max_norm / (norms[too_long] + 1e-7)))
+    table[indices[too_long]] = rows[too_long] * (max_norm / (norms[too_long, None] + 1e-7))
 
 
 def embedding(
@@ -75,13 +96,13 @@ def embedding(
     if sparse:
         raise NotImplementedError(f"{op}: there are no sparse tensors, so no sparse gradients; pass sparse=False")
     count, input = len(table), cast(input, int64)
-    if not all_below(input._data, count):
-        low, high = extremes(indices)
-        raise IndexError(f"{op}: index out of range; input runs from {low} to {high}, but weight has {count} rows")
     if padding_idx is not None:
         if not -count <= as_int(padding_idx, op, "padding_idx") < count:
             raise AssertionError(f"{op}: padding_idx must name one of the {count} rows of weight, got {padding_idx}")
         padding_idx %= count
     if max_norm is not None:
-        _limit_norms(detach(weight), input, max_norm, norm_type)
+        float_data_of(weight, op, "weight")
+        check_writable(op, weight, False)
+        common_device(op, [weight, input])
+        write_in_place(op, (weight,), _limit_norms, input, float(max_norm), float(norm_type), check=_check_indices)
     return _lookup(weight, input, padding_idx, scale_grad_by_freq)

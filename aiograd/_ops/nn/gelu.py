@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from aiograd._graph.base import requires_grad
-from aiograd._kernels.slabs import empty, slabs
+from aiograd._kernels.slabs import empty, reshaped, slabs
 from aiograd._kernels.special import erfc
+from aiograd._kernels.tiles import blockwise
 from aiograd._ops.core.arguments import float_data_of
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.precision import WideOp
@@ -90,7 +91,7 @@ def _approximate_into(out: Array, slope: Array, x: Array, with_slope: bool) -> N
 def _in_blocks(step: Callable[..., None], x: Array, with_slope: bool) -> tuple[Array, Array | None]:
     """Run `step` on pieces so small that a dozen passes stay in the cache. Unwanted, the slope is its scratch space."""
     result, slopes = empty(x, *x.shape), empty(x, *x.shape) if with_slope else None
-    flat, scratch = x.reshape(-1), None
+    flat, scratch = reshaped(x, (x.size,)), None
     for block in slabs(flat):
         out = result.reshape(-1)[block]
         if slopes is not None:
@@ -119,7 +120,9 @@ def _gelu(step: Callable[..., None], rule: Callable[..., Any]) -> Op:
         lambda x, with_slope: _in_blocks(step, x, with_slope),
         keeps=("slope",),
         x=rule,
-        fused=lambda g, needs, x, slope: (g * (_in_blocks(step, x, True)[1] if slope is None else slope),),
+        fused=lambda g, needs, x, slope: (
+            blockwise(np.multiply, g, _in_blocks(step, x, True)[1] if slope is None else slope),
+        ),
         cost=lambda x, with_slope: x.size * (1 if with_slope else 6 if x.dtype == float32 else 30),
     )
 

@@ -8,7 +8,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from aiograd._kernels.masking import chosen
+from aiograd._kernels.selecting import range_of
+from aiograd._kernels.tiles import blockwise
 from aiograd._ops.core.arguments import check_broadcasts, check_same_dtype, data_of, float_data_of
+from aiograd._ops.core.declare import Op
 from aiograd._ops.core.pointwise import pointwise
 from aiograd._ops.core.precision import widened
 from aiograd._ops.core.promotion import cast
@@ -17,7 +20,6 @@ from aiograd._ops.nn.reduction import as_reduction, reduced
 from aiograd._ops.reductions import sum
 from aiograd._ops.unary import abs, exp
 from aiograd._values.dtypes import Array
-from aiograd._values.memory import extremes
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
@@ -141,8 +143,24 @@ def _surprise_rule(g: Any, x: Any, y: Any) -> Any:
     return g * (x - y) / np.where(variance < _LOWEST_VARIANCE, _LOWEST_VARIANCE, variance)
 
 
-_binary_cross_entropy = pointwise(
-    "binary_cross_entropy", _surprise, x=_surprise_rule, y=lambda g, x: g * (np.log(1 - x) - np.log(x))
+def _checked_surprise(x: Array, y: Array) -> Array:
+    op = _binary_cross_entropy.name
+    for argument, values in (("input", x), ("target", y)):
+        low, high = range_of(values) if values.size else (0, 1)
+        if not 0 <= low <= high <= 1:
+            raise RuntimeError(
+                f"{op}: {argument} must hold probabilities between 0 and 1, but runs from {low} to {high}; "
+                f"for logits, use {op}_with_logits"
+            )
+    return blockwise(_surprise, x, y)
+
+
+_binary_cross_entropy: Op = Op(
+    "binary_cross_entropy",
+    _checked_surprise,
+    x=lambda g, x, y: blockwise(_surprise_rule, g, x, y),
+    y=lambda g, x: blockwise(lambda g, x: g * (np.log(1 - x) - np.log(x)), g, x),
+    cost=lambda x, y: 4 * x.size,
 )
 
 
@@ -167,13 +185,6 @@ def binary_cross_entropy(
     _check_same_shape(op, input, target, "target")
     check_same_dtype(op, input=input, target=target)
     reduction = as_reduction(op, reduction, size_average, reduce)
-    for argument, values in (("input", x), ("target", target._data)):
-        low, high = extremes(values) if values.size else (0, 1)
-        if not 0 <= low <= high <= 1:
-            raise RuntimeError(
-                f"{op}: {argument} must hold probabilities between 0 and 1, but runs from {low} to {high}; "
-                f"for logits, use {op}_with_logits"
-            )
     losses = _binary_cross_entropy(widened(input), widened(target))
     return cast(reduced(_scaled(op, losses, weight, "weight"), reduction), x.dtype)
 

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 import numpy as np
 from numpy.lib import stride_tricks
 
-from aiograd._kernels.slabs import empty, slabs
+from aiograd._kernels.copying import copied, copy_into
+from aiograd._kernels.slabs import empty, reshaped
 from aiograd._kernels.tiles import BLOCK
 from aiograd._ops.core.declare import Op
 from aiograd._ops.nn.windows import Sizes, Windows, pooling_windows
-from aiograd._values.dtypes import Array, Shape
+from aiograd._values.dtypes import Array, Shape, int64
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
@@ -25,7 +26,13 @@ _MOST_TAPS_IN_TURN = 48  # in a larger kernel, `argmax` makes up for what it cos
 def _planes(x: Array, windows: Windows) -> Array:
     """Batch and channels as one axis."""
     leading = x.ndim - len(windows.kernel)
-    return x.reshape(math.prod(x.shape[:leading]), *x.shape[leading:])
+    return reshaped(x, (math.prod(x.shape[:leading]), *x.shape[leading:]))
+
+
+def _pieces(planes: Array, windows: Windows, positions: int) -> Iterable[tuple[tuple[slice, ...], Windows]]:
+    if type(planes) is not np.ndarray or len(planes) * math.prod(windows.count) <= positions:
+        return [((slice(None),), windows)]
+    return windows.pieces(len(planes), positions)
 
 
 def _row_major(coordinates: list[Array], size: Shape) -> Array:
@@ -68,13 +75,16 @@ def _maxima(x: Array, windows: Windows) -> tuple[Array, Array]:
     lowest = -np.inf if x.dtype.kind == "f" else np.iinfo(x.dtype).min
     result = empty(x, len(planes), *windows.count)
     winners = np.empty_like(result, np.min_scalar_type(taps - 1))
-    winners[...] = np.asarray(_row_major(_first_inside(windows), windows.kernel), winners.dtype, like=x)
     search = _window_by_window if taps > _MOST_TAPS_IN_TURN and type(x) is np.ndarray else _tap_by_tap
-    for rows in slabs(result, BLOCK if search is _tap_by_tap else 4 * BLOCK // taps):
-        frame, best, winner = windows.frame(planes[rows], lowest), result[rows], winners[rows]
-        search(best, winner, frame, windows)
+    known = None
+    for span, part in _pieces(planes, windows, BLOCK if search is _tap_by_tap else 4 * BLOCK // taps):
+        if part is not known:
+            known, first = part, np.asarray(_row_major(_first_inside(part), part.kernel), winners.dtype, like=x)
+        frame, best, winner = part.frame(planes[span[0]], lowest), result[span], winners[span]
+        winner[...] = first
+        search(best, winner, frame, part)
         if np.isnan(best).any():
-            for place, tap in enumerate(windows.taps()):
+            for place, tap in enumerate(part.taps()):
                 winner[np.isnan(frame[tap])] = place
     shape = (*x.shape[: x.ndim - len(windows.count)], *windows.count)
     return result.reshape(shape), winners.reshape(shape)
@@ -87,32 +97,49 @@ def _locator(like: Array, size: Shape, windows: Windows) -> Callable[[Array], Ar
     return lambda winners: offsets.take(winners) + corners
 
 
-def _each_slab(planes: Array, winners: Array, windows: Windows) -> Iterator[tuple[slice, Array, Array]]:
-    """For each slab: its rows, its planes as one vector, and the index of each winner in that vector."""
-    locate, winners = _locator(planes, planes.shape[1:], windows), _planes(winners, windows)
-    for rows in slabs(winners, BLOCK // 2):
-        part, indices = planes[rows], locate(winners[rows])
-        by_plane = indices.reshape(len(part), math.prod(windows.count))
+def _located(planes: Array, winners: Array, windows: Windows) -> Iterator[tuple[tuple[slice, ...], Array]]:
+    """For each piece: its span, and the flat index of each winner in its plane."""
+    winners, known = _planes(winners, windows), None
+    for span, part in _pieces(planes, windows, BLOCK // 2):
+        if part is not known:
+            known, locate = part, _locator(planes, planes.shape[1:], part)
+        yield span, locate(winners[span])
+
+
+def _each_piece(planes: Array, winners: Array, windows: Windows) -> Iterator[tuple[tuple[slice, ...], Array, Array]]:
+    """For each piece of row-major planes: its span, its planes as one vector, and each winner's index in that."""
+    for span, indices in _located(planes, winners, windows):
+        part = planes[span[0]]
+        by_plane = indices.reshape(len(part), math.prod(indices.shape[1:]))
         by_plane += np.arange(len(part), like=planes)[:, None] * math.prod(part.shape[1:])
-        yield rows, part.reshape(-1), indices.reshape(-1)
+        yield span, part.reshape(-1), indices
 
 
 def _scatter_to_winners(values: Array, winners: Array, shape: Shape, windows: Windows) -> Array:
     result, values = empty(values, *shape), _planes(values, windows)
     overlapping = any((taps - 1) * gap >= step for taps, step, gap, _, _ in zip(*windows))
-    for rows, flat, indices in _each_slab(_planes(result, windows), winners, windows):
-        flat.fill(0)
+    for span, flat, indices in _each_piece(_planes(result, windows), winners, windows):
+        if not any(part.start for part in span[1:]):  # the first piece of these planes
+            copy_into(flat, 0)
         if overlapping:
-            np.add.at(flat, indices, values[rows].reshape(-1))
+            np.add.at(flat, indices.reshape(-1), values[span].reshape(-1))
         else:
-            flat[indices] = values[rows].reshape(-1)
+            flat[indices.reshape(-1)] = values[span].reshape(-1)
     return result
 
 
 def _gather_winners(x: Array, winners: Array, windows: Windows) -> Array:
-    result = empty(x, *winners.shape)
-    for rows, flat, indices in _each_slab(_planes(x, windows), winners, windows):
-        _planes(result, windows)[rows] = flat.take(indices).reshape(-1, *windows.count)
+    result, x = empty(x, *winners.shape), x if x.flags.c_contiguous else copied(x)
+    for span, flat, indices in _each_piece(_planes(x, windows), winners, windows):
+        _planes(result, windows)[span] = flat.take(indices)
+    return result
+
+
+def _winning_indices(x: Array, windows: Windows) -> Array:
+    winners = _maxima(x, windows)[1]
+    result = np.empty_like(winners, int64)
+    for span, indices in _located(_planes(x, windows), winners, windows):
+        _planes(result, windows)[span] = indices
     return result
 
 
@@ -135,9 +162,7 @@ _to_winners: Op = Op(
     linear=True,
     cost=lambda values, winners, *_: 8 * values.size,
 )
-_indices = Op(
-    "max_pool", lambda x, windows: _locator(x, x.shape[-len(windows.kernel) :], windows)(_maxima(x, windows)[1])
-)
+_indices = Op("max_pool", _winning_indices)
 
 
 def _pool(spatial: int, input: Tensor, return_indices: bool, *geometry: Any) -> Tensor | tuple[Tensor, Tensor]:

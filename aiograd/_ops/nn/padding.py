@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from aiograd._graph.base import wrap
+from aiograd._graph.base import TensorBase, wrap
+from aiograd._kernels.copying import copy_into
+from aiograd._kernels.slabs import empty
 from aiograd._ops.copies import as_source, clone, concatenate
 from aiograd._ops.core.arguments import as_ints, data_of
 from aiograd._ops.core.declare import Op
@@ -31,12 +33,13 @@ def _negated(margins: _Margins) -> _Margins:
 
 def _surround(x: Array, margins: _Margins, fill: float) -> Array:
     shape = tuple(size + low + high for size, (low, high) in zip(x.shape, margins))
-    result = np.full_like(x, fill, shape=shape, order="C")
-    result[_kept(shape, _negated(margins))] = x[_kept(x.shape, margins)]
+    result = copy_into(empty(x, *shape), x.dtype.type(fill))
+    copy_into(result[_kept(shape, _negated(margins))], x[_kept(x.shape, margins)])
     return result
 
 
-_constant_pad: Op = Op("constant_pad_nd", _surround, x=lambda g, margins: _constant_pad(g, _negated(margins), 0))
+# For rules too.
+constant_pad: Op = Op("constant_pad_nd", _surround, x=lambda g, margins: constant_pad(g, _negated(margins), 0))
 
 
 def _sources(mode: str, positions: Array, size: int) -> Array:
@@ -80,7 +83,8 @@ def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float 
     if mode == "constant":
         if any(size + min(low, 0) + min(high, 0) < 0 for size, (low, high) in zip(shape, margins)):
             raise RuntimeError(f"pad: {amounts} crops more than there is of shape {shape}")
-        return _constant_pad(input, margins, as_source("pad", 0 if value is None else value, input)._data.item())
+        fill = value.item() if isinstance(value, TensorBase) else 0 if value is None else value
+        return constant_pad(input, margins, as_source("pad", fill, input)._data.item())
     if mode not in ("reflect", "replicate", "circular"):
         raise NotImplementedError(f"pad: mode must be 'constant', 'reflect', 'replicate' or 'circular', got {mode!r}")
     if value:

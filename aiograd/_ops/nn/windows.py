@@ -8,10 +8,13 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from aiograd._kernels.tiles import spans_of
 from aiograd._ops.core.arguments import as_ints, data_of
 from aiograd._values.dtypes import Array, Shape
+from aiograd._values.interrupt import check_cancelled
 
 Sizes: TypeAlias = int | Sequence[int]
+FEW_TAPS = 128  # a Python loop over so many holds the GIL for no longer than a turn of the loop
 
 
 class Windows(NamedTuple):
@@ -33,7 +36,10 @@ class Windows(NamedTuple):
             [slice(at * gap, at * gap + (n - 1) * step + 1, step) for at in range(size)]
             for size, step, gap, _, n in zip(*self)
         ]
-        return ((..., *tap) for tap in itertools.product(*per_dimension))
+        for number, tap in enumerate(itertools.product(*per_dimension), 1):
+            if not number % FEW_TAPS:
+                check_cancelled()
+            yield (..., *tap)
 
     def overlap(self, size: Shape) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         """Where data of that size and the frame meet: as an index into the data, and as one into the frame."""
@@ -56,11 +62,15 @@ class Windows(NamedTuple):
         frame[in_frame] = covered
         return frame
 
-    def band(self, rows: slice) -> Windows:
-        """Only these of the windows along the first spatial dimension."""
-        start, stop, _ = rows.indices(self.count[0])
-        before = (self.before[0] - start * self.stride[0], *self.before[1:])
-        return self._replace(before=before, count=(stop - start, *self.count[1:]))
+    def pieces(self, samples: int, positions: int) -> Iterator[tuple[tuple[slice, ...], Windows]]:
+        """Runs of samples or parts of a large one, of about so many windows: their span, and their windows."""
+        for span in spans_of((samples, *self.count), max(1, positions)):
+            yield span, self if span[1] == slice(None) else self._part(span[1:])
+
+    def _part(self, span: Sequence[slice]) -> Windows:
+        numbers = [range(count)[part] for count, part in zip(self.count, span)]
+        before = tuple(pad - kept.start * step for pad, kept, step in zip(self.before, numbers, self.stride))
+        return self._replace(before=before, count=tuple(map(len, numbers)))
 
 
 def per_dimension(op: str, argument: str, value: Sizes, spatial: int, least: int) -> Shape:
