@@ -91,6 +91,9 @@ ROWS = [
     *rows("pinv", *((a,) for a in RECTANGLES), (normal(3, 0),)),
     call(L + "pinv", constant(np.diag([4, 1, 0.1])), rtol=0.1).gives(np.diag([0.25, 1, 0])),
     call(L + "pinv", constant(np.diag([4, -1, 0.1])), atol=0.5, hermitian=True).gives(np.diag([0.25, -1, 0])),
+    call(L + "pinv", constant([np.diag([4, 1, 0.1])] * 2), atol=constant([0.5, 2])).gives(
+        np.array([np.diag([0.25, 1, 0]), np.diag([0.25, 0, 0])])
+    ),
     call(L + "cholesky", definite(3)).gives(np.linalg.cholesky, gradient=cholesky_gradient),
     call(L + "cholesky", definite(3), upper=True).gives(
         lambda a: np.linalg.cholesky(a).T, gradient=lambda g, a: cholesky_gradient(g.T, a)

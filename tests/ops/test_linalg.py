@@ -103,6 +103,17 @@ def test_det_has_its_third_derivative_at_the_zero_matrix():
     assert result.item() == pytest.approx(1)
 
 
+@pytest.mark.parametrize("rank", [4, 2])
+def test_the_third_and_fourth_derivatives_of_det(rank):
+    def second(a):
+        (first,) = grad(linalg.det(a), a, create_graph=True)
+        return grad(first, a, aiograd.tensor(normal(4, 4)), create_graph=True)[0]
+
+    a = leaf(normal(4, rank) @ normal(rank, 5)[:, 1:])
+    assert gradcheck(second, (a,), eps=1e-3, atol=1e-4)
+    assert gradgradcheck(second, (a,), eps=1e-3, atol=1e-4)
+
+
 def test_a_singular_matrix_spoils_only_its_own_slogdet():
     a = leaf(np.stack([SINGULAR, 2 * EYE]))
     sign, size = linalg.slogdet(a)

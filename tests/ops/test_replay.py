@@ -59,11 +59,8 @@ EXCEPTIONS = {
     "narrow": [(has_one_integer, READS, "the start of a view")],
     "tensor_split": [(lambda row: len(arrays_of(row)) > 1, READS, "the ends of views")],
     "arange": [(always, READS, "the ends decide the size")],
+    "nn.functional.one_hot": [(lambda row: len(row.args) == 1, READS, "the largest label decides the size")],
     "linspace": [(always, READS, "its ends are numbers")],
-}
-# Their wrappers or rules still look at values.
-NOT_YET = {"det", "logdet", "slogdet", "linalg.det", "linalg.slogdet", "linalg.svd"} | {
-    f"nn.functional.{name}" for name in ("embedding", "binary_cross_entropy", "one_hot", "cross_entropy", "nll_loss")
 }
 
 WEIGHTS = positive(3, 4)
@@ -170,10 +167,9 @@ def listed(row):
     return next((kind for applies, kind, why in EXCEPTIONS.get(row.name, ()) if applies(row)), None)
 
 
+@pytest.mark.filterwarnings("ignore:linalg.svd")  # here even its arbitrary vectors get a gradient
 @pytest.mark.parametrize("row", ROWS.values(), ids=ROWS)
 def test_a_replay_gives_the_results_and_errors_of_a_call(row):
-    if row.name in NOT_YET:
-        pytest.xfail("it still looks at values")
     assert hindrance(row, resolve(aiograd, row.name)) == listed(row)
     if row.reference is not None and not row.view and fits_in_place(row):
         assert hindrance(row, inplace_form(row), learns=False) in (None, listed(row))

@@ -2,24 +2,36 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from aiograd._kernels.slabs import batchwise
+from aiograd._kernels.tiles import BLOCK
 from aiograd._ops.core.arguments import as_dim, check_same_dtype, data_of
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.operands import broadcast_shape, takes_axis
+from aiograd._values.dtypes import Array
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
 
+
+def _cross_product(a: Array, b: Array, axis: int) -> Array:
+    if type(a) is not np.ndarray or math.prod(map(max, a.shape, b.shape)) <= 3 * BLOCK:
+        return np.cross(a, b, axis=axis)
+    a, b = (np.moveaxis(each, axis, -1) for each in np.broadcast_arrays(a, b))
+    return np.moveaxis(batchwise(np.cross, a.shape[:-1], BLOCK, a, b), -1, axis)
+
+
 _cross: Op = Op(
     "linalg.cross",
-    lambda a, b, axis: np.cross(a, b, axis=axis),
+    _cross_product,
     node="LinalgCrossBackward0",
     a=lambda g, b, axis: _cross(b, g, axis),
     b=lambda g, a, axis: _cross(g, a, axis),
-    cost=lambda a, b, axis: 5 * max(a.size, b.size) + 20_000,
+    cost=lambda a, b, axis: 15 * math.prod(map(max, a.shape, b.shape)) + 20_000,
 )
 
 

@@ -6,8 +6,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from aiograd._kernels.blas import product
+from aiograd._kernels.lapack import qr as qr_factors
 from aiograd._ops.core.declare import MultiOp, Op
-from aiograd._ops.linalg.matrices import checked, factoring_cost, failure, lapack, mirrored_lower
+from aiograd._ops.linalg.matrices import (
+    by_matrix,
+    call_lapack,
+    checked,
+    factoring_cost,
+    failure,
+    mirrored_lower,
+)
 from aiograd._ops.linalg.solving import substitute
 from aiograd._ops.products import transposed
 from aiograd._values.dtypes import Array
@@ -26,7 +35,7 @@ class QR(NamedTuple):
 
 
 def _lower_factor(a: Array) -> Array:
-    factor = lapack("linalg.cholesky", _INDEFINITE, np.linalg.cholesky, a)
+    factor = call_lapack("linalg.cholesky", _INDEFINITE, np.linalg.cholesky, a)
     if np.isnan(factor.diagonal(0, -2, -1)).any():  # not every LAPACK reports this
         raise failure("linalg.cholesky", a, _INDEFINITE)
     return factor
@@ -34,12 +43,16 @@ def _lower_factor(a: Array) -> Array:
 
 def _cholesky_rule(g: Any, out: Any) -> Any:
     upper = transposed(out)
-    half = substitute(upper, mirrored_lower(upper @ g) * 0.5, True, False)
+    half = substitute(upper, mirrored_lower(product(upper, g)) * 0.5, True, False)
     return substitute(upper, transposed(half), True, False)
 
 
 _cholesky = Op(
-    "linalg.cholesky", _lower_factor, node="LinalgCholeskyExBackward0", a=_cholesky_rule, cost=factoring_cost
+    "linalg.cholesky",
+    _lower_factor,
+    node="LinalgCholeskyExBackward0",
+    a=lambda g, out: by_matrix(_cholesky_rule, out, g, out),
+    cost=factoring_cost,
 )
 
 
@@ -50,29 +63,32 @@ def cholesky(A: Tensor, *, upper: bool = False) -> Tensor:
 
 
 def _orthogonalize(a: Array, mode: Any) -> tuple[Array, Array]:
-    if mode == "r":
-        return np.empty_like(a, shape=(0,)), np.linalg.qr(a, "r")
-    q, r = np.linalg.qr(a, mode)
-    return q, r
+    q, r = by_matrix(qr_factors, a, a, mode)
+    return np.empty_like(a, shape=(0,)) if q is None else q, r
 
 
 def _tall_qr_rule(q_grad: Any, r_grad: Any, q: Any, r: Any) -> Any:
-    numerator = q_grad + q @ mirrored_lower(r @ transposed(r_grad) - transposed(q_grad) @ q)
+    numerator = q_grad + product(q, mirrored_lower(product(r, transposed(r_grad)) - product(transposed(q_grad), q)))
     return transposed(substitute(r, transposed(numerator), True, False))
 
 
 def _qr_rule(g: Any, out: Any, mode: str) -> Any:
-    q, r = out
-    rows, columns = r.shape[-2:]
+    rows, columns = out[1].shape[-2:]
     if mode == "r" or rows > columns:
         raise RuntimeError(f"linalg.qr: mode={mode!r} has no derivative for this matrix; use mode='reduced'")
+    return by_matrix(_reduced_qr_rule, out[0] if rows == columns else out[1], g, out)
+
+
+def _reduced_qr_rule(g: Any, out: Any) -> Any:
+    q, r = out
+    rows, columns = r.shape[-2:]
     q_grad, r_grad = (np.zeros_like(factor) if grad is None else grad for grad, factor in zip(g, out))
     if rows == columns:
         return _tall_qr_rule(q_grad, r_grad, q, r)
     # The leading square of a wide matrix decides Q, and the rest of R is Q.mT times the rest of the matrix.
     square, rest = (..., slice(rows)), (..., slice(rows, None))
-    q_grad = q_grad + q @ r[rest] @ transposed(r_grad[rest])
-    return np.concatenate([_tall_qr_rule(q_grad, r_grad[square], q, r[square]), q @ r_grad[rest]], -1)
+    q_grad = q_grad + product(q, product(r[rest], transposed(r_grad[rest])))
+    return np.concatenate([_tall_qr_rule(q_grad, r_grad[square], q, r[square]), product(q, r_grad[rest])], -1)
 
 
 _qr = MultiOp("linalg.qr", _orthogonalize, node="LinalgQrBackward0", a=_qr_rule, cost=factoring_cost)

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from aiograd._kernels.lines import reduced
 from aiograd._kernels.masking import dropped
 from aiograd._kernels.sums import sums
+from aiograd._kernels.tiles import LONG, blockwise, is_long
 from aiograd._ops.core.arguments import Dims, as_dim, as_dims, as_ints, float_data_of
 from aiograd._ops.core.operands import takes_axis
 from aiograd._ops.core.precision import WideOp
@@ -25,23 +28,35 @@ if TYPE_CHECKING:
     from aiograd._tensor import Tensor
 
 
-def _power_norm(x: Array, order: float, dims: Shape, keepdim: bool) -> Array:
+def _power_sums(x: Array, dims: Shape, keepdim: bool, order: float) -> Array:
     if order == 0:
-        return (x != 0).sum(dims, keepdims=keepdim).astype(x.dtype)
+        return (x != 0).sum(dims, keepdims=keepdim)
+    return sums(np.square(x) if order == 2 else np.absolute(x) ** order, dims, keepdim)
+
+
+def _power_norm(x: Array, order: float, dims: Shape, keepdim: bool) -> Array:
+    def root(total: Array) -> Array:
+        return np.sqrt(total) if order == 2 else total ** (1 / order) if order else total.astype(x.dtype)
+
+    if not is_long(x):
+        return root(_power_sums(x, dims, keepdim, order))
+    return blockwise(root, reduced(partial(_power_sums, order=order), np.add, x, dims, keepdim))
+
+
+def _slopes(g: Any, x: Any, norm: Any, order: float) -> Any:
+    if order in (0, 1):
+        return g * np.sign(x) if order else np.zeros_like(x)
     if order == 2:
-        return np.sqrt(sums(np.square(x), dims, keepdim))
-    return sums(np.absolute(x) ** order, dims, keepdim) ** (1 / order)
+        return g * (x / norm)
+    return g * np.sign(x) * np.where(x == 0, 1, np.absolute(x) / norm) ** (order - 1)
 
 
 def _power_norm_rule(g: Any, x: Any, out: Any, order: float, dims: Shape) -> Any:
     g, norm = keep_dims(g, x.shape, dims), keep_dims(out, x.shape, dims)
-    if order in (0, 1):
-        return g * np.sign(x) if order else np.zeros_like(x)
-    # Operands are replaced as well as results, so that no later derivative divides by 0.
-    g, norm = dropped(g, norm == 0), np.where(norm == 0, 1, norm)
-    if order == 2:
-        return g * (x / norm)
-    return g * np.sign(x) * np.where(x == 0, 1, np.absolute(x) / norm) ** (order - 1)
+    if order not in (0, 1):  # operands are replaced as well as results, so that no later derivative divides by 0
+        g = blockwise(lambda g, norm: dropped(g, norm == 0), g, norm)
+        norm = blockwise(lambda norm: np.where(norm == 0, 1, norm), norm)
+    return blockwise(_slopes, g, x, norm, order, elements=LONG // 4)
 
 
 _vector_norm = WideOp(

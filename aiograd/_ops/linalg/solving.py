@@ -2,16 +2,30 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from aiograd._kernels.blas import product
+from aiograd._kernels.copying import copied, copy_into
+from aiograd._kernels.forks import between_forks
+from aiograd._kernels.slabs import empty, into
+from aiograd._kernels.tiles import blockwise
 from aiograd._ops.copies import clone
 from aiograd._ops.core.arguments import as_int, check_same_dtype, data_of
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.operands import broadcast_shape
-from aiograd._ops.linalg.matrices import checked, factoring_cost, identity, lapack, solve_batches
+from aiograd._ops.linalg.matrices import (
+    by_matrix,
+    by_system,
+    call_lapack,
+    checked,
+    explained,
+    factoring_cost,
+    identity,
+    products,
+)
 from aiograd._ops.products import matmul, transposed
 from aiograd._ops.views import squeeze, unsqueeze
 from aiograd._values.dtypes import Array
@@ -21,13 +35,14 @@ if TYPE_CHECKING:
 
 _SINGULAR = "is singular; use linalg.pinv, or add a small multiple of the identity"
 _LARGEST_DIRECT_TRIANGLE = 32
+_solve_directly = partial(between_forks, np.linalg.solve)
 
 # This and the other ops here serve rules too.
 invert = Op(
     "linalg.inv",
-    lambda a: lapack("linalg.inv", _SINGULAR, np.linalg.inv, a),
+    lambda a: call_lapack("linalg.inv", _SINGULAR, np.linalg.inv, a),
     node="LinalgInvExBackward0",
-    a=lambda g, out: -(transposed(out) @ g @ transposed(out)),
+    a=lambda g, out: blockwise(np.negative, products(transposed(out), g, transposed(out))),
     cost=factoring_cost,
 )
 
@@ -40,12 +55,12 @@ def inv(A: Tensor) -> Tensor:
 
 def _solve_rule(g: Any, needs: Any, a: Any, out: Any) -> tuple[Any, Any]:
     b_grad = _solve(transposed(a), g)
-    return -(b_grad @ transposed(out)) if needs[0] else None, b_grad
+    return blockwise(np.negative, product(b_grad, transposed(out))) if needs[0] else None, b_grad
 
 
 _solve: Op = Op(
     "linalg.solve",
-    lambda a, b: lapack("linalg.solve", _SINGULAR, solve_batches, a, b),
+    lambda a, b: explained("linalg.solve", _SINGULAR, a, by_system, _solve_directly, a, b),
     node="LinalgSolveExBackward0",
     inputs=("a", "b"),
     backward=_solve_rule,
@@ -76,36 +91,43 @@ def solve(A: Tensor, B: Tensor, *, left: bool = True) -> Tensor:
     return squeeze(_solve(A, B), -1) if vectors else _solve(A, B)
 
 
-def _back_substitute(a: Array, b: Array) -> Array:
-    """NumPy has no triangular solver. Halving leaves nearly all of the work to products."""
-    size = a.shape[-1]
-    if size == 1:
-        return b / a
-    if size <= _LARGEST_DIRECT_TRIANGLE and np.isfinite(a).all() and a.diagonal(0, -2, -1).all():
-        return solve_batches(a, b)  # which finds nothing to pivot or eliminate in an upper triangle
-    top, bottom = slice(size // 2), slice(size // 2, None)
-    last = _back_substitute(a[..., bottom, bottom], b[..., bottom, :])
-    first = _back_substitute(a[..., top, top], b[..., top, :] - product(a[..., top, bottom], last))
-    return np.concatenate([first, last], -2)
-
-
 def _triangle(a: Any, upper: bool, strict: bool) -> Any:
     return np.triu(a, int(strict)) if upper else np.tril(a, -int(strict))
 
 
+def _substitute_in(x: Array, a: Array, upper: bool, unit: bool) -> Array:
+    """Turns `x` from the right-hand side into the solution.
+
+    NumPy has no triangular solver. Halving leaves nearly all of the work to products.
+    """
+    size = a.shape[-1]
+    if size <= _LARGEST_DIRECT_TRIANGLE:
+        a = _triangle(a, upper, unit) + identity(a, size) if unit else _triangle(a, upper, unit)
+        if size == 1:
+            return np.divide(x, a, out=x)
+        if np.isfinite(a).all() and a.diagonal(0, -2, -1).all():
+            # LAPACK finds nothing to pivot or eliminate in an upper triangle. Reversed, a lower triangle is one.
+            order = slice(None, None, 1 if upper else -1)
+            x[..., order, :] = _solve_directly(a[..., order, order], x[..., order, :])
+            return x
+    halves = slice(size // 2), slice(size // 2, None)
+    first, last = halves[::-1] if upper else halves
+    known = _substitute_in(x[..., first, :], a[..., first, first], upper, unit)
+    rest = into(x[..., last, :], np.subtract, x[..., last, :], product(a[..., last, first], known))
+    _substitute_in(rest, a[..., last, last], upper, unit)
+    return x
+
+
 def _substitute(a: Array, b: Array, upper: bool, unit: bool) -> Array:
-    a = _triangle(a, upper, unit)
-    if unit:
-        a += identity(a, a.shape[-1])
-    if upper:
-        return _back_substitute(a, b)
-    # Reversing the order of equations and unknowns turns a lower triangle into an upper one.
-    return _back_substitute(a[..., ::-1, ::-1].copy(), b[..., ::-1, :])[..., ::-1, :].copy()
+    return by_system(lambda a, b: _substitute_in(copied(b), a, upper, unit), a, b)
 
 
 def _substitute_rule(g: Any, needs: Any, a: Any, out: Any, upper: bool, unit: bool) -> tuple[Any, Any]:
     b_grad = substitute(transposed(a), g, not upper, unit)
-    return -_triangle(b_grad @ transposed(out), upper, unit) if needs[0] else None, b_grad
+    if not needs[0]:
+        return None, b_grad
+    whole = product(b_grad, transposed(out))
+    return blockwise(np.negative, by_matrix(_triangle, whole, whole, upper, unit)), b_grad
 
 
 substitute: Op = Op(
@@ -128,9 +150,9 @@ def solve_triangular(A: Tensor, B: Tensor, *, upper: bool, left: bool = True, un
 
 _identities = Op(
     "linalg.matrix_power",
-    lambda a: np.broadcast_to(identity(a, a.shape[-1]), a.shape).copy(),
+    lambda a: copy_into(empty(a, *a.shape), identity(a, a.shape[-1])),
     node="LinalgMatrixPowerBackward0",
-    a=lambda g: np.zeros_like(g),
+    a=lambda g: blockwise(np.zeros_like, g),
 )
 
 

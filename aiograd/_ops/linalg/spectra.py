@@ -7,13 +7,20 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from aiograd._graph.base import TensorBase
+from aiograd._kernels import lapack
+from aiograd._kernels.blas import product
+from aiograd._kernels.copying import copied
+from aiograd._kernels.forks import between_forks
+from aiograd._kernels.tiles import blockwise
 from aiograd._ops.core.declare import MultiOp, Op
-from aiograd._ops.linalg.matrices import array_of, checked, factoring_cost, failure, identity, lapack
+from aiograd._ops.linalg.matrices import by_matrix, checked, explained, factoring_cost, failure, identity, products
+from aiograd._ops.nn.padding import constant_pad
 from aiograd._ops.products import transposed
 from aiograd._values.dtypes import Array
 
@@ -36,14 +43,18 @@ class SVD(NamedTuple):
     Vh: Tensor
 
 
-def _decompose(op: str, routine: Callable[..., Any], a: Array, *args: Any) -> Any:
-    return lapack(op, "could not be decomposed, as the iteration did not converge; check it for NaN", routine, a, *args)
+_DIVERGED = "could not be decomposed, as the iteration did not converge; check it for NaN"
+_eigenpairs, _triplets = partial(between_forks, np.linalg.eigh), partial(between_forks, np.linalg.svd)
 
 
-def _singular(op: str, a: Array, full: bool, vectors: bool = True) -> Any:
-    if not np.isfinite(a).all():  # LAPACK may never return from these
+def _decompose(op: str, a: Array, function: Callable[..., Any], *operands: Any) -> Any:
+    return explained(op, _DIVERGED, a, by_matrix, function, a, *operands)
+
+
+def _finite(op: str, a: Array) -> Array:
+    if not blockwise(np.isfinite, a).all():  # LAPACK may never return from these
         raise failure(op, a, "holds NaN or an infinity, so it has no singular values")
-    return _decompose(op, np.linalg.svd, a, full, vectors)
+    return a
 
 
 def _cost(a: Array, *_: Any) -> float:
@@ -52,12 +63,12 @@ def _cost(a: Array, *_: Any) -> float:
 
 def _rebuilt(left: Any, values: Any, right: Any) -> Any:
     """`left @ diag(values) @ right`."""
-    return (left * values[..., None, :]) @ right
+    return product(blockwise(np.multiply, left, values[..., None, :]), right)
 
 
 def _turn(vectors: Any, grad: Any, values: Any) -> Any:
     """How a gradient pulls on each pair of columns to rotate, over the gap between their values."""
-    overlap = transposed(vectors) @ grad
+    overlap = product(transposed(vectors), grad)
     gaps = values[..., None, :] - values[..., :, None] + identity(values, values.shape[-1])
     return (overlap - transposed(overlap)) / gaps
 
@@ -66,24 +77,24 @@ def _eigh_rule(g: Any, out: Any) -> Any:
     (values_grad, vectors_grad), (values, vectors) = g, out
     grad = 0 if values_grad is None else _rebuilt(vectors, values_grad, transposed(vectors))
     if vectors_grad is not None:
-        grad = grad + vectors @ (_turn(vectors, vectors_grad, values) * 0.5) @ transposed(vectors)
+        grad = grad + products(vectors, _turn(vectors, vectors_grad, values) * 0.5, transposed(vectors))
     return grad
 
 
 def _eigenvalues_rule(g: Any, a: Any, triangle: str) -> Any:
-    return _eigh_rule((g, None), _eigh(a, triangle))
+    return by_matrix(_eigh_rule, a, (g, None), _eigh(a, triangle))
 
 
 _eigh = MultiOp(
     "linalg.eigh",
-    lambda a, triangle: tuple(_decompose("linalg.eigh", np.linalg.eigh, a, triangle)),
+    lambda a, triangle: tuple(_decompose("linalg.eigh", a, _eigenpairs, a, triangle)),
     node="LinalgEighBackward0",
-    a=_eigh_rule,
+    a=lambda g, out: by_matrix(_eigh_rule, out[1], g, out),
     cost=_cost,
 )
 _eigenvalues = Op(
     "linalg.eigvalsh",
-    lambda a, triangle: _decompose("linalg.eigvalsh", np.linalg.eigvalsh, a, triangle),
+    lambda a, triangle: _decompose("linalg.eigvalsh", a, between_forks, np.linalg.eigvalsh, a, triangle),
     node="LinalgEighBackward0",
     a=_eigenvalues_rule,
     cost=_cost,
@@ -107,23 +118,36 @@ def eigvalsh(A: Tensor, UPLO: str = "L") -> Tensor:
     return _eigenvalues(*_symmetric_operands("linalg.eigvalsh", A, UPLO))
 
 
-def _left_vectors_grad(u_grad: Any, u: Any, values: Any, vh: Any) -> Any:
-    """What the gradient of U gives the matrix. That of V gives the same to its transpose."""
-    count = values.shape[-1]
-    if array_of(u_grad)[..., count:].any():
+def _leading_columns(grad: Array, count: int) -> Array:
+    if grad[..., count:].any():
         warnings.warn(
             f"linalg.svd: singular vectors past the first {count} are arbitrary, so their gradient is ignored; "
             "use full_matrices=False",
             stacklevel=1,
         )
-    u_grad = u_grad[..., :count]
-    grad = u @ (_turn(u, u_grad, values * values) * values[..., None, :])
+    return copied(grad[..., :count])
+
+
+_leading: Op = Op(
+    "linalg.svd",
+    _leading_columns,
+    grad=lambda g, grad_shape, count: constant_pad(g, [(0, 0)] * (g.ndim - 1) + [(0, grad_shape[-1] - count)], 0),
+    linear=True,
+)
+
+
+def _left_vectors_grad(u_grad: Any, u: Any, values: Any, vh: Any) -> Any:
+    """What the gradient of U gives the matrix. That of V gives the same to its transpose."""
+    count = values.shape[-1]
+    if u_grad.shape[-1] > count:
+        u_grad = _leading(u_grad, count)
+    grad = product(u, _turn(u, u_grad, values * values) * values[..., None, :])
     if u.shape[-2] > count:  # the columns can also leave the space that they span
-        grad = grad + (u_grad - u @ (transposed(u) @ u_grad)) / values[..., None, :]
-    return grad @ vh
+        grad = grad + (u_grad - product(u, product(transposed(u), u_grad))) / values[..., None, :]
+    return product(grad, vh)
 
 
-def _svd_rule(g: Any, out: Any) -> Any:
+def _svd_grad(g: Any, out: Any) -> Any:
     (u_grad, values_grad, vh_grad), (u, values, vh) = g, out
     u, vh = u[..., : values.shape[-1]], vh[..., : values.shape[-1], :]
     grad = 0 if values_grad is None else _rebuilt(u, values_grad, vh)
@@ -134,16 +158,21 @@ def _svd_rule(g: Any, out: Any) -> Any:
     return grad
 
 
+def _svd_rule(g: Any, out: Any) -> Any:
+    u, _, vh = out
+    return by_matrix(_svd_grad, u if u.shape[-2] > vh.shape[-1] else vh, g, out)
+
+
 _svd = MultiOp(
     "linalg.svd",
-    lambda a, full: tuple(_singular("linalg.svd", a, full)),
+    lambda a, full: tuple(_decompose("linalg.svd", _finite("linalg.svd", a), _triplets, a, full)),
     node="LinalgSvdBackward0",
     a=_svd_rule,
     cost=_cost,
 )
 _singular_values = Op(
     "linalg.svdvals",
-    lambda a: _singular("linalg.svdvals", a, False, False),
+    lambda a: _decompose("linalg.svdvals", _finite("linalg.svdvals", a), lapack.svdvals, a),
     node="LinalgSvdBackward0",
     a=lambda g, a: _svd_rule((None, g, None), _svd(a, False)),
     cost=_cost,
@@ -169,14 +198,12 @@ def svdvals(A: Tensor, *, driver: str | None = None) -> Tensor:
     return _singular_values(A)
 
 
-def _pseudoinvert(a: Array, atol: Any, rtol: Any, symmetric: bool) -> Array:
-    if not a.size:
-        return transposed(a).copy()
+def _inverted(a: Array, atol: Any, rtol: Any, symmetric: bool) -> Array:
     if symmetric:
-        values, u = _decompose("linalg.pinv", np.linalg.eigh, a)
+        values, u = _eigenpairs(a)
         vh = transposed(u)
     else:
-        u, values, vh = _singular("linalg.pinv", a, False)
+        u, values, vh = _triplets(a, False)
     sizes = np.absolute(values)
     if rtol is None:  # a positive absolute tolerance takes the place of the default
         rtol = (atol <= 0) * float(np.finfo(a.dtype).eps * max(a.shape[-2:]))
@@ -184,16 +211,34 @@ def _pseudoinvert(a: Array, atol: Any, rtol: Any, symmetric: bool) -> Array:
     return _rebuilt(transposed(vh), np.where(sizes > cutoff, 1 / values, 0), transposed(u))
 
 
+def _pseudoinvert(a: Array, atol: Any, rtol: Any, symmetric: bool) -> Array:
+    if not a.size:
+        return transposed(a).copy()
+    if not symmetric:
+        _finite("linalg.pinv", a)
+    if any(type(each) is np.ndarray for each in (atol, rtol)):
+        batch = np.broadcast_shapes(a.shape[:-2], np.shape(atol), np.shape(rtol))
+        a = np.broadcast_to(a, batch + a.shape[-2:])
+        atol, rtol = (np.broadcast_to(each, batch) if type(each) is np.ndarray else each for each in (atol, rtol))
+    return _decompose("linalg.pinv", a, _inverted, a, atol, rtol, symmetric)
+
+
 def _pinv_rule(g: Any, a: Any, out: Any) -> Any:
     if a.shape[-2] > a.shape[-1]:  # the products below are smallest for a wide matrix
         return transposed(_pinv_rule(transposed(g), transposed(a), transposed(out)))
-    inner, out_t = transposed(g) @ out, transposed(out)
-    leaves_range = (inner - a @ out @ inner) @ out_t
-    leaves_row_space = out_t @ out @ (transposed(g) - inner @ a)
-    return leaves_range + leaves_row_space - transposed(out @ inner)
+    inner, out_t = product(transposed(g), out), transposed(out)
+    leaves_range = product(inner - products(a, out, inner), out_t)
+    leaves_row_space = products(out_t, out, transposed(g) - product(inner, a))
+    return leaves_range + leaves_row_space - transposed(product(out, inner))
 
 
-_pinv = Op("linalg.pinv", _pseudoinvert, node="LinalgPinvBackward0", a=_pinv_rule, cost=_cost)
+_pinv = Op(
+    "linalg.pinv",
+    _pseudoinvert,
+    node="LinalgPinvBackward0",
+    a=lambda g, a, out: by_matrix(_pinv_rule, out, g, np.broadcast_to(a, out.shape[:-2] + a.shape[-2:]), out),
+    cost=_cost,
+)
 
 
 def pinv(
