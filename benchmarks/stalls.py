@@ -101,9 +101,14 @@ class Case:
     label: str
     run: Callable  # awaited with `measure`, which it awaits for each of its phases
     why_uncut: str = ""
+    may_stall: bool = False
 
     def uncut(self, why):
         """Known to be over a bound, and not to be cuttable."""
+        return replace(self, why_uncut=why, may_stall=True)
+
+    def uncancellable(self, why):
+        """`uncut`, but the loop must stay alive."""
         return replace(self, why_uncut=why)
 
 
@@ -181,15 +186,17 @@ async def is_within(case, bounds):
         figures[phase] = np.minimum(found, figures.get(phase, math.inf))
         return result
 
-    for _ in range(1 if case.why_uncut else 2):
+    allowed = (math.inf if case.may_stall else bounds[0], math.inf if case.why_uncut else bounds[1])
+    for _ in range(2):
         await case.run(measure)
         gc.collect(0)
-        if within := all((found[1:] <= bounds).all() for found in figures.values()):
+        worst = np.max([found[1:] for found in figures.values()], 0)
+        if passes := all(worst <= allowed):
             break
-    verdict = "ok" if within else "uncut" if case.why_uncut else "OVER"
+    verdict = "ok" if all(worst <= bounds) else "uncut" if passes else "OVER"
     columns = ["{:5.0f} {:5.0f} {:6.0f}".format(*found) for found in figures.values()]
     print(f"{verdict:5} {' | '.join(columns):39}  {case.label}  {case.why_uncut}".rstrip(), flush=True)
-    return within or bool(case.why_uncut)
+    return passes
 
 
 async def main():
