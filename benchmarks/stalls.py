@@ -146,7 +146,7 @@ class Looks:
                 now = time.thread_time()
                 self.longest = max(self.longest, now - self.last.get(thread, 0))
                 self.last[thread] = now
-            return vars(work)[name]
+            return vars(work).get(name, False)
 
         return property(look, lambda work, value: vars(work).update({name: value}))
 
