@@ -13,17 +13,21 @@ from aiograd._values.dtypes import Array, DType, Shape, int64
 from aiograd._values.interrupt import this_thread
 
 
+# Elements. Rounding to a tiny float16 takes a tenth of a microsecond.
+_SLOW_PIECE = LONG // 8
+
+
 def _is_cut(x: Array) -> bool:
-    return x.size > LONG and type(x) is np.ndarray and this_thread.watch is not None
+    return x.size > _SLOW_PIECE and type(x) is np.ndarray and this_thread.watch is not None
 
 
 def copy_into(target: Array, values: Any) -> Array:
     """`target[...] = values`, for a new `target`, as a cancel leaves it half written."""
-    if not _is_cut(target):
+    if not _is_cut(target) or target.size <= (elements := _SLOW_PIECE if target.itemsize == 2 else LONG):
         target[...] = values
         return target
     values = np.broadcast_to(values, target.shape)
-    for span in spans(target, LONG):
+    for span in spans(target, elements):
         target[span] = values[span]
     return target
 
@@ -74,7 +78,11 @@ def joined(dim: int, parts: Sequence[Array]) -> Array:
     before, after = first.shape[:dim], first.shape[dim + 1 :]
     lengths = [part.shape[dim] for part in parts if part.ndim > dim]
     result = host_array((*before, sum(lengths), *after), first.dtype)
-    if not _is_cut(result) or [part.shape for part in parts] != [(*before, length, *after) for length in lengths]:
+    if (
+        result.size <= LONG
+        or not _is_cut(result)
+        or [part.shape for part in parts] != [(*before, length, *after) for length in lengths]
+    ):
         return np.concatenate(parts, dim, result)  # which also says what does not fit
     ends = np.cumsum(lengths)
     for span in spans(result, LONG):
