@@ -10,7 +10,6 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import inspect
-import operator
 from collections.abc import Awaitable, Coroutine, Iterator
 from typing import Any
 
@@ -130,7 +129,7 @@ class _Stochastic(Node):
         values = [alias(each, edge) if as_tensors else each._data for each, edge in zip(parameters, self._edges)]
         sample = sample if as_tensors else sample._data
         grads = [
-            None if edge is None else blockwise(operator.mul, score, self._weight(reward, score, as_tensors))
+            None if edge is None else blockwise(np.multiply, score, self._weight(reward, score, as_tensors))
             for score, edge in zip(self._scores(sample, *values), needs)
         ]
         for each, expected in zip(parameters, self._guards):
@@ -248,7 +247,7 @@ class NormalBackward(_Stochastic):
     def _scores(self, sample: Any, *parameters: Any) -> list[Any]:
         mean, std = parameters
         z = blockwise(lambda sample, mean, std: (sample - mean) / std, sample, mean, std)
-        return [blockwise(operator.truediv, z, std), blockwise(lambda z, std: (z * z - 1) / std, z, std)]
+        return [blockwise(np.divide, z, std), blockwise(lambda z, std: (z * z - 1) / std, z, std)]
 
 
 def _check_std(std: Array) -> None:

@@ -148,7 +148,7 @@ COPIES = [
     op("Tensor.double", floats(HUGE)),
     op("Tensor.half", floats(HUGE)),
     op("Tensor.long", floats(HUGE)),
-    op("Tensor.to", floats(HUGE), "cpu:1"),
+    op("Tensor.to", floats(HUGE), function=lambda x: x.to("cpu:1").to("cpu")),
     op("Tensor.copy_", constant(halves(HUGE)), floats(HUGE)).uncut(WRITE),
     op("fill_", constant(floats(HUGE)), 1.0).uncut(WRITE),
     *(op(name, [floats(HUGE // 2)] * 2) for name in ("cat", "stack", "column_stack")),

@@ -88,11 +88,11 @@ def _add_rows(target: Array, rows: Array, values: Array, is_zero: bool) -> None:
         combine_at(np.add, target.reshape(-1), (positions,), values.reshape(-1))
         return
     if width > _PIECE:
-        for columns in blocks((width,), _PIECE):
-            part = target[:, *columns]
-            for row in np.unique(rows):
-                check_between_tiles()
-                part[row] += sums(take_rows(values[:, *columns], np.flatnonzero(rows == row)), (0,))
+        for row in np.unique(rows):
+            mentions = np.flatnonzero(rows == row)
+            for (part,) in blocks((width,), _PIECE):
+                added = values[mentions[0], part] if len(mentions) == 1 else sums(values[mentions, part], (0,))
+                target[row, part] += added
         return
     # Not for float16, whose many mentions of one row must be summed in a wider type.
     if is_zero and values.dtype is target.dtype and target.itemsize > 2:

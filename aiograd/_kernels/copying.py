@@ -12,18 +12,18 @@ from aiograd._kernels.tiles import LONG, blocks, spans
 from aiograd._values.dtypes import Array, DType, Shape, int64
 from aiograd._values.interrupt import this_thread
 
-
 # Elements. Rounding to a tiny float16 takes a tenth of a microsecond.
 _SLOW_PIECE = LONG // 8
 
 
-def _is_cut(x: Array) -> bool:
-    return x.size > _SLOW_PIECE and type(x) is np.ndarray and this_thread.watch is not None
+def _is_watched(x: Array) -> bool:
+    return type(x) is np.ndarray and this_thread.watch is not None
 
 
 def copy_into(target: Array, values: Any) -> Array:
     """`target[...] = values`, for a new `target`, as a cancel leaves it half written."""
-    if not _is_cut(target) or target.size <= (elements := _SLOW_PIECE if target.itemsize == 2 else LONG):
+    elements = _SLOW_PIECE if target.itemsize == 2 else LONG
+    if target.size <= elements or not _is_watched(target):
         target[...] = values
         return target
     values = np.broadcast_to(values, target.shape)
@@ -33,12 +33,12 @@ def copy_into(target: Array, values: Any) -> Array:
 
 
 def copied(x: Array, order: Literal["C", "K"] = "C") -> Array:
-    return copy_into(np.empty_like(x, order=order), x) if _is_cut(x) else x.copy(order)
+    return copy_into(np.empty_like(x, order=order), x) if x.size > _SLOW_PIECE and _is_watched(x) else x.copy(order)
 
 
 def converted(x: Array, dtype: DType) -> Array:
     """`x.astype(dtype)`."""
-    return copy_into(np.empty_like(x, dtype), x) if _is_cut(x) else x.astype(dtype)
+    return copy_into(np.empty_like(x, dtype), x) if x.size > _SLOW_PIECE and _is_watched(x) else x.astype(dtype)
 
 
 def apart_from(target: Array, x: Any) -> Any:
@@ -80,7 +80,7 @@ def joined(dim: int, parts: Sequence[Array]) -> Array:
     result = host_array((*before, sum(lengths), *after), first.dtype)
     if (
         result.size <= LONG
-        or not _is_cut(result)
+        or not _is_watched(result)
         or [part.shape for part in parts] != [(*before, length, *after) for length in lengths]
     ):
         return np.concatenate(parts, dim, result)  # which also says what does not fit

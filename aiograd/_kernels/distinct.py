@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import operator
-
 import numpy as np
 
 from aiograd._kernels.copying import copied, flat, joined
@@ -19,7 +17,7 @@ def _runs(differs: Array) -> tuple[Array, Array, Array]:
     """From whether each entry differs from the next: whether each begins a run, where the runs begin, their lengths."""
     begins = joined(0, [np.ones(1, bool), differs])
     (starts,) = positions(begins)
-    return begins, starts, blockwise(operator.sub, joined(0, [starts[1:], np.full(1, begins.size, int64)]), starts)
+    return begins, starts, blockwise(np.subtract, joined(0, [starts[1:], np.full(1, begins.size, int64)]), starts)
 
 
 def _sorted_rows(rows: Array) -> tuple[Array, Array]:
@@ -28,7 +26,7 @@ def _sorted_rows(rows: Array) -> tuple[Array, Array]:
     while True:
         order = np.lexsort(rows[:, :columns].T[::-1])
         ordered = take_rows(rows[:, :columns], order)
-        unequal = blockwise(operator.ne, ordered[1:], ordered[:-1])
+        unequal = blockwise(np.not_equal, ordered[1:], ordered[:-1])
         differs = reduced(lambda x, dims, keepdim: x.any(dims, keepdims=keepdim), np.logical_or, unequal, (1,), False)
         if columns >= rows.shape[1] or differs.all():
             return order, differs
@@ -44,12 +42,12 @@ def distinct(x: Array, dim: int | None) -> list[Array]:
     if dim is None:
         elements = flat(x)
         ordered = take_rows(elements, order := np.argsort(elements, kind="stable"))
-        differs = blockwise(operator.ne, ordered[1:], ordered[:-1])
+        differs = blockwise(np.not_equal, ordered[1:], ordered[:-1])
     else:
         order, differs = _sorted_rows(copied(np.moveaxis(x, dim, 0)).reshape(shape, -1))
     begins, starts, counts = _runs(differs)
     inverse = np.empty(shape, int64)
-    put_at(inverse.reshape(-1), (order,), blockwise(operator.sub, scanned(np.add, begins, 0, int64, int64), 1))
+    put_at(inverse.reshape(-1), (order,), blockwise(np.subtract, scanned(np.add, begins, 0, int64, int64), 1))
     return [take_rows(order, starts).astype(int64, copy=False), inverse, counts]
 
 
@@ -59,5 +57,5 @@ def tallied(x: Array) -> tuple[Array, Array]:
         values, counts = np.unique(x, return_counts=True)
         return values, counts.astype(int64)
     ordered = np.sort(flat(x))
-    _, starts, counts = _runs(blockwise(operator.ne, ordered[1:], ordered[:-1]))
+    _, starts, counts = _runs(blockwise(np.not_equal, ordered[1:], ordered[:-1]))
     return take_rows(ordered, starts), counts

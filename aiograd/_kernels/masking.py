@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from aiograd._kernels.tiles import blockwise
+
 _BITS = {1: np.int8, 2: np.int16, 4: np.int32, 8: np.int64}
 _MANY = 1024  # elements
 
@@ -37,6 +39,13 @@ def chosen(condition: Any, x: Any, y: Any) -> Any:
     result = (x ^ y) * condition
     result ^= y
     return result.view(dtype)
+
+
+def triangle(height: int, width: int, offset: int, lower: bool) -> Any:
+    """On the host: the mask of what `tril`, or `triu`, keeps."""
+    dtype = np.min_scalar_type(-2 * (height + width) - 1)  # narrow integers compare several times quicker
+    diagonal = np.arange(height, dtype=dtype)[:, None] + min(max(offset, -height), width)
+    return blockwise(np.less_equal if lower else np.greater_equal, np.arange(width, dtype=dtype), diagonal)
 
 
 def at_least(x: Any, y: Any, *, out: Any = None) -> Any:

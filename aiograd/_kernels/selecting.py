@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from aiograd._kernels.blocks import SMALLEST, host_array
+from aiograd._kernels.copying import copy_into
 from aiograd._kernels.lines import reduced
 from aiograd._kernels.tiles import LONG, blockwise, is_long, spans, spans_of
 from aiograd._values.dtypes import Array, Shape, int64
@@ -29,9 +30,9 @@ def greatest(x: Array, dims: Shape, keepdim: bool) -> Array:
 
 def range_of(x: Array) -> tuple[Any, Any]:
     """The least and the greatest element, on the host. NaN if there is one."""
-    if type(x) is np.ndarray and x.size <= 32 and x.dtype.kind == "i":  # several times quicker than NumPy
-        listed = x.ravel().tolist()
-        return min(listed), max(listed)
+    if type(x) is np.ndarray and x.size <= SCATTERED and x.flags.c_contiguous:  # these start up sooner than `min`
+        elements = x.ravel()
+        return elements[elements.argmin()], elements[elements.argmax()]
     if not is_long(x):
         return extremes(x)
     dims = tuple(range(x.ndim))
@@ -47,8 +48,7 @@ def count_true(mask: Array) -> int:
 def positions(x: Array, *, by_row: bool = False) -> Array:
     """Where `x` is not 0, as int64: a row for each dimension, or with `by_row` for each element."""
     if not is_long(x, SCATTERED):
-        found = np.argwhere(x)
-        return (found if by_row else found.T).astype(int64, order="C")
+        return np.argwhere(x).astype(int64, order="C") if by_row else np.stack(x.nonzero()).astype(int64, copy=False)
     mask = x if x.dtype.kind == "b" else blockwise(np.not_equal, x, 0)
     count, done = count_true(mask), 0
     result = np.empty((count, x.ndim) if by_row else (x.ndim, count), int64)
@@ -148,7 +148,11 @@ def take_rows(x: Array, rows: Array) -> Array:
     if low < -len(x) or high >= len(x):
         return x[rows]
     result, width = host_array(rows.shape + x.shape[1:], x.dtype), x.size // len(x)
-    if width > LONG or not x.flags.c_contiguous:
+    if width > LONG:
+        for at in np.ndindex(rows.shape):
+            copy_into(result[at], x[rows[at]])
+        return result
+    if not x.flags.c_contiguous:
         return _gathered(Selection(x, (rows,)), result)
     # To check the indices itself, NumPy would make a second copy.
     if rows.size <= SCATTERED and result.size <= LONG:

@@ -83,7 +83,7 @@ def blockwise(function: Callable[..., Array], *operands: Any, elements: int = BL
         moved = [np.broadcast_to(x, shape).transpose(axes) if is_cut else x for x, is_cut in zip(operands, cut)]
         return blockwise(function, *moved, elements=BLOCK if is_ufunc else elements).transpose(np.argsort(axes))
     result = None
-    if takes_out := is_ufunc or "out" in (getattr(function, "__kwdefaults__", None) or ()):
+    if takes_out := is_ufunc or "out" in (function.__kwdefaults__ or ()):
         nothing = [np.empty(0, operand.dtype) if is_cut else operand for operand, is_cut in zip(operands, cut)]
         result = host_array(shape, function(*nothing).dtype)
     if is_whole:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 import numpy as np
 
 from aiograd._graph.base import TensorBase, requires_grad, values_of, wrap
-from aiograd._kernels.copying import converted, copy_into, counting
+from aiograd._kernels.copying import converted, copy_into, counting, joined
+from aiograd._kernels.masking import triangle
 from aiograd._kernels.selecting import positions
 from aiograd._kernels.tiles import LONG, blocks, blockwise
 from aiograd._ops.copies import clone
@@ -32,11 +33,15 @@ from aiograd._values.dtypes import (
     int64,
     promote_types,
 )
+from aiograd._values.interrupt import check_cancelled, this_thread
 from aiograd._values.memory import on_host
 from aiograd._values.quiet import quiet
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
+
+
+_LISTED = 1 << 15  # numbers in a piece of a list
 
 
 class Options(TypedDict, total=False):
@@ -111,10 +116,28 @@ def _plain(data: Any, dtypes: set[DType]) -> Any:
     return array
 
 
-def _as_array(plain: Any, dtype: DType) -> Array:
-    if type(plain) is np.ndarray:
-        return copy_into(np.empty(plain.shape, dtype), plain)
-    return np.array(plain, dtype, order="C")
+def _count_in(row: Any) -> int:
+    return len(row) * _count_in(row[0]) if type(row) is list and row else 1
+
+
+def _in_pieces(data: Any) -> Iterator[Any]:
+    """Converting a list holds the GIL, so a long one goes a few rows at a time."""
+    width = _count_in(data[0])
+    for (rows,) in blocks((len(data),), max(1, _LISTED // width)):
+        check_cancelled()
+        yield data[rows]
+
+
+def _as_array(pieces: list[Any], dtype: DType) -> Array:
+    if len(pieces) > 1:
+        arrays = []
+        for piece in pieces:
+            check_cancelled()
+            arrays.append(np.array(piece, dtype))
+        return joined(0, arrays)
+    if type(pieces[0]) is np.ndarray and pieces[0].size > LONG:
+        return copy_into(np.empty(pieces[0].shape, dtype), pieces[0])
+    return np.array(pieces[0], dtype, order="C")
 
 
 def tensor(data: Any, **options: Unpack[Options]) -> Tensor:
@@ -123,9 +146,10 @@ def tensor(data: Any, **options: Unpack[Options]) -> Tensor:
         return _leaf_copy("tensor", data, data._device, options)  # type: ignore[arg-type]
     dtypes: set[DType] = set()
     try:
-        plain = _plain(data, dtypes)
+        is_cut = this_thread.watch is not None and type(data) is list and _count_in(data) > _LISTED
+        pieces = [_plain(piece, dtypes) for piece in _in_pieces(data)] if is_cut else [_plain(data, dtypes)]
         dtype = dtype_option("tensor", options, functools.reduce(promote_types, dtypes) if dtypes else None)
-        array = quiet().run(_as_array, plain, dtype)
+        array = quiet().run(_as_array, pieces, dtype)
     except (ValueError, RecursionError):
         raise ValueError("tensor: the data is ragged or not finite; give every row the same length") from None
     except OverflowError as error:
@@ -329,6 +353,8 @@ def logspace(
 def eye(n: int, m: int | None = None, **options: Unpack[Options]) -> Tensor:
     """A matrix of `n` rows and `m` columns (by default `n`), with ones on the diagonal and zeros elsewhere."""
     rows, columns = shape_option("eye", (n, n if m is None else m))
+    if rows * columns <= LONG:
+        return finish("eye", np.eye(rows, columns, dtype=dtype_option("eye", options)), options)
     array = np.zeros((rows, columns), dtype_option("eye", options))
     diagonal = array.reshape(-1)[:: columns + 1][: min(rows, columns)]
     for part in blocks(diagonal.shape, LONG // (columns + 1) + 1):  # each element may be the first on its page
@@ -336,17 +362,16 @@ def eye(n: int, m: int | None = None, **options: Unpack[Options]) -> Tensor:
     return finish("eye", array, options)
 
 
-def _triangle_indices(op: str, keeps: np.ufunc, row: int, col: int, offset: int, options: Options) -> Tensor:
+def _triangle_indices(op: str, lower: bool, row: int, col: int, offset: int, options: Options) -> Tensor:
     rows, columns = shape_option(op, (row, col))
-    mask = blockwise(keeps, counting(columns), counting(rows)[:, None] + offset)
-    return _converted(op, positions(mask), options, int64)
+    return _converted(op, positions(triangle(rows, columns, offset, lower)), options, int64)
 
 
 def tril_indices(row: int, col: int, offset: int = 0, **options: Unpack[Options]) -> Tensor:
     """The row indices and the column indices of what `tril` keeps, as two rows."""
-    return _triangle_indices("tril_indices", np.less_equal, row, col, offset, options)
+    return _triangle_indices("tril_indices", True, row, col, offset, options)
 
 
 def triu_indices(row: int, col: int, offset: int = 0, **options: Unpack[Options]) -> Tensor:
     """The row indices and the column indices of what `triu` keeps, as two rows."""
-    return _triangle_indices("triu_indices", np.greater_equal, row, col, offset, options)
+    return _triangle_indices("triu_indices", False, row, col, offset, options)

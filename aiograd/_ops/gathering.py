@@ -47,7 +47,11 @@ def _checked_index(op: str, index: Tensor, size: int, error: type[Exception], *,
     return cast(index, int64)
 
 
-_from_start = Op("take_along_dim", lambda index, size: blockwise(lambda at: at + (at >> 63 & size), index))
+def _counted_from_start(index: Array, size: int) -> Array:
+    return blockwise(np.remainder, index, size) if index.size and range_of(index)[0] < 0 else copied(index)
+
+
+_from_start = Op("take_along_dim", _counted_from_start)
 
 
 def _elementwise_index(op: str, input: Tensor, dim: int, index: Tensor) -> tuple[int, Tensor]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import builtins
-import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
@@ -51,7 +50,7 @@ def _share_among_equals(g: Any, x: Any, out: Any, dims: Shape) -> Any:
     g = widened(g)  # float16 cannot count past 2048
     chosen = blockwise(lambda x, out: (x == out) | np.isnan(x), x, keep_dims(out, x.shape, dims))
     counts = _count(chosen, dims, g.dtype)
-    return blockwise(masked, blockwise(operator.truediv, keep_dims(g, x.shape, dims), counts), chosen)
+    return blockwise(masked, blockwise(np.divide, keep_dims(g, x.shape, dims), counts), chosen)
 
 
 def _counted(mask: Array, dims: Shape, dtype: DType) -> Array:
@@ -189,7 +188,7 @@ def _order(x: Array, dim: int, descending: bool) -> Array:
     if not descending:
         return np.argsort(x, dim, kind="stable").astype(int64, copy=False)
     # Negating would misplace NaN and fail on unsigned integers; sorting the reverse keeps ties in order.
-    return blockwise(operator.sub, x.shape[dim] - 1, np.flip(_order(np.flip(x, dim), dim, False), dim))
+    return blockwise(np.subtract, x.shape[dim] - 1, np.flip(_order(np.flip(x, dim), dim, False), dim))
 
 
 _argsort = Op("argsort", lambda x, dim, descending: linewise(lambda x: _order(x, dim, descending), x, dim, _SORTED))
@@ -240,7 +239,7 @@ def _rank_in_lines(x: Array, dim: int, rank: int, nan_wins: bool) -> Array:
     value = ordered[at_dim(dim, slice(rank, rank + 1))]
     earlier_equals = _counted(blockwise(_equal, ordered[at_dim(dim, slice(rank))], value), (dim,), int64)
     equals_so_far = scanned(np.add, blockwise(_equal, x, value), dim, int64, int64)
-    index = blockwise(operator.gt, equals_so_far, earlier_equals).argmax(dim, keepdims=True)
+    index = blockwise(np.greater, equals_so_far, earlier_equals).argmax(dim, keepdims=True)
     if not nan_wins:
         return index
     is_nan = blockwise(np.isnan, x)

@@ -11,7 +11,7 @@ import numpy as np
 from aiograd._graph.base import TensorBase
 from aiograd._kernels.copying import copied, copy_into, counting
 from aiograd._kernels.lines import scanned
-from aiograd._kernels.masking import masked
+from aiograd._kernels.masking import masked, triangle
 from aiograd._kernels.selecting import range_of
 from aiograd._kernels.tiles import blockwise, is_long
 from aiograd._ops.copies import cat, clone
@@ -168,10 +168,7 @@ def repeat_interleave(
 def _triangle(x: Array, offset: int, lower: bool) -> Array:
     if not is_long(x):
         return (np.tril if lower else np.triu)(x, offset)
-    height, width = x.shape[-2:]
-    diagonal = counting(height)[:, None] + min(max(offset, -height), width)
-    keeps = np.less_equal if lower else np.greater_equal
-    return blockwise(lambda x, column, diagonal: masked(x, keeps(column, diagonal)), x, counting(width), diagonal)
+    return blockwise(masked, x, triangle(x.shape[-2], x.shape[-1], offset, lower))
 
 
 _tril: Op = Op("tril", lambda x, offset: _triangle(x, offset, True), x=lambda g, offset: _tril(g, offset), linear=True)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -77,8 +76,8 @@ def _average(x: Array, dims: Shape, keepdim: bool) -> Array:
 def _spread_evenly(g: Any, x_shape: Shape, dims: Shape) -> Any:
     share = 1 / (count_over(x_shape, dims) or 1)  # which float16 may be too coarse to hold
     if g.dtype.itemsize == 2:
-        return _spread(cast(blockwise(operator.mul, widened(g), share), float16), x_shape, dims)
-    return _spread(blockwise(operator.mul, g, share) if g.ndim else g * share, x_shape, dims)
+        return _spread(cast(blockwise(np.multiply, widened(g), share), float16), x_shape, dims)
+    return _spread(blockwise(np.multiply, g, share) if g.ndim else g * share, x_shape, dims)
 
 
 _mean = Op("mean", _average, x=_spread_evenly, linear=True)
@@ -117,15 +116,15 @@ def _prod_rule(g: Any, x: Any, dims: Shape) -> Any:
     order = (*(axis for axis in range(len(shape)) if axis not in dims), *dims)
     moved = np.transpose(x, order)
     rows = np.reshape(moved, (-1, count_over(shape, dims)))
-    others = blockwise(operator.mul, products_before(rows, 1), np.flip(products_before(np.flip(rows, 1), 1), 1))
+    others = blockwise(np.multiply, products_before(rows, 1), np.flip(products_before(np.flip(rows, 1), 1), 1))
     others = np.transpose(np.reshape(others, moved.shape), tuple(map(order.index, range(len(shape)))))
-    return blockwise(operator.mul, keep_dims(g, shape, dims), others)
+    return blockwise(np.multiply, keep_dims(g, shape, dims), others)
 
 
 def _prod_by_dividing(g: Array, needs: Any, x: Array, out: Array, dims: Shape) -> list[Array]:
     if not is_divisible(out):
         return [_prod_rule(g, x, dims)]
-    return [blockwise(operator.truediv, keep_dims(blockwise(operator.mul, g, out), x.shape, dims), x)]
+    return [blockwise(np.divide, keep_dims(blockwise(np.multiply, g, out), x.shape, dims), x)]
 
 
 def _product(x: Array, dims: Shape, keepdim: bool) -> Array:
@@ -161,7 +160,7 @@ def _squared_distance(x: Array, mean: Array, *, out: Array = None) -> Array:
 
 
 def _var_rule(g: Any, x: Any, dims: Shape, freedom: float) -> Any:
-    scale = blockwise(operator.mul, keep_dims(widened(g), x.shape, dims), 2 / freedom if freedom else math.inf)
+    scale = blockwise(np.multiply, keep_dims(widened(g), x.shape, dims), 2 / freedom if freedom else math.inf)
     return blockwise(lambda x, mean, scale: (x - mean) * scale, x, _mean_over(x, dims, True), scale)
 
 

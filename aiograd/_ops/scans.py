@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -84,20 +83,24 @@ def products_before(x: Any, dim: int) -> Any:
     return concatenate(dim, np.ones_like(_head(x, dim, 1)), _cumprod(_head(x, dim, -1), dim))
 
 
+def _plus_product(x: Any, y: Any, z: Any, *, out: Array = None) -> Any:
+    return x + y * z if out is None else np.add(x, y * z, out=out)
+
+
 def _discounted_sums(terms: Any, factors: Any, dim: int) -> Any:
     """For rules: solves `total[i] = terms[i] + factors[i] * total[i + 1]`, by doubling the reach."""
     total, reach = terms, 1
     while reach < terms.shape[dim]:
-        further = blockwise(lambda a, b, c: a + b * c, _head(total, dim, -reach), factors, _tail(total, dim, reach))
+        further = blockwise(_plus_product, _head(total, dim, -reach), factors, _tail(total, dim, reach))
         total = concatenate(dim, further, _tail(total, dim, -reach))
-        factors = blockwise(operator.mul, _head(factors, dim, -reach), _tail(factors, dim, reach))
+        factors = blockwise(np.multiply, _head(factors, dim, -reach), _tail(factors, dim, reach))
         reach *= 2
     return total
 
 
 def _cumprod_rule(g: Any, x: Any, dim: int) -> Any:
     """Nothing is divided, so that zeros are right at every order."""
-    return blockwise(operator.mul, products_before(x, dim), _discounted_sums(g, _tail(x, dim, 1), dim))
+    return blockwise(np.multiply, products_before(x, dim), _discounted_sums(g, _tail(x, dim, 1), dim))
 
 
 def _cumprod_by_dividing(g: Array, needs: Any, x: Array, out: Array, dim: int) -> list[Array]:
@@ -134,7 +137,7 @@ def _inherited(earlier: Any, later: Any, own: Any) -> Any:
 def _logcumsumexp_rule(g: Any, x: Any, out: Any, dim: int) -> Any:
     own = blockwise(_share, x, out)
     inherited = blockwise(_inherited, _head(out, dim, -1), _tail(out, dim, 1), _tail(own, dim, 1))
-    return blockwise(operator.mul, own, _discounted_sums(g, inherited, dim))
+    return blockwise(np.multiply, own, _discounted_sums(g, inherited, dim))
 
 
 _logcumsumexp = WideOp(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -72,7 +71,8 @@ def _addressed_in_pieces(x: Array, dim: int, index: Array) -> Iterator[tuple[Arr
 
 def scatter_into(target: Array, values: Any, ufunc: np.ufunc | None, dim: int, index: Array) -> Array:
     """For kernels: write `values` where `index` says, or with `ufunc` combine them with what is there."""
-    if (is_spread := np.ndim(values) or ufunc is not None) and np.shape(values) != index.shape:
+    shape = getattr(values, "shape", ())
+    if (is_spread := shape or ufunc is not None) and shape != index.shape:
         values = np.broadcast_to(values, index.shape)
     for part, key, span in _addressed(target, dim, index):
         piece = values[span] if is_spread else values
@@ -221,7 +221,7 @@ def scatter_product(target: Any, values: Any, dim: int, index: Any) -> Any:
 def _winners_share(g: Any, needs: Any, x: Any, values: Any, out: Any, keeps_x: Any, dim: int, index: Any) -> Any:
     g = widened(g)  # float16 cannot count past 2048
     x_wins = blockwise(lambda x, out, keeps: (x == out) & keeps, x, out, keeps_x)
-    value_wins = blockwise(operator.eq, values, gather_op(out, dim, index))
+    value_wins = blockwise(np.equal, values, gather_op(out, dim, index))
     winners = scatter_op(cast(x_wins, g.dtype), cast(value_wins, g.dtype), True, dim, index)
     share = blockwise(lambda g, winners: g / np.maximum(winners, 1), g, winners)
     return blockwise(masked, share, x_wins), blockwise(masked, gather_op(share, dim, index), value_wins)

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from aiograd._tensor import Tensor
 
 _nonzero = Op("nonzero", lambda x: positions(x, by_row=True))
-_nonzero_by_dim = MultiOp("nonzero", lambda x: [copied(each) for each in positions(np.atleast_1d(x))])
+_nonzero_by_dim = MultiOp("nonzero", lambda x: list(positions(np.atleast_1d(x))))
 # Elements in a piece of a search, each step of which may miss the cache.
 _SEARCHED = 1 << 13
 

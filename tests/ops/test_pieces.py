@@ -156,6 +156,7 @@ def unique(x, dim=None):
 
 
 SQUARE = floats(1050, 1051)
+TABLE = [*integers(0, 9, 20_000, 3).tolist(), [0, 0, 0.5]]
 OTHERS = {
     "clone": (aiograd.clone, np.copy, SQUARE.T),
     "flip": (aiograd.flip, np.flip, SQUARE, (0, 1)),
@@ -190,6 +191,7 @@ OTHERS = {
         floats(SOME) > 0,
         -floats(SOME),
     ),
+    "a list": (lambda: aiograd.tensor(TABLE), lambda: np.array(TABLE)),
     "full": (lambda: aiograd.full((LONG,), 3), lambda: np.full(LONG, 3)),
     "arange": (lambda: aiograd.arange(5, 3 * LONG, 3), lambda: np.arange(5, 3 * LONG, 3)),
     "linspace": (lambda: aiograd.linspace(-1, 7, LONG, dtype=aiograd.float64), lambda: np.linspace(-1, 7, LONG)),
@@ -212,3 +214,5 @@ def test_gradients_of_overlapping_windows(windows):
 def test_large_tensors_that_do_not_fit_are_not_joined():
     with stopped_at(10**9), pytest.raises(RuntimeError, match=r"cat: .* must match"):
         aiograd.cat([aiograd.zeros(LONG, 2), aiograd.zeros(5, 3)])
+    with stopped_at(10**9), pytest.raises(ValueError, match="ragged"):
+        aiograd.tensor([[0]] * 2**16 + [[0, 0]])
