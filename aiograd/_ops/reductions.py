@@ -173,15 +173,21 @@ def _std_rule(g: Any, x: Any, out: Any, dims: Shape, freedom: float) -> Any:
     return _var_rule(blockwise(_through_root, g, out), x, dims, freedom)
 
 
+def _cost_of_deviations(x: Array, *_: Any) -> float:
+    return (16 if x.itemsize == 2 else 6) * int(x.size)
+
+
 _var = Op(
     "var",
     lambda x, dims, keepdim, freedom: cast(_variance(x, dims, keepdim, freedom), x.dtype),
     x=_var_rule,
+    cost=_cost_of_deviations,
 )
 _std = Op(
     "std",
     lambda x, dims, keepdim, freedom: cast(blockwise(np.sqrt, _variance(x, dims, keepdim, freedom)), x.dtype),
     x=_std_rule,
+    cost=_cost_of_deviations,
 )
 
 

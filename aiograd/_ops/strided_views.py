@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -128,7 +129,12 @@ def unfold(input: Tensor, dimension: int, size: int, step: int) -> Tensor:
     return _unfold(input, axis, size, step) if input._data.ndim else with_a_dim(input)[:size]
 
 
-_as_strided = ViewOp("as_strided", look_through, base=lambda g, window: scatter_window(g, window))
+_as_strided = ViewOp(
+    "as_strided",
+    look_through,
+    base=lambda g, window: scatter_window(g, window),
+    cost=lambda base, window: base.size + 16 * math.prod(window.shape),
+)
 
 
 def as_strided(input: Tensor, size: Sequence[int], stride: Sequence[int], storage_offset: int | None = None) -> Tensor:
