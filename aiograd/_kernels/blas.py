@@ -30,7 +30,7 @@ _FEWEST_HALF_TILES, _SMALLEST_HALF_TILE = 16, 1 << 23
 _PER_ELEMENT = 16  # for one element of an elementwise op
 _PER_MOVE = 64  # to move an element to or from main memory
 _PER_HALF = 256  # to convert one to or from float16
-_WITHOUT_BLAS = 100  # for one multiply-add of integers
+_WITHOUT_BLAS = 200  # for one multiply-add of integers, out of the cache
 _PER_MATRIX = 1024  # to start on a matrix of a batch
 
 # NumPy keeps the GIL during a product or a routine of `np.linalg` that has no more results than this.
