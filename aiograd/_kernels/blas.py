@@ -24,8 +24,9 @@ _ONE_THREAD = (1 << 19) - 1  # up to here, OpenBLAS keeps a product of two matri
 _NEVER_SHARED, _NEVER_SHARED_GENERAL = 9_000, 1 << 18
 _SMALL = 1 << 20  # up to here, a product may run on the loop
 _FEW_HALVES = 2_000  # up to here, converting float16 costs more than BLAS gains
-# A cancel spares most of a middling float16 product too, at the price of converting its operands more often.
-_FEWEST_HALF_TILES, _SMALLEST_HALF_TILE = 16, 1 << 23
+# So that a cancel spares most of a middling float16 product too, at the price of converting its operands more often.
+# BLAS keeps such a tile on one thread. Many that it shared out would each wait for a core on a busy machine.
+_FINE_TILE = 15 << 19
 # How many BLAS does in the time that it takes:
 _PER_ELEMENT = 16  # for one element of an elementwise op
 _PER_MOVE = 64  # to move an element to or from main memory
@@ -85,8 +86,8 @@ def _large_product(result: Array, a: Array, b: Array) -> Array:
     total = effort * math.prod(batch)
     if is_watched and result.size * inner > _SMALL:
         check_between_tiles()
-        if a.dtype == float16:
-            tile = min(TILE, max(total // _FEWEST_HALF_TILES, _SMALLEST_HALF_TILE))
+        if a.dtype == float16 and total <= TILE:
+            tile = min(TILE, _FINE_TILE)
     # float16 is always tiled, so that its float32 copies stay small.
     if total <= 2 * tile or not (is_watched or a.dtype == float16):
         _tile_into(result, a, b)
