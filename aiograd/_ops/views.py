@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from aiograd._graph.base import requires_grad
+from aiograd._kernels.copying import copied
+from aiograd._kernels.tiles import LONG
 from aiograd._ops.copies import concatenate, contiguous
 from aiograd._ops.core.arguments import as_dim, as_dims, as_int, as_ints, data_of
 from aiograd._ops.core.operands import at_dim, broadcast_shape, matrices_of, takes_axis, with_size
@@ -23,8 +25,14 @@ if TYPE_CHECKING:
 Sizes = int | Sequence[int]
 
 
+def _reshaped_back(g: Any, x_shape: Shape) -> Any:
+    if type(g) is np.ndarray and g.size > LONG and not _can_view(g, x_shape):
+        g = copied(g)  # in pieces, which NumPy's own copy would not be
+    return g.reshape(x_shape)
+
+
 def _reshaping(name: str, node: str | None = None) -> ViewOp:
-    return ViewOp(name, lambda x, shape: x.reshape(shape), node=node, x=lambda g, x_shape: g.reshape(x_shape))
+    return ViewOp(name, lambda x, shape: x.reshape(shape), node=node, x=_reshaped_back)
 
 
 _view, _squeeze, _unsqueeze = _reshaping("view"), _reshaping("squeeze"), _reshaping("unsqueeze")

@@ -211,6 +211,11 @@ def test_gradients_of_overlapping_windows(windows):
     check(lambda x: gradient(windows, x), lambda x: x * np.convolve(np.ones(len(x) - 2), np.ones(3)), x)
 
 
+def test_the_gradient_of_a_view_that_has_to_be_copied():
+    node = aiograd.zeros(SQUARE.size, requires_grad=True).view(SQUARE.T.shape).grad_fn
+    check(lambda: aiograd.from_numpy(node._backward(SQUARE.T, node._edges)[0]), SQUARE.T.ravel)
+
+
 def test_large_tensors_that_do_not_fit_are_not_joined():
     with stopped_at(10**9), pytest.raises(RuntimeError, match=r"cat: .* must match"):
         aiograd.cat([aiograd.zeros(LONG, 2), aiograd.zeros(5, 3)])
