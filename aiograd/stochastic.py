@@ -10,7 +10,7 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import inspect
-from collections.abc import Awaitable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from typing import Any
 
 import numpy as np
@@ -66,6 +66,8 @@ class Sample(Tensor):
 
 
 class _Stochastic(Node):
+    """The node of a sample. It keeps a copy of that, then the parameters, with their versions from before the draw."""
+
     __slots__ = ("_reward", "_reward_context")
     _reward: Any
     _reward_context: contextvars.Context
@@ -158,24 +160,28 @@ def _as_read(parameter: Tensor) -> Tensor:
     return alias(parameter, edge_of(parameter) if current_mode().records else None)
 
 
-def _sample(node_class: type[_Stochastic], values: Tensor, *parameters: Tensor) -> Sample:
-    """`values` is the new result of an op that has no derivative."""
-    sample, shape = retyped(values, Sample), values._data.shape
+def _sample(node_class: type[_Stochastic], draw: Callable[[], Tensor], *parameters: Tensor) -> Sample:
+    """`draw` gives the new result of an op that has no derivative."""
     edges = tuple(map(edge_of, parameters)) if current_mode().records else ()
+    guards = [each._writes.ended for each in parameters if any(edges)]  # first, so that a write during the draw shows
+    sample = retyped(draw(), Sample)
     if any(edges):
         kept = [clone(sample), *map(alias, parameters)]
         node = sample._edge = new(node_class)
-        node._link(edges, shape, None, values._device, 8 * max(each._data.size for each in (values, *parameters)))
+        cost = 8 * max(each._data.size for each in (sample, *parameters))
+        node._link(edges, sample._data.shape, None, sample._device, cost)
         node._ensure_extras()
         if current_mode().anomaly:
             node._note_call_site()
         node._reward = None
         node._kept = kept
-        node._guards = [each._writes.ended for each in parameters]
+        node._guards = guards
     return sample
 
 
 class BernoulliBackward(_Stochastic):
+    """The node of a `bernoulli` sample."""
+
     __slots__ = ()
 
     def _scores(self, sample: Any, *parameters: Any) -> list[Any]:
@@ -196,11 +202,16 @@ def bernoulli(probs: Tensor, *, generator: Generator | None = None) -> Sample:
     """Ones with the given probabilities, else zeros."""
     probs = _as_read(probs)
     float_data_of(probs, "bernoulli", "probs")
-    outcomes = _outcomes(checked(probs, _check_probabilities), rand_like(probs, generator=generator))
-    return _sample(BernoulliBackward, outcomes, probs)
+
+    def draw() -> Tensor:
+        return _outcomes(checked(probs, _check_probabilities), rand_like(probs, generator=generator))
+
+    return _sample(BernoulliBackward, draw, probs)
 
 
 class CategoricalBackward(_Stochastic):
+    """The node of a `categorical` sample."""
+
     __slots__ = ()
 
     def _scores(self, sample: Any, *parameters: Any) -> list[Any]:
@@ -236,12 +247,17 @@ def categorical(probs: Tensor, *, generator: Generator | None = None) -> Sample:
     """An int64 index for each row of `probs`, drawn in proportion to the weights in its last dimension."""
     probs = _as_read(probs)
     shape = float_data_of(probs, "categorical", "probs").shape
-    weights = checked(probs, _check_weights)
-    point = rand(*shape[:-1], 1, generator=generator, dtype=float64, device=probs._device)
-    return _sample(CategoricalBackward, _choose(weights, point), probs)
+
+    def draw() -> Tensor:
+        weights = checked(probs, _check_weights)
+        return _choose(weights, rand(*shape[:-1], 1, generator=generator, dtype=float64, device=probs._device))
+
+    return _sample(CategoricalBackward, draw, probs)
 
 
 class NormalBackward(_Stochastic):
+    """The node of a `normal` sample."""
+
     __slots__ = ()
 
     def _scores(self, sample: Any, *parameters: Any) -> list[Any]:
@@ -266,8 +282,12 @@ def normal(mean: Operand, std: Operand = 1.0, *, generator: Generator | None = N
         each if isinstance(each, Tensor) else tensor(each, dtype=like.dtype, device=like.device) for each in promoted
     )
     mean, std = _as_read(mean), _as_read(std)
-    checked(std, _check_std)
     shape, device = broadcast_shape("normal", mean._data.shape, std._data.shape), common_device("normal", (mean, std))
-    mean, std = mean.to(device), std.to(device)  # one of them may be 0-d, and on `cpu`
-    noise = randn(shape, generator=generator, dtype=like.dtype, device=device)
-    return _sample(NormalBackward, _shifted(mean, std, noise), mean, std)
+    centre, scale = mean.to(device), std.to(device)  # one of them may be 0-d, and on `cpu`
+
+    def draw() -> Tensor:
+        return _shifted(
+            centre, checked(scale, _check_std), randn(shape, generator=generator, dtype=like.dtype, device=device)
+        )
+
+    return _sample(NormalBackward, draw, centre, scale)

@@ -21,7 +21,7 @@ class CheckingOp(Op):
 
 
 class _Check(CheckingOp, DetachOp):
-    pass
+    """An op that only checks, and gives its argument's memory on."""
 
 
 def _passed(x: Array, check: Callable[..., None], arguments: tuple[Any, ...]) -> Array:

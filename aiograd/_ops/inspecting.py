@@ -42,6 +42,8 @@ def result_type(tensor: Tensor | Number, other: Tensor | Number) -> DType:
 
 
 class FloatInfo(NamedTuple):
+    """The limits of a float dtype."""
+
     bits: int
     eps: float
     min: float
@@ -53,6 +55,8 @@ class FloatInfo(NamedTuple):
 
 
 class IntegerInfo(NamedTuple):
+    """The limits of an integer dtype."""
+
     bits: int
     min: int
     max: int

@@ -101,7 +101,9 @@ ROWS = [
     call("Tensor.__getitem__", normal(3, 2), np.array(-1)).gives(lambda x, at: x[int(at)], view=True),
     call("take_along_dim", normal(3, 3), ROWS_TWICE - 2, 1).gives(np.take_along_axis, numpy=True),
     call("index_select", normal(3, 2), 0, np.array([2, 0], np.int32)).gives(lambda x, dim, index: x[index]),
-    call("index_put", normal(3, 2), (np.array([2, 0]),), normal(1, 1, 2)).gives(written),
+    call("index_put", normal(3, 2), (np.array([2, 0]),), normal(1, 1, 2)).gives(
+        written, differs_from_torch="it drops leading dimensions only in x[key] = values"
+    ),
     *(
         call("scatter_reduce", normal(3, 2), 0, index, factors, "prod").gives(reduced(np.prod, True))
         for index, factors in [
