@@ -9,7 +9,7 @@ import numpy as np
 
 from aiograd._kernels.blocks import new_like
 from aiograd._kernels.copying import copy_into
-from aiograd._kernels.selecting import Key, Selection, may_be_long, take_rows
+from aiograd._kernels.selecting import SCATTERED, Key, Selection, may_be_long, take_rows
 from aiograd._kernels.sums import sums
 from aiograd._kernels.tiles import blocks
 from aiograd._values.dtypes import Array
@@ -31,21 +31,22 @@ def combine_at(ufunc: np.ufunc, target: Array, key: Key, values: Any) -> None:
         gpu_ufunc(ufunc).at(wide, key, values)
         if wide is not target:
             target[...] = wide
-    elif may_be_long(target, key, _AT_ONCE):
+    elif may_be_long(target, key, elements := SCATTERED if target.ndim == 1 and key[0].ndim == 1 else _AT_ONCE):
         selection = Selection(target, key)
         values = np.broadcast_to(values, selection.shape)
-        for part, part_key, place in selection.pieces(_AT_ONCE):
+        for part, part_key, place in selection.pieces(elements):
             check_cancelled()
             ufunc.at(part, part_key, values[place])
     else:
         ufunc.at(target, key, values)
+        check_cancelled()  # which lets go of the GIL, if this was a piece of more
 
 
 def add_at(target: Array, key: Key, values: Array, *, is_zero: bool = False) -> None:
     """As `combine_at`, with the indices in range. `is_zero` promises that `target` holds only zeros."""
     # Wide rows are cut further on, where it is known which of them meet.
     width = math.prod(target.shape[len(key) :]) if target.size > _PIECE or values.size > _PIECE else 1
-    elements = _PIECE * (width if width >= _NARROWEST_ROW and key[-1].dtype.kind == "i" else 1)
+    elements = _PIECE * width if width >= _NARROWEST_ROW and key[-1].dtype.kind == "i" else SCATTERED
     if not may_be_long(target, key, elements):
         _add_at(target, key, values, is_zero)
         return

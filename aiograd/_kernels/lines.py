@@ -17,7 +17,7 @@ from aiograd._values.interrupt import check_cancelled
 
 _ALL = slice(None)
 # Elements. NumPy holds the GIL for a scan of a few lines, however long they are.
-_SCANNED = 1 << 16
+_SCANNED = 1 << 17
 
 
 def _whole_in(span: tuple[slice, ...], dims: Shape) -> tuple[slice, ...]:
@@ -56,10 +56,14 @@ def scanned(ufunc: np.ufunc, x: Array, dim: int, dtype: DType, stored: DType | N
     before = (_ALL,) * dim
     for span in spans(x, _SCANNED):
         check_cancelled()
-        piece, carry = x[span].astype(dtype), carried[_whole_in(span, (dim,))]
+        piece, place, carry = x[span], result[span], carried[_whole_in(span, (dim,))]
         if span[dim].start:
+            piece = piece.astype(dtype)
             ufunc(carry, first := piece[(*before, slice(1))], out=first)
-        result[span] = piece = ufunc.accumulate(piece, dim, dtype) if piece.shape[dim] > 1 else piece
+        if piece.shape[dim] > 1:
+            piece = ufunc.accumulate(piece, dim, dtype, place if dtype == stored else None)
+        if piece is not place:
+            place[...] = piece
         if span[dim] != _ALL:
             carry[...] = piece[(*before, slice(-1, None))]
     return result

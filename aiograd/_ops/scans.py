@@ -83,15 +83,12 @@ def products_before(x: Any, dim: int) -> Any:
     return concatenate(dim, np.ones_like(_head(x, dim, 1)), _cumprod(_head(x, dim, -1), dim))
 
 
-def _plus_product(x: Any, y: Any, z: Any, *, out: Array = None) -> Any:
-    return x + y * z if out is None else np.add(x, y * z, out=out)
-
-
 def _discounted_sums(terms: Any, factors: Any, dim: int) -> Any:
     """For rules: solves `total[i] = terms[i] + factors[i] * total[i + 1]`, by doubling the reach."""
     total, reach = terms, 1
     while reach < terms.shape[dim]:
-        further = blockwise(_plus_product, _head(total, dim, -reach), factors, _tail(total, dim, reach))
+        own, later = _head(total, dim, -reach), _tail(total, dim, reach)
+        further = blockwise(np.add, own, blockwise(np.multiply, factors, later))
         total = concatenate(dim, further, _tail(total, dim, -reach))
         factors = blockwise(np.multiply, _head(factors, dim, -reach), _tail(factors, dim, reach))
         reach *= 2

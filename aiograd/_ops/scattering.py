@@ -89,7 +89,10 @@ def _gathered(x: Array, dim: int, index: Array) -> Array:
     if is_long(index, SCATTERED):
         result = np.empty(index.shape, x.dtype)
         for part, key, span in _addressed_in_pieces(x, dim, index):
-            result[span] = part[key]
+            if len(key) == 1 and part.flags.c_contiguous:
+                part.take(key[0], None, result[span], "wrap")  # to check the indices, NumPy would make a copy
+            else:
+                result[span] = part[key]
         return result
     if index.size >= _WORTH_FLATTENING and x.flags.c_contiguous:
         return x.take(places_of(x.shape, dim, index))
