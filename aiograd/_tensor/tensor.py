@@ -24,6 +24,7 @@ from aiograd._ops import (
     random,
     rearranging,
     reductions,
+    row_writes,
     scans,
     searching,
     special,
@@ -328,15 +329,15 @@ class Tensor(Values):
     select = indexing.select
 
     gather = gathering.gather
-    index_add, index_add_ = gathering.index_add, inplace(gathering.index_add)
-    index_copy, index_copy_ = gathering.index_copy, inplace(gathering.index_copy)
-    index_fill, index_fill_ = gathering.index_fill, inplace(gathering.index_fill)
+    index_add, index_add_ = gathering.index_add, row_writes.index_add_
+    index_copy, index_copy_ = gathering.index_copy, row_writes.index_copy_
+    index_fill, index_fill_ = gathering.index_fill, row_writes.index_fill_
     index_select = gathering.index_select
-    masked_scatter, masked_scatter_ = gathering.masked_scatter, inplace(gathering.masked_scatter)
+    masked_scatter, masked_scatter_ = gathering.masked_scatter, row_writes.masked_scatter_
     masked_select = gathering.masked_select
-    scatter, scatter_ = gathering.scatter, inplace(gathering.scatter)
-    scatter_add, scatter_add_ = gathering.scatter_add, inplace(gathering.scatter_add)
-    scatter_reduce, scatter_reduce_ = gathering.scatter_reduce, inplace(gathering.scatter_reduce)
+    scatter, scatter_ = gathering.scatter, row_writes.scatter_
+    scatter_add, scatter_add_ = gathering.scatter_add, row_writes.scatter_add_
+    scatter_reduce, scatter_reduce_ = gathering.scatter_reduce, row_writes.scatter_reduce_
     take = gathering.take
     take_along_dim = gathering.take_along_dim
 
