@@ -13,6 +13,7 @@ from aiograd._atomic import LOCK, Action, Version, counting_writes, other_holder
 from aiograd._graph.base import TensorBase, grad_dtype_of, state_of, wrap
 from aiograd._graph.gradients import add, add_to, is_sole_holder, size_of
 from aiograd._kernels.blocks import owns_its_memory
+from aiograd._kernels.copying import copy_into
 from aiograd._values.dtypes import Array
 from aiograd._values.memory import as_array, calls_on, compute, current, finish
 from aiograd._values.steps import HEAVY, Place, Routine, run_here
@@ -233,9 +234,7 @@ class Commit:
 
 def _laid_out_like(data: Array, grad: Array) -> Array:
     """A copy whose memory is in the same order as its tensor's, which is how an optimizer reads both fastest."""
-    copy = np.empty_like(data, grad.dtype, order="C" if 0 in data.strides else "K")
-    copy[...] = grad
-    return copy
+    return copy_into(np.empty_like(data, grad.dtype, order="C" if 0 in data.strides else "K"), grad)
 
 
 def _array_of(grad: Array) -> Array:

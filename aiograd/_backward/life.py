@@ -16,10 +16,10 @@ from aiograd._backward.state import PassState
 from aiograd._graph.base import TensorBase, wrap
 from aiograd._graph.gradients import for_user, is_sole_holder, size_of
 from aiograd._graph.node import Node
+from aiograd._kernels.copying import copied_to
 from aiograd._scheduler import BlockingDriver, Driver, Lane, LoopDriver, Phases, async_code_error, with_stack_to_spare
 from aiograd._values.dtypes import Array
 from aiograd._values.interrupt import check_cancelled
-from aiograd._values.memory import copy_to
 from aiograd._values.steps import HEAVY, Place, Routine, UserCall, is_async, place_for, run_here
 
 if TYPE_CHECKING:
@@ -156,7 +156,7 @@ def _collecting(backward: Pass, captured: dict[Node, Array | None]) -> Routine[N
             results[node] = captured.pop(node)
         else:
             yield Place.KERNEL_THREAD if node._out_device.is_cuda else place_for(size_of(captured[node]))
-            results[node] = wrap(copy_to(captured.pop(node), node._out_device), node._out_device)
+            results[node] = wrap(copied_to(captured.pop(node), node._out_device), node._out_device)
         yield Place.LOOP
     backward.result = request.make_result([results[node] for node in request.inputs])
 

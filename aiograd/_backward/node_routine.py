@@ -13,6 +13,7 @@ from aiograd._graph.base import TensorBase
 from aiograd._graph.gradients import size_of
 from aiograd._graph.hook_calls import call_post_hooks, call_pre_hooks, call_tensor_hook, make_private
 from aiograd._graph.node import Extras, Node, Pieces, Port, name_of, next_order
+from aiograd._kernels.copying import copied
 from aiograd._scheduler import NodeRun, tell
 from aiograd._values.dtypes import Array
 from aiograd._values.steps import Place, Routine, UserCall, place_for
@@ -113,5 +114,5 @@ def _arrival(backward: Pass, node: Node, extras: Extras, held: dict[int, Array])
         retained = None if of_output.retained is None else of_output.retained()
         if retained is not None and held.get(index) is not None:
             yield place_for(size_of(held[index]))
-            backward.ledger.commit.stage(retained, held[index] if backward.as_tensors else held[index].copy())
+            backward.ledger.commit.stage(retained, held[index] if backward.as_tensors else copied(held[index]))
     return node._join([held.pop(index, None) for index in range(node._output_count())])

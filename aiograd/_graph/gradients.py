@@ -14,7 +14,9 @@ from aiograd._atomic import other_holders
 from aiograd._graph.base import TensorBase, wrap
 from aiograd._graph.node import Node, name_of
 from aiograd._kernels.blocks import SMALLEST, host_array, owns_its_memory
+from aiograd._kernels.copying import converted, copied
 from aiograd._kernels.sums import column_sums, sums
+from aiograd._kernels.tiles import LONG, blockwise, spans
 from aiograd._values.devices import Device
 from aiograd._values.dtypes import Array
 from aiograd._values.memory import as_array, current
@@ -41,16 +43,24 @@ def conform(grad: Array, edge: Node, producer: Node, index: int) -> Array:
         axes = (*range(added), *stretched)
         grad = (sums(grad, axes) if type(grad) is np.ndarray else grad.sum(axes)).reshape(shape)
     if dtype is not None and grad.dtype != dtype:
-        grad = grad.to(dtype) if isinstance(grad, TensorBase) else grad.astype(dtype)  # type: ignore[attr-defined]
+        grad = grad.to(dtype) if isinstance(grad, TensorBase) else converted(grad, dtype)  # type: ignore[attr-defined]
     return grad
+
+
+def _added_into(out: Array, total: Array, grad: Array) -> Array:
+    if out.size <= LONG:
+        return np.add(total, grad, out)
+    for span in spans(out, LONG):
+        np.add(total[span], grad[span], out[span])
+    return out
 
 
 def add(total: Array, grad: Array) -> Array:
     """The sum, in new memory. Every sum of two gradients is this, or `add_to`."""
     is_large = type(total) is type(grad) is np.ndarray and total.nbytes >= SMALLEST
     if is_large and total.flags.c_contiguous and total.dtype is grad.dtype:
-        return np.add(total, grad, host_array(total.shape, total.dtype))
-    return total + grad
+        return _added_into(host_array(total.shape, total.dtype), total, grad)
+    return blockwise(np.add, total, grad) if is_large else total + grad
 
 
 def add_to(held: dict[Any, Array], key: object, grad: Array) -> Array:
@@ -58,7 +68,7 @@ def add_to(held: dict[Any, Array], key: object, grad: Array) -> Array:
     if type(grad) is not np.ndarray or grad.size < _WORTH_REUSING:
         return held.pop(key) + grad
     if held[key].dtype is grad.dtype and is_sole_holder(held, key):
-        return np.add(total := held.pop(key), grad, total)
+        return _added_into(total := held.pop(key), total, grad)
     return add(held.pop(key), grad)
 
 
@@ -77,7 +87,7 @@ def for_user(grad: Array | None, device: Device) -> Tensor | None:
     grad = as_array(grad)
     if 0 in grad.strides:  # a broadcast, which user code could not write to
         with current(device):
-            grad = grad.copy()
+            grad = copied(grad)
     return wrap(grad, device)
 
 

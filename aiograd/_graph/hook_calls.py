@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from aiograd._graph.base import TensorBase
 from aiograd._graph.gradients import conform, for_user, from_user, is_sole_holder, size_of
 from aiograd._graph.node import Edges, Extras, Gradients, Node, name_of
+from aiograd._kernels.copying import copied
 from aiograd._values.dtypes import Array
 from aiograd._values.memory import compute, is_host
 from aiograd._values.steps import Place, Routine, UserCall, place_for
@@ -27,11 +28,7 @@ def make_private(as_tensors: bool, held: dict[int, Array]) -> Routine[None]:
     for index in held:
         if size_of(held[index]) and not is_sole_holder(held, index):
             yield place_for(size_of(held[index])) if is_host(held[index]) else Place.KERNEL_THREAD
-            held[index] = compute(_copy, held[index])
-
-
-def _copy(array: Array) -> Array:
-    return array.copy()
+            held[index] = compute(copied, held[index])
 
 
 def call_tensor_hook(

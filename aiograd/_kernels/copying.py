@@ -9,8 +9,10 @@ import numpy as np
 
 from aiograd._kernels.blocks import SMALLEST, host_array, new_like
 from aiograd._kernels.tiles import LONG, blocks, spans
+from aiograd._values.devices import Device
 from aiograd._values.dtypes import Array, DType, Shape, int64
 from aiograd._values.interrupt import this_thread
+from aiograd._values.memory import copy_to
 
 # Elements. Rounding to a tiny float16 takes a tenth of a microsecond.
 _SLOW_PIECE = LONG // 8
@@ -34,6 +36,11 @@ def copy_into(target: Array, values: Any) -> Array:
 
 def copied(x: Array, order: Literal["C", "K"] = "C") -> Array:
     return copy_into(np.empty_like(x, order=order), x) if x.size > _SLOW_PIECE and _is_watched(x) else x.copy(order)
+
+
+def copied_to(x: Array, device: Device) -> Array:
+    """A copy in the memory of `device`."""
+    return copied(x, "K") if type(x) is np.ndarray and not device.is_cuda else copy_to(x, device)
 
 
 def converted(x: Array, dtype: DType) -> Array:

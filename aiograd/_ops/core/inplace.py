@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeAlias
 
-import numpy as np
-
 from aiograd._atomic import INFERENCE, LOCK, Action, Seen, Version, keep_trying, overwriting, publish, try_write
 from aiograd._graph.base import (
     TensorBase,
@@ -21,6 +19,7 @@ from aiograd._graph.base import (
     wrap,
 )
 from aiograd._graph.node import Node
+from aiograd._kernels.copying import copied
 from aiograd._ops.core.arguments import data_of
 from aiograd._ops.core.op_node import OpNode, each_guard
 from aiograd._ops.core.promotion import cast
@@ -82,7 +81,7 @@ def _update(write: Write, records: bool, function: Callable[..., Tensor], args: 
     def compute() -> None:
         read[:] = (seen := Seen.now(target),)
         # A Tensor of its own, so that no interpreter answers for it with older memory. The op may save its input.
-        array, version = (memory.compute(np.copy, seen.array, "C"), None) if records else (seen.array, seen.writes)
+        array, version = (memory.compute(copied, seen.array), None) if records else (seen.array, seen.writes)
         old = standing_in(target, wrap(array, target._device, edge_of(target) if records else None, version))
         result = function(old, *[old if arg is target else arg for arg in args], **kwargs)
         _check_fits(write.op, result._data, seen.array)

@@ -17,7 +17,7 @@ import numpy as np
 
 from aiograd._graph.base import TensorBase
 from aiograd._graph.node import Edges, Gradients
-from aiograd._kernels.tiles import WORTH_CUTTING, blockwise
+from aiograd._kernels.tiles import LONG, WORTH_CUTTING, blockwise
 from aiograd._ops.core.arguments import data_of
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.layout import Layout, Rule, parameters_of
@@ -88,10 +88,11 @@ class PointwiseOp(Op):
         grads: list[Array | None] = []
         for rule, need in zip(self.rules.values(), needs):
             saved = layout.getters[rule](kept)
-            # Blocks keep a rule's temporaries in the cache. One without saved values makes none.
             # A product's rule is a product too, and as a ufunc it writes straight into the result.
             function = np.multiply if self.kernel is np.multiply else rule
-            grads.append(None if not need else blockwise(function, grad, *saved) if saved else rule(grad))
+            # Blocks keep a rule's temporaries in the cache. One without saved values makes none, and may copy nothing.
+            is_cut = saved or (grad.size > LONG and rule(nothing := grad[:0]) is not nothing)
+            grads.append(None if not need else blockwise(function, grad, *saved) if is_cut else rule(grad))
         return grads
 
 

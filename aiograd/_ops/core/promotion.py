@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from aiograd._graph.base import TensorBase, wrap
+from aiograd._kernels.copying import converted
 from aiograd._ops.core.arguments import common_device, got_instead
 from aiograd._ops.core.declare import Op
 from aiograd._values.dtypes import Array, DType, Number, as_dtype, common_dtype, get_default_dtype
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 Operand: TypeAlias = "Tensor | Number | np.ndarray[Any, Any] | np.generic"
 OPERAND_TYPES = (TensorBase, int, float, complex, np.ndarray, np.generic)
 
-_convert = Op("to", lambda x, dtype: x.astype(dtype), node="ToCopyBackward0", x=lambda g: g, linear=True)
+_convert = Op("to", converted, node="ToCopyBackward0", x=lambda g: g, linear=True)
 
 
 def cast(tensor: Array, dtype: DType) -> Tensor:
@@ -62,7 +63,7 @@ def _as_tensor_or_number(op: str, operand: Any, others: tuple[Any, ...]) -> Any:
     if not isinstance(operand, np.ndarray):
         return array.item()
     # A copy, since a write to the caller's array would go unnoticed by a node that saved it.
-    return wrap(array.astype(dtype), common_device(op, others))
+    return wrap(converted(array, dtype), common_device(op, others))
 
 
 def _fit_number(number: Number, dtype: DType, exact: bool) -> Number:

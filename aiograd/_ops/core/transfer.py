@@ -6,9 +6,10 @@ import math
 from typing import TYPE_CHECKING, Any
 
 from aiograd._graph.base import TensorBase
+from aiograd._kernels.copying import copied_to
 from aiograd._ops.core.declare import Op
 from aiograd._values.devices import Device
-from aiograd._values.memory import copy_to, place
+from aiograd._values.memory import place
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
@@ -20,7 +21,7 @@ def _move_back(g: Any, source: Device) -> Any:
 
 _move = Op(
     "to",
-    lambda x, source, target: copy_to(x, target),
+    lambda x, source, target: copied_to(x, target),
     node="ToCopyBackward0",
     x=_move_back,
     linear=True,

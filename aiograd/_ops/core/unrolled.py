@@ -21,7 +21,7 @@ from aiograd._atomic import Version
 from aiograd._graph.base import TensorBase, edge_of, new
 from aiograd._graph.node import next_order
 from aiograd._graph.saved import Freed
-from aiograd._kernels.tiles import WORTH_CUTTING
+from aiograd._kernels.tiles import LONG, WORTH_CUTTING
 from aiograd._ops.core.layout import Layout, Saving
 from aiograd._ops.core.op_node import OpNode
 from aiograd._values.dtypes import float32, float64
@@ -186,6 +186,8 @@ def _record_source(op: Op, layout: Layout) -> str:
     kernel = "kernel"
     if op.operand_count:
         is_large = each(f"v{{n}} is not a{{n}} and v{{n}}.size > {WORTH_CUTTING}", " or ")
+        if op.operand_count > 1:  # a row and a column may broadcast to much more than either
+            is_large += f" or mode.watched and v1 is not a1 and v0.size * v1.size > {8 * LONG} and v0.shape != v1.shape"
         kernel = f"op.in_blocks if {is_large} else kernel"
     cost = f"max(array.size, {each('0 if v{n} is a{n} else v{n}.size')})"
     if op.cost is not None:
