@@ -27,6 +27,8 @@ _call_locks: set[weakref.ref[Any]] = set()
 
 
 class _ThisThread(threading.local):
+    """A thread's call lock, which a fork can find for as long as the thread lives."""
+
     is_forking = False
 
     def __init__(self) -> None:

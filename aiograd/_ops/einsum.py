@@ -25,6 +25,8 @@ _SUBSCRIPTS = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 
 
 class _Term(NamedTuple):
+    """An operand, with one label for each of its axes."""
+
     tensor: Tensor
     labels: list[Label]
 

@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 from aiograd._graph.base import wrap
+from aiograd._kernels.forks import between_forks
 from aiograd._ops.core.arguments import data_of, float_data_of
 from aiograd._ops.core.generator import Generator
 from aiograd._ops.random import normal_array, uniform_array
@@ -178,6 +179,6 @@ def orthogonal_(tensor: Tensor, gain: float = 1, generator: Generator | None = N
     columns, rows = _fans(tensor, "orthogonal_")["fan_in"], len(tensor)
     if not tensor.numel():
         return tensor
-    q, r = np.linalg.qr(normal_array((max(rows, columns), min(rows, columns)), float64, generator))
+    q, r = between_forks(np.linalg.qr, normal_array((max(rows, columns), min(rows, columns)), float64, generator))
     q *= gain * np.sign(np.diagonal(r))  # without the signs, QR's own convention would bias the draw
     return _write(tensor, (q.T if rows < columns else q).reshape(tensor.shape))

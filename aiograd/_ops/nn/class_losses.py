@@ -35,7 +35,7 @@ _IGNORED = -1  # in checked labels
 
 
 class _WideLabelledOp(LabelledOp, WideOp):
-    pass
+    """An op over class labels that computes float16 in float32."""
 
 
 def _as_int64(op: str, target: Tensor) -> Tensor:

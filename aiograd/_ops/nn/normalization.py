@@ -10,8 +10,10 @@ import numpy as np
 
 from aiograd._atomic import LOCK
 from aiograd._graph.base import requires_grad
-from aiograd._kernels.slabs import empty, slabs, zeros
+from aiograd._kernels.forks import between_forks
+from aiograd._kernels.slabs import empty, into, slabs, zeros
 from aiograd._kernels.sums import MOST_IN_ORDER, column_sums, row_sums, sums
+from aiograd._kernels.tiles import LONG
 from aiograd._ops.copies import clone, detach
 from aiograd._ops.core.arguments import as_int, as_ints, check_same_dtype, data_of, float_data_of
 from aiograd._ops.core.declare import MultiOp, Op
@@ -36,10 +38,10 @@ def _summed(axes: Shape, *factors: Array) -> Array:
         if len(shape) == 2 and len(axes) == 1:
             return row_sums(factors[0])[:, None] if axes[0] else column_sums(factors[0])[None]
         return sums(factors[0], axes, True)
-    if 0 in axes and shape[0] > MOST_IN_ORDER:
-        return sums(np.multiply(*factors), axes, True)
+    if (0 in axes and shape[0] > MOST_IN_ORDER) or factors[0].size > LONG:
+        return sums(into(empty(factors[0], *shape), np.multiply, *factors), axes, True)
     if len(shape) == 2 and axes == (1,) and type(factors[0]) is np.ndarray:
-        return np.vecdot(*factors)[:, None]
+        return between_forks(np.vecdot, *factors)[:, None]
     # einsum needs no temporary for the product, but adds in order.
     operands = [part for factor in factors for part in (factor, every)]
     total = np.einsum(*operands, [axis for axis in every if axis not in axes])
@@ -64,7 +66,7 @@ def _center_into(out: Array, x: Array, axes: Shape, centered: bool) -> tuple[Arr
     """Writes `x` less its mean; gives the mean and the variance."""
     count = count_over(x.shape, axes)
     mean = _summed(axes, x) / count if centered else 0.0
-    np.subtract(x, mean, out=out)
+    into(out, np.subtract, x, mean)
     return mean, _summed(axes, out, out) / count
 
 
@@ -76,11 +78,11 @@ def _normalize(
     for slab in _slabs(x, axes):
         out = result[slab]
         means[slab], variance = _center_into(out, x[slab], axes, centered)
-        out *= np.divide(1, np.sqrt(variance + eps), out=scales[slab])
+        into(out, np.multiply, out, np.divide(1, np.sqrt(variance + eps), out=scales[slab]))
         if weight is not None:
-            out *= _part(weight, x, slab)
+            into(out, np.multiply, out, _part(weight, x, slab))
         if bias is not None:
-            out += _part(bias, x, slab)
+            into(out, np.add, out, _part(bias, x, slab))
     return result, means, scales
 
 
@@ -105,19 +107,22 @@ def _normalize_fused(
     x_grad = empty(x, *x.shape) if needs[0] else None
     weight_grad, bias_grad = (zeros(x, *shape) if need else None for need in needs[1:])
     for slab in _slabs(x, axes):
-        upstream, unit = g[slab], x[slab] - means[slab]
-        unit *= scales[slab]
+        upstream = g[slab]
+        unit = into(empty(x, *upstream.shape), np.subtract, x[slab], means[slab])
+        into(unit, np.multiply, unit, scales[slab])
         if weight_grad is not None:
-            _part(weight_grad, x, slab)[...] += _summed(shared, upstream, unit)[0]
+            total = _part(weight_grad, x, slab)
+            into(total, np.add, total, _summed(shared, upstream, unit)[0])
         if bias_grad is not None:
-            _part(bias_grad, x, slab)[...] += _summed(shared, upstream)[0]
+            total = _part(bias_grad, x, slab)
+            into(total, np.add, total, _summed(shared, upstream)[0])
         if x_grad is not None:
-            grad = np.multiply(upstream, 1 if weight is None else _part(weight, x, slab), out=x_grad[slab])
-            unit *= _summed(axes, grad, unit) / count
+            grad = into(x_grad[slab], np.multiply, upstream, 1 if weight is None else _part(weight, x, slab))
+            into(unit, np.multiply, unit, _summed(axes, grad, unit) / count)
             if centered:
-                grad -= _summed(axes, grad) / count
-            grad -= unit
-            grad *= scales[slab]
+                into(grad, np.subtract, grad, _summed(axes, grad) / count)
+            into(grad, np.subtract, grad, unit)
+            into(grad, np.multiply, grad, scales[slab])
     return [x_grad, weight_grad, bias_grad]
 
 
