@@ -25,7 +25,7 @@ from aiograd._values.interrupt import check_cancelled
 from aiograd._values.memory import current
 from aiograd._values.mode import current_mode
 from aiograd._values.mode_switch import holding
-from aiograd._values.steps import is_async
+from aiograd._values.routines import is_async
 from aiograd.autograd._arguments import bind
 from aiograd.autograd._nested import leaves_of, replace_leaves
 from aiograd.autograd._opaque_call import Derivative, record_opaque

@@ -41,7 +41,7 @@ from aiograd._tensor import Tensor
 from aiograd._values.dtypes import Array, float64, int64
 from aiograd._values.memory import as_array
 from aiograd._values.mode import current_mode
-from aiograd._values.steps import Routine, UserCall, abandon, place_for
+from aiograd._values.routines import Routine, UserCall, abandon, place_for
 
 __all__ = ["Sample", "bernoulli", "categorical", "normal"]
 

@@ -22,7 +22,7 @@ from aiograd._values.devices import CPU
 from aiograd._values.dtypes import Array
 from aiograd._values.mode import Mode, set_mode
 from aiograd._values.quiet import quiet
-from aiograd._values.steps import HEAVY, Place
+from aiograd._values.routines import HEAVY, Place
 
 _ids = itertools.count(1)
 _SPENT = Ledger()

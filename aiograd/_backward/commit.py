@@ -16,7 +16,7 @@ from aiograd._kernels.blocks import owns_its_memory
 from aiograd._kernels.copying import copy_into
 from aiograd._values.dtypes import Array
 from aiograd._values.memory import as_array, calls_on, compute, current, finish
-from aiograd._values.steps import HEAVY, Place, Routine, run_here
+from aiograd._values.routines import HEAVY, Place, Routine, run_here
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor

@@ -11,7 +11,7 @@ from aiograd._graph.accumulator import AccumulateGrad
 from aiograd._graph.base import state_of
 from aiograd._graph.gradients import for_user
 from aiograd._values.dtypes import Array
-from aiograd._values.steps import Routine, UserCall
+from aiograd._values.routines import Routine, UserCall
 
 
 class Ledger:

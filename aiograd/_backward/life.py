@@ -20,7 +20,7 @@ from aiograd._kernels.copying import copied_to
 from aiograd._scheduler import BlockingDriver, Driver, Lane, LoopDriver, Phases, async_code_error, with_stack_to_spare
 from aiograd._values.dtypes import Array
 from aiograd._values.interrupt import check_cancelled
-from aiograd._values.steps import HEAVY, Place, Routine, UserCall, is_async, place_for, run_here
+from aiograd._values.routines import HEAVY, Place, Routine, UserCall, is_async, place_for, run_here
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor

@@ -16,7 +16,7 @@ from aiograd._graph.node import Extras, Node, Pieces, Port, name_of, next_order
 from aiograd._kernels.copying import copied
 from aiograd._scheduler import NodeRun, tell
 from aiograd._values.dtypes import Array
-from aiograd._values.steps import Place, Routine, UserCall, place_for
+from aiograd._values.routines import Place, Routine, UserCall, place_for
 
 if TYPE_CHECKING:
     pass

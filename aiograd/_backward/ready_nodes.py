@@ -9,7 +9,7 @@ from aiograd._backward.backward_pass import Pass
 from aiograd._backward.node_routine import node_routine, observed
 from aiograd._backward.state import DeviceState, PassState
 from aiograd._scheduler import Lane
-from aiograd._values.steps import HEAVY, Place
+from aiograd._values.routines import HEAVY, Place
 
 
 class ReadyNodes:

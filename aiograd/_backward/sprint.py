@@ -18,7 +18,7 @@ from aiograd._graph.node import Node
 from aiograd._graph.saved import Freed
 from aiograd._values.devices import Device
 from aiograd._values.dtypes import Array
-from aiograd._values.steps import HEAVY, Place, Routine
+from aiograd._values.routines import HEAVY, Place, Routine
 
 _COST_PER_NODE = 3_000
 _COST_PER_BREAK = 80_000

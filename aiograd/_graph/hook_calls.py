@@ -11,7 +11,7 @@ from aiograd._graph.node import Edges, Extras, Gradients, Node, name_of
 from aiograd._kernels.copying import copied
 from aiograd._values.dtypes import Array
 from aiograd._values.memory import compute, is_host
-from aiograd._values.steps import Place, Routine, UserCall, place_for
+from aiograd._values.routines import Place, Routine, UserCall, place_for
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor

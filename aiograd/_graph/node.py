@@ -20,7 +20,7 @@ from aiograd._graph.hooks import Hooks, RemovableHandle
 from aiograd._graph.saved import Freed
 from aiograd._values.devices import Device
 from aiograd._values.dtypes import Array, DType, Shape
-from aiograd._values.steps import Place, Routine, run_here
+from aiograd._values.routines import Place, Routine, run_here
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor

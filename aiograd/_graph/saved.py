@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from aiograd._atomic import Version
-from aiograd._values.steps import UserCall
+from aiograd._values.routines import UserCall
 
 if TYPE_CHECKING:
     from aiograd._graph.pins import Pins

@@ -15,7 +15,7 @@ from aiograd._kernels.forks import between_forks
 from aiograd._kernels.tiles import blocks
 from aiograd._values.dtypes import Array, DType, Shape, float16, float32
 from aiograd._values.interrupt import check_between_tiles, check_cancelled, this_thread
-from aiograd._values.steps import HEAVY
+from aiograd._values.routines import HEAVY
 
 # All in multiply-adds.
 TILE = 1 << 28  # a few milliseconds

@@ -10,7 +10,7 @@ from typing import Any
 
 from aiograd._scheduler.cancels import call_on
 from aiograd._scheduler.work import Work
-from aiograd._values.steps import Strand, UserCall, abandon
+from aiograd._values.routines import Strand, UserCall, abandon
 
 _CALLS_PER_TURN = 32
 

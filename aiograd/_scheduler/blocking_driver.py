@@ -20,7 +20,7 @@ from aiograd._scheduler.driver import Driver, Phases
 from aiograd._scheduler.work import Work, current_work
 from aiograd._values.errors import Cancelled
 from aiograd._values.interrupt import BREATH_SECONDS, Watch, this_thread, watching
-from aiograd._values.steps import Place, Routine, Strand, UserCall, abandon
+from aiograd._values.routines import Place, Routine, Strand, UserCall, abandon
 
 T = TypeVar("T")
 

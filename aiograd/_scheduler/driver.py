@@ -9,7 +9,7 @@ from aiograd._scheduler.async_calls import AsyncCalls
 from aiograd._scheduler.failures import add_note
 from aiograd._scheduler.lane import Lane
 from aiograd._scheduler.work import Driving, Work
-from aiograd._values.steps import Routine
+from aiograd._values.routines import Routine
 
 # The life of some work, written once for both drivers. It runs in the caller's own task or thread, and yields what
 # has to be waited for: a routine, with all that this sets going, or a coroutine for the loop. If the work stops, it

@@ -19,7 +19,7 @@ from aiograd._scheduler.line import Line, Waiter
 from aiograd._scheduler.threads import Job, ThreadPool
 from aiograd._values.devices import Device
 from aiograd._values.errors import Overloaded
-from aiograd._values.steps import Place
+from aiograd._values.routines import Place
 
 _CLOSED_LOOP_CHECK_SECONDS = 0.1
 

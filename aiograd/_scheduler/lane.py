@@ -11,7 +11,7 @@ from aiograd._scheduler.work import Work
 from aiograd._values.devices import Device
 from aiograd._values.interrupt import this_thread
 from aiograd._values.memory import finish, gpu
-from aiograd._values.steps import Place, Routine, Strand, UserCall
+from aiograd._values.routines import Place, Routine, Strand, UserCall
 
 
 class Backlog(Protocol):

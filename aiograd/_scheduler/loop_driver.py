@@ -19,7 +19,7 @@ from aiograd._scheduler.lane import Lane
 from aiograd._scheduler.threads import Job, ThreadPool
 from aiograd._scheduler.work import Work, start_apart
 from aiograd._values.interrupt import BREATH_SECONDS, Watch, watching
-from aiograd._values.steps import Place, Strand, UserCall
+from aiograd._values.routines import Place, Strand, UserCall
 
 # How long a lane keeps a thread that other work is waiting for.
 _THREAD_SHARE_SECONDS = 4e-3

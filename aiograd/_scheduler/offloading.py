@@ -11,7 +11,7 @@ from aiograd._scheduler.loop_driver import LoopDriver
 from aiograd._scheduler.work import Work
 from aiograd._values.devices import Device, DeviceLike, as_device
 from aiograd._values.memory import check_available
-from aiograd._values.steps import Routine, UserCall, abandon, is_async
+from aiograd._values.routines import Routine, UserCall, abandon, is_async
 
 T = TypeVar("T")
 

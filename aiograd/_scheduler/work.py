@@ -19,7 +19,7 @@ from aiograd._values.devices import Device
 from aiograd._values.errors import Cancelled
 from aiograd._values.mode import Mode, current_mode, set_mode
 from aiograd._values.quiet import quiet
-from aiograd._values.steps import Place, Strand, UserCall
+from aiograd._values.routines import Place, Strand, UserCall
 
 T = TypeVar("T")
 _CANCELS = (asyncio.CancelledError, Cancelled, KeyboardInterrupt)

@@ -18,7 +18,7 @@ from aiograd._scheduler import offload
 from aiograd._tensor import Tensor
 from aiograd._values.interpreters import Memory
 from aiograd._values.mode import changed_mode, current_mode
-from aiograd._values.steps import abandon, is_async
+from aiograd._values.routines import abandon, is_async
 from aiograd.autograd._checkpoint_conditions import Conditions
 
 

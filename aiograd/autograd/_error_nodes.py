@@ -10,7 +10,7 @@ from aiograd._graph.node import Edges, Gradients, Node, OutputSpec
 from aiograd._tensor import Tensor
 from aiograd._values.dtypes import Array
 from aiograd._values.mode import current_mode
-from aiograd._values.steps import Place, Routine
+from aiograd._values.routines import Place, Routine
 
 
 class Error(Node):

@@ -19,7 +19,7 @@ from aiograd._tensor import Tensor
 from aiograd._values.dtypes import Array
 from aiograd._values.memory import place
 from aiograd._values.mode import SavedHooks
-from aiograd._values.steps import Routine, UserCall, place_for, run_here
+from aiograd._values.routines import Routine, UserCall, place_for, run_here
 from aiograd.autograd._arguments import as_tuple, checked_flag
 
 

@@ -11,7 +11,7 @@ from aiograd._ops.core.inplace import prepare_rebase
 from aiograd._ops.core.view_link import NO_DERIVATIVE, restriction_of
 from aiograd._tensor import Tensor
 from aiograd._values.mode import current_mode
-from aiograd._values.steps import is_async
+from aiograd._values.routines import is_async
 from aiograd.autograd._arguments import as_tuple
 from aiograd.autograd._error_nodes import NotImplemented, attach_outputs, edges_of
 from aiograd.autograd._function_call import FunctionCall

@@ -9,7 +9,7 @@ from aiograd._backward import GraphTask, run_pass, run_pass_async, start_pass
 from aiograd._scheduler import BlockingDriver, async_code_error
 from aiograd._tensor import Tensor
 from aiograd._tensor.requests import Endpoints, GivenGradients, backward_request, grad_request
-from aiograd._values.steps import is_async
+from aiograd._values.routines import is_async
 from aiograd.autograd._batch import row_requests, stacked
 from aiograd.autograd._transaction import running_pass
 

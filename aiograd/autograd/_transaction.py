@@ -23,7 +23,7 @@ from aiograd._tensor import Tensor
 from aiograd._tensor.requests import backward_request
 from aiograd._values.devices import CPU
 from aiograd._values.quiet import quiet
-from aiograd._values.steps import HEAVY, Routine, run_here
+from aiograd._values.routines import HEAVY, Routine, run_here
 
 __all__ = ["PassOptions", "Transaction", "is_own_cancel", "join_pass", "pass_options", "run_to_end", "running_pass"]
 

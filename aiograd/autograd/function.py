@@ -12,7 +12,7 @@ from aiograd._graph.base import requires_grad
 from aiograd._scheduler import offload
 from aiograd._tensor import Tensor
 from aiograd._values.mode import changed_mode, current_mode
-from aiograd._values.steps import abandon, is_async
+from aiograd._values.routines import abandon, is_async
 from aiograd.autograd._arguments import as_tuple, bind
 from aiograd.autograd._error_nodes import delay_error, edges_of
 from aiograd.autograd._function_call import FunctionCall

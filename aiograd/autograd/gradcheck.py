@@ -18,7 +18,7 @@ from aiograd._scheduler import offload
 from aiograd._tensor import Tensor
 from aiograd._values.dtypes import Array, float64
 from aiograd._values.memory import current
-from aiograd._values.steps import abandon, is_async
+from aiograd._values.routines import abandon, is_async
 from aiograd.autograd._error_nodes import UndefinedGrad
 from aiograd.autograd._passes import grad, grad_async
 from aiograd.autograd.forward_ad import dual_level, make_dual, unpack_dual

@@ -22,7 +22,7 @@ from aiograd._tensor import Tensor
 from aiograd._tensor.requests import GradientEdge
 from aiograd._values.mode import current_mode
 from aiograd._values.mode_switch import ModeSwitch, holding
-from aiograd._values.steps import is_async
+from aiograd._values.routines import is_async
 
 __all__ = [
     "GradientEdge",

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from aiograd._graph.hooks import Hooks, RemovableHandle
-from aiograd._values.steps import is_async
+from aiograd._values.routines import is_async
 
 if TYPE_CHECKING:
     from aiograd.nn._module import Module

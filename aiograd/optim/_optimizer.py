@@ -18,7 +18,7 @@ from aiograd._tensor.arguments import check_awaited
 from aiograd._tensor.grads import clear_grads
 from aiograd._values.dtypes import Array, float32
 from aiograd._values.interrupt import uninterrupted
-from aiograd._values.steps import is_async
+from aiograd._values.routines import is_async
 from aiograd.autograd.grad_mode import enable_grad
 from aiograd.optim._pieces import in_pieces
 from aiograd.optim._step import step_async, step_in_place

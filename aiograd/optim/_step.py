@@ -19,7 +19,7 @@ from aiograd._values.devices import CPU
 from aiograd._values.interpreters import Write
 from aiograd._values.interrupt import uninterrupted
 from aiograd._values.quiet import quiet
-from aiograd._values.steps import HEAVY
+from aiograd._values.routines import HEAVY
 from aiograd.optim._update import Update
 
 

@@ -14,7 +14,7 @@ from aiograd._values.devices import CPU, Device
 from aiograd._values.dtypes import Array
 from aiograd._values.memory import as_array, current, finish
 from aiograd._values.quiet import quiet
-from aiograd._values.steps import Place, Routine, place_for, run_here
+from aiograd._values.routines import Place, Routine, place_for, run_here
 
 Group: TypeAlias = dict[str, Any]
 State: TypeAlias = dict[str, Array]

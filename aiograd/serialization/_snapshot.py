@@ -12,7 +12,7 @@ from aiograd._graph.base import alias, values_of, wrap
 from aiograd._ops.factories import as_tensor
 from aiograd._tensor import Tensor
 from aiograd._values.memory import address, current
-from aiograd._values.steps import HEAVY
+from aiograd._values.routines import HEAVY
 
 _SCALARS = frozenset({type(None), bool, int, float, str, *np.sctypeDict.values()})
 

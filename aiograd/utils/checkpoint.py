@@ -9,7 +9,7 @@ from functools import partial, reduce
 from typing import Any, TypeVar
 
 from aiograd._values.mode_switch import holding
-from aiograd._values.steps import is_async
+from aiograd._values.routines import is_async
 from aiograd.autograd._checkpoint_frame import CheckpointError, Options, recording_checkpoint
 from aiograd.autograd._checkpoint_reentrant import reentrant_checkpoint
 

@@ -11,7 +11,7 @@ import aiograd as ag
 from aiograd._kernels import blas, lapack
 from aiograd._ops.linalg import matrices
 from aiograd._values import interrupt
-from aiograd._values.steps import HEAVY
+from aiograd._values.routines import HEAVY
 from tests.ops.test_functional import StopsAtCheck, count_checks
 
 

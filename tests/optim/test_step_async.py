@@ -11,7 +11,7 @@ import pytest
 
 import aiograd as ag
 from aiograd import optim
-from aiograd._values.steps import HEAVY
+from aiograd._values.routines import HEAVY
 from aiograd.utils.checkpoint import checkpoint
 from tests.helpers import PATIENCE, Blocker, Gate, awaiting, grad_of, leaf, turns, until
 

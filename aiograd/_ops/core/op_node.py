@@ -14,7 +14,7 @@ from aiograd._graph.saved import Freed, Packed, modified_error
 from aiograd._values.dtypes import Array
 from aiograd._values.interpreters import Memory
 from aiograd._values.mode import SavedHooks, interpreting
-from aiograd._values.steps import Routine, is_async, place_for, run_here
+from aiograd._values.routines import Routine, is_async, place_for, run_here
 
 if TYPE_CHECKING:
     from aiograd._ops.core.declare import Op
