@@ -7,6 +7,7 @@ from numpy import dtype, newaxis
 
 from aiograd import _former_modules, autograd  # noqa: F401
 from aiograd._backward import GraphTask
+from aiograd._graph.snapshot import snapshot
 from aiograd._ops.arithmetic import (
     add,
     addcdiv,
@@ -274,11 +275,12 @@ from aiograd._values.dtypes import (
     uint32,
     uint64,
 )
-from aiograd._values.errors import Cancelled, Overloaded
+from aiograd._values.errors import Cancelled, NonFiniteError, Overloaded
 from aiograd._values.interrupt import check_cancelled
 from aiograd.autograd.anomaly_mode import is_anomaly_check_nan_enabled, is_anomaly_enabled
 from aiograd.autograd.grad_mode import (
     enable_grad,
+    eval_mode,
     inference_mode,
     is_grad_enabled,
     is_inference_mode_enabled,
@@ -296,6 +298,7 @@ if TYPE_CHECKING:
     from aiograd import nn as nn
     from aiograd import optim as optim
     from aiograd import serialization as serialization
+    from aiograd import serving as serving
     from aiograd import stochastic as stochastic
     from aiograd import utils as utils
     from aiograd.serialization import load as load
@@ -307,7 +310,7 @@ else:
         globals(),
         submodules=[
             "asgi", "cuda", "diagnostics", "distributed", "library", "linalg", "nn", "optim", "serialization",
-            "stochastic", "utils",
+            "serving", "stochastic", "utils",
         ],
         members=dict.fromkeys(["load", "load_async", "save", "save_async"], "serialization"),
     )  # fmt: skip
@@ -348,40 +351,41 @@ concatenate = cat
 # fmt: off
 __all__ = [
     "BoolTensor", "ByteTensor", "Cancelled", "CharTensor", "DoubleTensor", "Engine", "FloatTensor", "Generator",
-    "GraphTask", "HalfTensor", "IntTensor", "LongTensor", "Overloaded", "ShortTensor", "Size", "Tensor", "abs",
-    "absolute", "acos", "acosh", "add", "addcdiv", "addcmul", "addmm", "addmv", "all", "allclose", "amax", "amin",
-    "aminmax", "any", "arange", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh", "argmax",
-    "argmin", "argsort", "argwhere", "as_strided", "as_tensor", "asarray", "asin", "asinh", "atan", "atan2", "atanh",
-    "atleast_1d", "atleast_2d", "atleast_3d", "autograd", "baddbmm", "bernoulli", "bincount", "bitwise_and",
-    "bitwise_left_shift", "bitwise_not", "bitwise_or", "bitwise_right_shift", "bitwise_xor", "block_diag", "bmm",
-    "bool", "broadcast_shapes", "broadcast_tensors", "broadcast_to", "bucketize", "can_cast", "cat", "cdist", "ceil",
-    "check_cancelled", "chunk", "clamp", "clamp_max", "clamp_min", "clip", "clone", "column_stack", "concat",
-    "concatenate", "copysign", "corrcoef", "cos", "cosh", "count_nonzero", "cov", "cross", "cummax", "cummin",
-    "cumprod", "cumsum", "current_engine", "default_generator", "deg2rad", "det", "detach", "device", "diag",
-    "diag_embed", "diagflat", "diagonal", "diff", "digamma", "dist", "div", "divide", "dot", "double", "dstack",
-    "dtype", "e", "einsum", "empty", "empty_like", "enable_grad", "eq", "equal", "erf", "erfc", "erfinv", "exp", "exp2",
-    "expm1", "eye", "fill_", "finfo", "flatten", "flip", "fliplr", "flipud", "float", "float16", "float32", "float64",
-    "floor", "floor_divide", "fmax", "fmin", "fmod", "frac", "from_dlpack", "from_numpy", "full", "full_like", "gather",
-    "ge", "get_default_dtype", "get_rng_state", "greater", "greater_equal", "gt", "half", "hstack", "hypot", "iinfo",
-    "index_add", "index_copy", "index_fill", "index_put", "index_put_", "index_select", "inf", "inference_mode",
-    "initial_seed", "inner", "int", "int16", "int32", "int64", "int8", "inverse", "is_anomaly_check_nan_enabled",
-    "is_anomaly_enabled", "is_complex", "is_floating_point", "is_grad_enabled", "is_inference_mode_enabled",
-    "is_tensor", "isclose", "isfinite", "isin", "isinf", "isnan", "isneginf", "isposinf", "kron", "kthvalue", "le",
-    "lerp", "less", "less_equal", "lgamma", "linspace", "log", "log10", "log1p", "log2", "log_softmax", "logaddexp",
-    "logcumsumexp", "logdet", "logical_and", "logical_not", "logical_or", "logical_xor", "logit", "logspace",
-    "logsumexp", "long", "lt", "manual_seed", "masked_fill", "masked_scatter", "masked_select", "matmul",
-    "matrix_power", "max", "maximum", "mean", "median", "meshgrid", "min", "minimum", "mm", "moveaxis", "movedim",
-    "mul", "multinomial", "multiply", "mv", "nan", "nan_to_num", "nanmean", "nansum", "narrow", "ne", "neg", "negative",
-    "newaxis", "nn", "no_grad", "nonzero", "norm", "normal", "not_equal", "numel", "offload", "ones", "ones_like",
-    "outer", "permute", "pi", "pinverse", "polygamma", "positive", "pow", "prod", "promote_types", "quantile",
-    "rad2deg", "rand", "rand_like", "randint", "randint_like", "randn", "randn_like", "randperm", "ravel", "reciprocal",
-    "relu", "relu_", "remainder", "repeat_interleave", "reshape", "result_type", "roll", "rot90", "round", "rsqrt",
-    "rsub", "scatter", "scatter_add", "scatter_reduce", "searchsorted", "seed", "select", "set_default_dtype",
-    "set_grad_enabled", "set_rng_state", "sgn", "short", "sigmoid", "sign", "signbit", "sin", "sinh", "slogdet",
-    "softmax", "sort", "split", "sqrt", "square", "squeeze", "stack", "std", "std_mean", "sub", "subtract", "sum",
-    "swapaxes", "swapdims", "t", "take", "take_along_dim", "tan", "tanh", "tensor", "tensor_split", "tensordot", "tile",
-    "topk", "trace", "transpose", "tril", "tril_indices", "triu", "triu_indices", "true_divide", "trunc", "uint16",
-    "uint32", "uint64", "uint8", "unbind", "unflatten", "unique", "unsqueeze", "var", "var_mean", "vstack", "where",
-    "xlogy", "zero_", "zeros", "zeros_like",
+    "GraphTask", "HalfTensor", "IntTensor", "LongTensor", "NonFiniteError", "Overloaded", "ShortTensor", "Size",
+    "Tensor", "abs", "absolute", "acos", "acosh", "add", "addcdiv", "addcmul", "addmm", "addmv", "all", "allclose",
+    "amax", "amin", "aminmax", "any", "arange", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2",
+    "arctanh", "argmax", "argmin", "argsort", "argwhere", "as_strided", "as_tensor", "asarray", "asin", "asinh", "atan",
+    "atan2", "atanh", "atleast_1d", "atleast_2d", "atleast_3d", "autograd", "baddbmm", "bernoulli", "bincount",
+    "bitwise_and", "bitwise_left_shift", "bitwise_not", "bitwise_or", "bitwise_right_shift", "bitwise_xor",
+    "block_diag", "bmm", "bool", "broadcast_shapes", "broadcast_tensors", "broadcast_to", "bucketize", "can_cast",
+    "cat", "cdist", "ceil", "check_cancelled", "chunk", "clamp", "clamp_max", "clamp_min", "clip", "clone",
+    "column_stack", "concat", "concatenate", "copysign", "corrcoef", "cos", "cosh", "count_nonzero", "cov", "cross",
+    "cummax", "cummin", "cumprod", "cumsum", "current_engine", "default_generator", "deg2rad", "det", "detach",
+    "device", "diag", "diag_embed", "diagflat", "diagonal", "diff", "digamma", "dist", "div", "divide", "dot", "double",
+    "dstack", "dtype", "e", "einsum", "empty", "empty_like", "enable_grad", "eq", "equal", "erf", "erfc", "erfinv",
+    "eval_mode", "exp", "exp2", "expm1", "eye", "fill_", "finfo", "flatten", "flip", "fliplr", "flipud", "float",
+    "float16", "float32", "float64", "floor", "floor_divide", "fmax", "fmin", "fmod", "frac", "from_dlpack",
+    "from_numpy", "full", "full_like", "gather", "ge", "get_default_dtype", "get_rng_state", "greater", "greater_equal",
+    "gt", "half", "hstack", "hypot", "iinfo", "index_add", "index_copy", "index_fill", "index_put", "index_put_",
+    "index_select", "inf", "inference_mode", "initial_seed", "inner", "int", "int16", "int32", "int64", "int8",
+    "inverse", "is_anomaly_check_nan_enabled", "is_anomaly_enabled", "is_complex", "is_floating_point",
+    "is_grad_enabled", "is_inference_mode_enabled", "is_tensor", "isclose", "isfinite", "isin", "isinf", "isnan",
+    "isneginf", "isposinf", "kron", "kthvalue", "le", "lerp", "less", "less_equal", "lgamma", "linspace", "log",
+    "log10", "log1p", "log2", "log_softmax", "logaddexp", "logcumsumexp", "logdet", "logical_and", "logical_not",
+    "logical_or", "logical_xor", "logit", "logspace", "logsumexp", "long", "lt", "manual_seed", "masked_fill",
+    "masked_scatter", "masked_select", "matmul", "matrix_power", "max", "maximum", "mean", "median", "meshgrid", "min",
+    "minimum", "mm", "moveaxis", "movedim", "mul", "multinomial", "multiply", "mv", "nan", "nan_to_num", "nanmean",
+    "nansum", "narrow", "ne", "neg", "negative", "newaxis", "nn", "no_grad", "nonzero", "norm", "normal", "not_equal",
+    "numel", "offload", "ones", "ones_like", "outer", "permute", "pi", "pinverse", "polygamma", "positive", "pow",
+    "prod", "promote_types", "quantile", "rad2deg", "rand", "rand_like", "randint", "randint_like", "randn",
+    "randn_like", "randperm", "ravel", "reciprocal", "relu", "relu_", "remainder", "repeat_interleave", "reshape",
+    "result_type", "roll", "rot90", "round", "rsqrt", "rsub", "scatter", "scatter_add", "scatter_reduce",
+    "searchsorted", "seed", "select", "set_default_dtype", "set_grad_enabled", "set_rng_state", "sgn", "short",
+    "sigmoid", "sign", "signbit", "sin", "sinh", "slogdet", "snapshot", "softmax", "sort", "split", "sqrt", "square",
+    "squeeze", "stack", "std", "std_mean", "sub", "subtract", "sum", "swapaxes", "swapdims", "t", "take",
+    "take_along_dim", "tan", "tanh", "tensor", "tensor_split", "tensordot", "tile", "topk", "trace", "transpose",
+    "tril", "tril_indices", "triu", "triu_indices", "true_divide", "trunc", "uint16", "uint32", "uint64", "uint8",
+    "unbind", "unflatten", "unique", "unsqueeze", "var", "var_mean", "vstack", "where", "xlogy", "zero_", "zeros",
+    "zeros_like",
 ]
 # fmt: on

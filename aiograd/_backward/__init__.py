@@ -9,6 +9,6 @@ from aiograd._backward.participants import Participant, settle, tell_all
 from aiograd._backward.request import Request
 
 __all__ = [
-    "Commit", "GraphTask", "Ledger", "Participant", "Pass", "Progress", "Request", "current_pass",
-    "phases_of", "run_pass", "run_pass_async", "settle", "start_pass", "tell_all",
+    "Commit", "GraphTask", "Ledger", "Participant", "Pass", "Progress", "Request", "current_pass", "phases_of",
+    "run_pass", "run_pass_async", "settle", "start_pass", "tell_all",
 ]  # fmt: skip

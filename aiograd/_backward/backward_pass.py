@@ -14,6 +14,7 @@ from aiograd._backward.participants import settle
 from aiograd._backward.request import Request
 from aiograd._backward.sprint import Sprint
 from aiograd._backward.state import PassState
+from aiograd._graph.base import grad_holder_for
 from aiograd._graph.hooks import Hooks
 from aiograd._graph.node import Node, name_of
 from aiograd._graph.saved import Freed, modified_error
@@ -47,7 +48,6 @@ class Pass(Work):
 
     is_pass = True
     committed = False
-    instruments: tuple[Instrument, ...] = ()
     sprint: Sprint | None = None
     state: PassState | None = None
     captured: dict[Node, Array | None] | None = None  # what `grad` will return
@@ -60,17 +60,17 @@ class Pass(Work):
         if self.as_tensors and self.mode.saved_hooks is not None:
             self.least_place = Place.USER_THREAD  # any rule may call the pack hook
         self.freed = None if request.retain_graph else Freed()
-        self.ledger = request.prepared or Ledger(request.create_graph)
+        self.ledger = request.prepared or Ledger(request.create_graph, grad_holder_for(self.mode))
         self.is_exempt = request.prepared is not None
         self.scratch: dict[object, Any] = {}  # for hooks and nodes that keep something per pass
 
-    def enter(self) -> None:
-        Work.enter(self)
-        if instruments := self.engine._instruments:
-            outer = self.enclosing_pass()
-            self.info = PassInfo(self.id, self.op, self.priority, None if outer is None else outer.id)
-            self.instruments = instruments
-            tell(instruments, "pass_started", self.info)
+    def report_start(self, instruments: tuple[Instrument, ...]) -> None:
+        outer = self.enclosing_pass()
+        self.info = PassInfo(self.id, self.op, self.priority, None if outer is None else outer.id)
+        tell(instruments, "pass_started", self.info)
+
+    def report_end(self, error: BaseException | None) -> None:
+        tell(self.instruments, "pass_finished", self.info, self.outcome, error)
 
     def enclosing_pass(self) -> Pass | None:
         return _nearest_pass(self.parent)
@@ -151,5 +151,3 @@ class Pass(Work):
         if self.state is not None:
             self.state.wanted = None
             self.state.with_extras.clear()
-        if self.instruments:
-            tell(self.instruments, "pass_finished", self.info, self.outcome, error)

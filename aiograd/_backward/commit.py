@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from aiograd._atomic import LOCK, Action, Version, counting_writes, other_holders_of
-from aiograd._graph.base import TensorBase, grad_dtype_of, state_of, wrap
+from aiograd._graph.base import GradHolder, TensorBase, grad_dtype_of, state_of, wrap
 from aiograd._graph.gradients import add, add_to, is_sole_holder, size_of
 from aiograd._kernels.blocks import owns_its_memory
 from aiograd._kernels.copying import copy_into
+from aiograd._kernels.row_sparse import RowSparse, densified
 from aiograd._values.dtypes import Array
 from aiograd._values.memory import as_array, calls_on, compute, current, finish
 from aiograd._values.routines import HEAVY, Place, Routine, run_here
@@ -55,7 +56,8 @@ class Commit:
     adopted: Commit | None = None  # what checkpoints have handed over
     _grads_of_several: frozenset[int] = frozenset()
 
-    def __init__(self, create_graph: bool) -> None:
+    def __init__(self, create_graph: bool, holder_of: GradHolder = state_of) -> None:
+        self._holder_of = holder_of
         self._create_graph = create_graph
         self._tensors: dict[int, Tensor] = {}  # all three by the tensor's id
         self._staged: dict[int, Array] = {}
@@ -112,7 +114,7 @@ class Commit:
         """Compute the sums, off the loop and outside the lock."""
         for key, tensor in self._tensors.items():
             yield Place.KERNEL_THREAD
-            old = state_of(tensor).grad
+            old = self._holder_of(tensor).grad
             if not self._is_prepared(key, old) and not self._adds_in_place(old):
                 with current(tensor._device):
                     self._prepare(key, tensor, old)
@@ -137,7 +139,7 @@ class Commit:
         written: list[Version] = []
         seen: set[int] = set()
         for key, tensor in self._tensors.items():
-            state = tensor._state or state_of(tensor)
+            state = self._holder_of(tensor)
             old = state.grad
             if old is None:
                 if key not in self._prepared and self._can_take_over(key, tensor):
@@ -157,7 +159,9 @@ class Commit:
                     written.append(old._writes)
                 if self._adds_in_place(old):
                     self._check_fit(tensor, self._staged[key], old)
-                    actions += calls_on(old._device, (operator.iadd, old._data, _array_of(self._staged[key])))
+                    actions += calls_on(
+                        old._device, (operator.iadd, old._data, densified(_array_of(self._staged[key])))
+                    )
                     continue
             if not self._is_prepared(key, old):
                 budget -= _COST_PER_TENSOR + size_of(self._staged[key])
@@ -180,7 +184,7 @@ class Commit:
 
     def _adds_in_place(self, old: Tensor | None) -> bool:
         """Whether somebody else can see the memory of this `.grad`, so that replacing its array would show."""
-        if old is None or self._create_graph or not old._writes.aliased:
+        if old is None or self._create_graph or not old._writes.aliased or type(old._data) is RowSparse:
             return False
         if not other_holders_of(old, "_data") and owns_its_memory(old._data) and id(old) not in self._grads_of_several:
             return False
@@ -208,7 +212,7 @@ class Commit:
         self._check_fit(tensor, grad, old)
         prepared = _Prepared(old)
         if old is not None:
-            total = add(old, grad) if self._create_graph else add(old._data, _array_of(grad))
+            total = add(old.to_dense(), grad) if self._create_graph else add(old._data, _array_of(grad))
             prepared.new = total if self._create_graph else as_array(total).astype(old._data.dtype, copy=False)
         elif isinstance(grad, TensorBase):
             prepared.new = grad.clone()  # type: ignore[attr-defined]
@@ -234,6 +238,8 @@ class Commit:
 
 def _laid_out_like(data: Array, grad: Array) -> Array:
     """A copy whose memory is in the same order as its tensor's, which is how an optimizer reads both fastest."""
+    if type(grad) is RowSparse:
+        return grad.copy()
     return copy_into(np.empty_like(data, grad.dtype, order="C" if 0 in data.strides else "K"), grad)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from aiograd._backward.commit import Commit
 from aiograd._backward.participants import Participant
 from aiograd._graph.accumulator import AccumulateGrad
-from aiograd._graph.base import state_of
+from aiograd._graph.base import GradHolder, state_of
 from aiograd._graph.gradients import for_user
 from aiograd._values.dtypes import Array
 from aiograd._values.routines import Routine, UserCall
@@ -17,8 +17,8 @@ from aiograd._values.routines import Routine, UserCall
 class Ledger:
     """Gradients for the commit, and the hooks, callbacks and participants that are to hear of it."""
 
-    def __init__(self, create_graph: bool = False) -> None:
-        self.commit = Commit(create_graph)
+    def __init__(self, create_graph: bool = False, holder_of: GradHolder = state_of) -> None:
+        self.commit = Commit(create_graph, holder_of)
         self.callbacks: list[Callable[[], Any]] = []
         self.participants: dict[Hashable, Participant] = {}
         self._hooked_leaves: list[tuple[AccumulateGrad, Array | None]] = []

@@ -15,6 +15,7 @@ class AccumulateGrad(Node):
     """Stands for a leaf in the graph. What reaches it is added to `variable.grad` when the pass commits."""
 
     __slots__ = ("_variable",)
+    _takes_rows = True
     _variable: Tensor | None  # None once `swap_tensors` has given the leaf's identity to other data
 
     @property

@@ -8,6 +8,7 @@ import numpy as np
 
 from aiograd._graph.base import TensorBase
 from aiograd._graph.node import Edges, Gradients, Node, name_of
+from aiograd._kernels.row_sparse import stored
 from aiograd._values.dtypes import Array
 from aiograd._values.memory import current_for
 
@@ -31,7 +32,7 @@ def note_cause(node: Node, grads: Gradients, started: int) -> None:
 
 def _has_nan(array: Array) -> bool:
     with current_for(array):
-        return bool(np.isnan(array).any())
+        return bool(np.isnan(stored(array)).any())
 
 
 def check_for_nan(node: Node, needs: Edges, grads: Gradients) -> None:

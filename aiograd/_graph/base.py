@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import weakref
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
 from aiograd._atomic import INFERENCE, LOCK, Version
 from aiograd._graph.accumulator import AccumulateGrad
@@ -13,7 +14,7 @@ from aiograd._values.devices import Device
 from aiograd._values.dtypes import Array, DType
 from aiograd._values.interpreters import Memory, Write
 from aiograd._values.memory import place
-from aiograd._values.mode import current_mode
+from aiograd._values.mode import Mode, current_mode
 
 if TYPE_CHECKING:
     from aiograd._ops.core.view_link import ViewLink
@@ -45,6 +46,9 @@ class TensorState:
 
     def live_accumulator(self) -> AccumulateGrad | None:
         return None if self.accumulator is None else self.accumulator()
+
+
+GradHolder: TypeAlias = Callable[["Tensor"], TensorState]  # gives what has a leaf's gradient as its `grad`
 
 
 class TensorBase:
@@ -122,6 +126,10 @@ def state_of(tensor: TensorBase) -> TensorState:
         with LOCK:
             tensor._state = tensor._state or made
     return tensor._state
+
+
+def grad_holder_for(mode: Mode) -> GradHolder:
+    return mode.interpret("accumulation", lambda: state_of) if mode.interpreters else state_of
 
 
 def link_of(tensor: TensorBase) -> ViewLink | None:

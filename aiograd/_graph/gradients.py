@@ -15,6 +15,7 @@ from aiograd._graph.base import TensorBase, wrap
 from aiograd._graph.node import Node, name_of
 from aiograd._kernels.blocks import SMALLEST, host_array, owns_its_memory
 from aiograd._kernels.copying import converted, copied
+from aiograd._kernels.row_sparse import RowSparse
 from aiograd._kernels.sums import column_sums, sums
 from aiograd._kernels.tiles import LONG, blockwise, spans
 from aiograd._values.devices import Device
@@ -91,9 +92,14 @@ def for_user(grad: Array | None, device: Device) -> Tensor | None:
     return wrap(grad, device)
 
 
-def from_user(grad: Tensor | None, as_tensors: bool) -> Array | None:
+def from_user(grad: Tensor | None, as_tensors: bool, edge: Node | None) -> Array | None:
+    """What user code has given as the gradient for an edge."""
+    if grad is not None and not (edge is None or edge._takes_rows) and type(grad._data) is RowSparse:
+        grad = grad.to_dense()
     return grad if as_tensors or grad is None else grad._data
 
 
 def size_of(grad: Array | None) -> int:
+    if type(grad) is RowSparse:
+        return grad.values.size  # type: ignore[no-any-return]
     return 0 if grad is None or grad.shape is None else math.prod(grad.shape)

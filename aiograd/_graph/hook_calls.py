@@ -36,7 +36,7 @@ def call_tensor_hook(
 ) -> Routine[Array | None]:
     given = for_user(grad, node._out_device)
     result = yield UserCall(hook, given)
-    return from_user(given if result is None else _checked(result, given, node, hook, node), as_tensors)
+    return from_user(given if result is None else _checked(result, given, node, hook, node), as_tensors, node)
 
 
 def _outputs_for_user(node: Node, grad: Array | None) -> tuple[Tensor | None, ...]:
@@ -52,7 +52,7 @@ def call_pre_hooks(as_tensors: bool, node: Node, extras: Extras, grad: Array | N
     for hook in extras.pre_hooks:
         grads = _replaced((yield UserCall(hook, grads)), grads, edges, hook, node)
     yield place_for(node._cost)
-    return node._join([from_user(each, as_tensors) for each in grads])
+    return node._join([from_user(each, as_tensors, edge) for each, edge in zip(grads, edges)])
 
 
 def call_post_hooks(
@@ -65,7 +65,7 @@ def call_post_hooks(
     )
     for hook in extras.post_hooks:
         grad_inputs = _replaced((yield UserCall(hook, grad_inputs, grad_outputs)), grad_inputs, needs, hook, node)
-    return [from_user(each, as_tensors) for each in grad_inputs]
+    return [from_user(each, as_tensors, edge) for each, edge in zip(grad_inputs, needs)]
 
 
 def _replaced(

@@ -9,7 +9,7 @@ import numpy as np
 
 from aiograd._kernels.copying import converted
 from aiograd._kernels.lines import reduced
-from aiograd._kernels.tiles import LONG
+from aiograd._kernels.tiles import BLOCK, LONG, blocks
 from aiograd._values.dtypes import Array, Shape, float16, float32, float64
 
 # Elements up to which a product with ones is quickest, and no version of OpenBLAS wakes its threads for it.
@@ -73,3 +73,12 @@ def column_sums(matrix: Array) -> Array:
     if matrix.size > _FEW or len(matrix) > _SHORT or (ones := _ONES.get(matrix.dtype)) is None:
         return sums(matrix, (0,))
     return ones[: len(matrix)].dot(matrix)
+
+
+def sum_of_squares(x: Array) -> float:
+    """Infinite if a square is, in the array's own dtype or, for float16, in float32."""
+    flat, total = x.ravel("K") if type(x) is np.ndarray else x.ravel(), 0.0
+    for piece in blocks(flat.shape, 2 * BLOCK) if type(x) is np.ndarray else [...]:
+        part = flat[piece].astype(float32) if x.itemsize == 2 else flat[piece]
+        total += float(np.einsum("i,i->", part, part))  # not `dot`, which may wake BLAS's threads
+    return total

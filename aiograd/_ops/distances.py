@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from aiograd._ops.copies import cat
 from aiograd._ops.core.arguments import Dims, check_same_dtype, data_of, float_data_of
 from aiograd._ops.core.operands import broadcast_shape, takes_axis
 from aiograd._ops.linalg.norms import matrix_norm, vector_norm
@@ -32,6 +33,8 @@ def norm(
 ) -> Tensor:
     """The vector `p`-norm over `dim`, or over everything. "fro" is the 2-norm; "nuc" the nuclear norm of matrices."""
     shape = data_of(input, "norm").shape
+    if input.is_sparse and dim is None and not keepdim and (p in (None, "fro") or (not isinstance(p, str) and p > 0)):
+        return norm(cat([input.coalesce().values().flatten(), input.new_zeros(1)]), p, dtype=dtype)
     if p == "nuc" and (dim is not None or len(shape) == 2) and not isinstance(dim, int):
         return matrix_norm(input, "nuc", dim or (0, 1), keepdim, dtype=dtype)
     if isinstance(p, str) and p != "fro":

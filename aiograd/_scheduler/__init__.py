@@ -7,8 +7,8 @@ from aiograd._scheduler.blocking_driver import BlockingDriver, async_code_error,
 from aiograd._scheduler.cancels import call_on, is_own_cancel, outlast_cancels, raise_as_it_is, resolve, running_loop
 from aiograd._scheduler.driver import Driver, Phases
 from aiograd._scheduler.engine import DeviceStatistics, Engine, Statistics, current_engine
-from aiograd._scheduler.failures import add_note
-from aiograd._scheduler.instruments import Instrument, NodeRun, PassInfo, tell
+from aiograd._scheduler.failures import add_note, as_failure
+from aiograd._scheduler.instruments import Instrument, NodeRun, PassInfo, WorkRun, tell
 from aiograd._scheduler.lane import Lane
 from aiograd._scheduler.loop_driver import LoopDriver
 from aiograd._scheduler.offloading import offload, run_awaited
@@ -16,7 +16,7 @@ from aiograd._scheduler.work import Work, context_outside_work, current_work, ru
 
 __all__ = [
     "BlockingDriver", "DeviceStatistics", "Driver", "Engine", "Instrument", "Lane", "LoopDriver", "NodeRun", "PassInfo",
-    "Phases", "Statistics", "Work", "add_note", "async_code_error", "call_on", "context_outside_work", "current_engine",
-    "current_work", "is_own_cancel", "offload", "outlast_cancels", "raise_as_it_is", "resolve", "run_awaited",
-    "run_to_end", "running_loop", "tell", "with_stack_to_spare",
+    "Phases", "Statistics", "Work", "WorkRun", "add_note", "as_failure", "async_code_error", "call_on",
+    "context_outside_work", "current_engine", "current_work", "is_own_cancel", "offload", "outlast_cancels",
+    "raise_as_it_is", "resolve", "run_awaited", "run_to_end", "running_loop", "tell", "with_stack_to_spare",
 ]  # fmt: skip

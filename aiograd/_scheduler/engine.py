@@ -31,8 +31,8 @@ class DeviceStatistics(NamedTuple):
     busy_seconds: float
 
 
-class Statistics(NamedTuple):
-    """Passes running and waiting now, how the earlier ones ended, and each device by name."""
+class _Load(NamedTuple):
+    """The part of `Statistics` that unpacks as a tuple."""
 
     running: int
     waiting: int
@@ -40,6 +40,25 @@ class Statistics(NamedTuple):
     failed: int
     cancelled: int
     devices: dict[str, DeviceStatistics]
+
+
+class Statistics(_Load):
+    """Passes running and waiting now, how the earlier ones ended, and each device by name.
+
+    `steps`, the transactions and awaited steps in flight, is an attribute and not one of the tuple's six items.
+    """
+
+    steps = 0
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__()[:-1]}, steps={self.steps})"
+
+
+class OnLoop(Protocol):
+    """It is in flight until it leaves, or its loop is closed."""
+
+    @property
+    def loop(self) -> asyncio.AbstractEventLoop | None: ...
 
 
 class InFlight(Waiter, Protocol):
@@ -59,10 +78,11 @@ class Engine:
     Args:
         threads_per_device: threads for large built-in kernels.
         user_threads_per_device: threads for `def` user code, apart so that code that blocks stalls no kernel.
-        slice_seconds: how long the engine holds the loop in one turn.
+        slice_seconds: how long the engine holds the loop in one turn; on a busy loop, a twentieth of the last turn.
         max_async_nodes: how many async nodes of one pass may be in flight.
         max_passes: how many awaited passes may run at once. Nested and blocking passes are exempt.
         max_waiting: how many more may wait, beyond which a call raises `Overloaded`.
+        max_steps: how many transactions and awaited steps may be in flight, beyond which one raises `Overloaded`.
         deterministic: add a pass's gradients in a fixed order, so that timing cannot change a bit of them.
     """
 
@@ -75,11 +95,12 @@ class Engine:
         max_async_nodes: int | None = None,
         max_passes: int | None = None,
         max_waiting: int | None = None,
+        max_steps: int | None = None,
         deterministic: bool = False,
     ) -> None:
         _check_count("threads_per_device", threads_per_device, 1)
         _check_count("user_threads_per_device", user_threads_per_device, 1)
-        for name, limit in (("max_async_nodes", max_async_nodes), ("max_passes", max_passes)):
+        for name, limit in (("max_async_nodes", max_async_nodes), ("max_passes", max_passes), ("max_steps", max_steps)):
             _check_count(name, 1 if limit is None else limit, 1)
         _check_count("max_waiting", max_waiting or 0, 0)
         if max_waiting is not None and max_passes is None:
@@ -92,6 +113,7 @@ class Engine:
         self.max_async_nodes = max_async_nodes
         self.max_passes = max_passes
         self.max_waiting = max_waiting
+        self.max_steps = max_steps
         self.deterministic = deterministic
         self._instruments: tuple[Instrument, ...] = ()
         self._outcomes: Counter[str] = Counter()
@@ -104,6 +126,7 @@ class Engine:
         self._pools: dict[tuple[Device, Place], ThreadPool] = {}
         self._active: set[InFlight] = set()
         self._passes = Line()
+        self._steps: set[OnLoop] = set()
         self._closers: set[asyncio.Future[None]] = set()
 
     def install(self) -> None:
@@ -189,7 +212,9 @@ class Engine:
             used = [device for device in {*seconds, *depths} if seconds[device] or depths[device]]
             devices = {str(device): DeviceStatistics(depths[device], seconds[device]) for device in used}
             ended = [self._outcomes[outcome] for outcome in ("finished", "failed", "cancelled")]
-        return Statistics(running, waiting, ended[0], ended[1], ended[2], devices)
+            statistics = Statistics(running, waiting, ended[0], ended[1], ended[2], devices)
+            statistics.steps = len(self._steps)
+        return statistics
 
     def _refuse_if_closed(self, op: str) -> None:
         if self._closed:
@@ -225,7 +250,23 @@ class Engine:
         for closer in self._closers.copy():
             call_on(closer.get_loop(), resolve, closer)
 
+    def _enter_step(self, step: OnLoop, op: str) -> None:
+        if self.max_steps is not None and len(self._steps) >= self.max_steps:
+            self._drop_work_of_closed_loops()
+        with LOCK:
+            if running_work.get() not in self._active:
+                self._refuse_if_closed(op)
+            if self.max_steps is not None and len(self._steps) >= self.max_steps:
+                raise Overloaded(
+                    f"{op}: {self.max_steps} steps are in flight; try again later, or raise the Engine's max_steps"
+                )
+            self._steps.add(step)
+
+    def _leave_step(self, step: OnLoop) -> None:
+        self._steps.discard(step)
+
     def _drop_work_of_closed_loops(self) -> None:
+        self._steps -= {step for step in self._steps.copy() if step.loop is not None and step.loop.is_closed()}
         for work in self._active.copy():
             if work.loop is not None and work.loop.is_closed():
                 work.stop()

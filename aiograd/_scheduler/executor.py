@@ -14,6 +14,14 @@ from aiograd._scheduler.fair_queue import FairQueue
 from aiograd._scheduler.work import Work
 from aiograd._values.devices import Device
 
+_SHARE_OF_A_TURN = 0.05
+_LONGEST_SLICE_SECONDS = 0.02
+
+
+def slice_after(waited: float, least: float) -> float:
+    """Where the loop's turns are long, fixed slices would starve the work, and others hardly notice longer ones."""
+    return max(least, min(waited * _SHARE_OF_A_TURN, _LONGEST_SLICE_SECONDS))
+
 
 class Slice(NamedTuple):
     """A lane's claim to some of the loop's time. `run` takes the deadline."""
@@ -49,6 +57,7 @@ class Executor:
             self._task = asyncio.Task(self._drain(), loop=loop, context=context, name="aiograd executor")
             self._task.add_done_callback(self._ended, context=context)
             self._scheduler.draining += 1
+            self._left_at = time.perf_counter()
 
     async def _drain(self) -> None:
         while True:
@@ -58,6 +67,7 @@ class Executor:
                 self._task.remove_done_callback(self._ended)
                 self._retire()
                 return
+            self._left_at = time.perf_counter()
             await asyncio.sleep(0)
 
     def _run_slice(self) -> None:
@@ -67,7 +77,7 @@ class Executor:
             if work.finished:
                 continue
             engine = work.engine
-            deadline = start + engine.slice_seconds / self._scheduler.draining
+            deadline = start + slice_after(start - self._left_at, engine.slice_seconds) / self._scheduler.draining
             try:
                 run(deadline)
             except BaseException:  # Ctrl-C, with this lane neither queued nor running

@@ -1,4 +1,4 @@
-"""The interface through which profilers and tracers see passes."""
+"""The interface through which profilers and tracers see passes and other work."""
 
 from __future__ import annotations
 
@@ -31,6 +31,16 @@ class NodeRun(NamedTuple):
     completed: bool  # False if the pass failed or was cancelled first
 
 
+class WorkRun(NamedTuple):
+    """An `offload` call, an awaited step or load, or a transaction's commit, with its waits."""
+
+    name: str  # such as "offload forward" or "Adam.step_async"
+    device: Device
+    start: float
+    end: float
+    completed: bool
+
+
 class Instrument:
     """Subclass this and give it to `Engine.add_instrument`.
 
@@ -46,6 +56,9 @@ class Instrument:
 
     def pass_finished(self, info: PassInfo, outcome: str, error: BaseException | None) -> None:
         """`outcome` is "finished", "failed" or "cancelled"."""
+
+    def work_finished(self, work: WorkRun) -> None:
+        """Called once for all work that is not a pass."""
 
 
 def tell(instruments: Iterable[Instrument], event: str, *args: object) -> None:

@@ -14,7 +14,7 @@ from aiograd._atomic import LOCK
 from aiograd._scheduler.async_calls import AsyncCalls
 from aiograd._scheduler.cancels import call_on, outlast_cancels, raise_as_it_is, resolve, running_loop
 from aiograd._scheduler.driver import Driver, Phases
-from aiograd._scheduler.executor import Slice, scheduler_of
+from aiograd._scheduler.executor import Slice, scheduler_of, slice_after
 from aiograd._scheduler.lane import Lane
 from aiograd._scheduler.threads import Job, ThreadPool
 from aiograd._scheduler.work import Work, start_apart
@@ -105,10 +105,12 @@ class LoopDriver(Driver):
         work, (lane, *_) = self.work, self.lanes
         await asyncio.sleep(0)  # a deadline that has already passed fires only behind this task's first turn
         for _ in range(_SLICES_WITHOUT_QUEUE):
+            left_at = perf_counter()
             await asyncio.sleep(0)
             if self._scheduler.drivers > 1 or lane.scheduled or len(self.lanes) > 1:
                 break
-            needed = self._run_on_loop(lane, perf_counter() + work.engine.slice_seconds)
+            now = perf_counter()
+            needed = self._run_on_loop(lane, now + slice_after(now - left_at, work.engine.slice_seconds))
             if needed is not Place.LOOP:
                 return not (needed or self.calls or len(self.lanes) > 1 or work.halted or lane.has_work())
         return False

@@ -16,14 +16,16 @@ from aiograd._values.routines import Routine, UserCall, abandon, is_async
 T = TypeVar("T")
 
 
-async def run_awaited(op: str, device: Device, priority: float, routine: Routine[object]) -> None:
+async def run_awaited(op: str, device: Device, priority: float, routine: Routine[object], label: str = "") -> None:
     """Work that is just one routine."""
 
     def phases() -> Phases:
         yield routine
 
     check_available(device)
-    await LoopDriver(Work(op, device, priority)).drive(phases())
+    work = Work(op, device, priority)
+    work.label = label
+    await LoopDriver(work).drive(phases())
 
 
 async def offload(
@@ -50,7 +52,9 @@ async def offload(
         yield UserCall(lambda: results.append(function(*args, **kwargs)))
 
     try:
-        await run_awaited("offload", as_device(device), priority, calling())
+        await run_awaited(
+            "offload", as_device(device), priority, calling(), getattr(function, "__name__", type(function).__name__)
+        )
     except BaseException:
         while results:
             abandon(results.pop())

@@ -8,12 +8,14 @@ import math
 import weakref
 from collections.abc import Awaitable, Coroutine, Iterator
 from contextlib import contextmanager
+from time import perf_counter
 from typing import Any, Protocol, TypeVar
 
 from aiograd._atomic import LOCK
 from aiograd._scheduler.cancels import outlast_cancels, raise_as_it_is
 from aiograd._scheduler.engine import current_engine, running_work
 from aiograd._scheduler.failures import as_failure
+from aiograd._scheduler.instruments import Instrument, WorkRun, tell
 from aiograd._scheduler.line import Line
 from aiograd._values.devices import Device
 from aiograd._values.errors import Cancelled
@@ -84,6 +86,8 @@ class Work:
     outcome = "running"
     stopped = halted = paused = waiting = finished = False
     queued_on: frozenset[Device] = frozenset()  # the devices whose executors it waits for
+    instruments: tuple[Instrument, ...] = ()
+    label = ""  # what instruments are told besides `op`
     _line: Line | None = None
     _user_context: contextvars.Context | None = None
 
@@ -107,6 +111,20 @@ class Work:
                 self.parent.children.add(self)
                 if self.parent.stopped:
                     self.stopped = self.halted = True
+        if instruments := self.engine._instruments:
+            self.report_start(instruments)
+            self.instruments = instruments
+
+    def report_start(self, instruments: tuple[Instrument, ...]) -> None:
+        self._started_at = perf_counter()
+
+    def report_end(self, error: BaseException | None) -> None:
+        name = f"{self.op} {self.label}".rstrip()
+        tell(
+            self.instruments,
+            "work_finished",
+            WorkRun(name, self.device, self._started_at, perf_counter(), error is None),
+        )
 
     def stop(self) -> None:
         """Stop this work and all that was started inside it. Callable from any thread."""
@@ -210,3 +228,5 @@ class Work:
                 parent.children |= self.children
             if parent.stopped:
                 parent.wake()
+        if self.instruments:
+            self.report_end(error)

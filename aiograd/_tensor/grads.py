@@ -35,6 +35,6 @@ def _zero(write: Write, tensors: list[Tensor]) -> None:
             write.targets = list(current_grads(tensors).values())
             for grad in write.targets:
                 check_writable("zero_", grad if grad._is_view() else grad.detach_(), False)
-            return try_overwrite(write, [0] * len(write.targets))
+            return try_overwrite(write, [0] * len(write.targets), are_weights=False)
 
     keep_trying(try_once)

@@ -85,7 +85,8 @@ def _root_gradient(op: str, position: int, root: Node, given: Any) -> Tensor | N
         raise RuntimeError(
             f"{op}: gradient {position} is on device {given._device}, but its output is on {device}; use .to(device)"
         )
-    return move(cast(given, given._data.dtype if dtype is None else dtype), device)
+    dense = given.to_dense()  # type: ignore[attr-defined]
+    return move(cast(dense, dense.dtype if dtype is None else dtype), device)
 
 
 def _roots(op: str, outputs: Any, gradients: Any) -> tuple[list[Node], list[Tensor | None]]:

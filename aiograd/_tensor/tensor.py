@@ -48,6 +48,7 @@ from aiograd._tensor import (  # noqa: F401  (importing a module of adapters reg
     numpy_shapes,
 )
 from aiograd._tensor.history import Differentiable
+from aiograd._tensor.sparse import Sparse
 from aiograd._tensor.typed_constructors import construct, convert_type
 from aiograd._tensor.values import Values
 from aiograd._values import dtypes
@@ -74,7 +75,7 @@ def _converter(dtype: DType) -> Callable[[Tensor], Tensor]:
     return convert
 
 
-class Tensor(Values):
+class Tensor(Values, Sparse):
     """An array that remembers how it was computed. Make one with `aiograd.tensor` or another factory."""
 
     __slots__ = ()
@@ -479,4 +480,4 @@ def _name_after_tensor(*bases: type) -> None:
                 method.__module__, method.__qualname__ = "aiograd", f"Tensor.{name}"  # pickle finds it by both
 
 
-_name_after_tensor(Differentiable, Values)
+_name_after_tensor(Differentiable, Values, Sparse)

@@ -5,12 +5,14 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Any, SupportsIndex, TypeVar, overload
 
 import numpy as np
 
 from aiograd._graph.base import TensorBase, alias, history_of, new, requires_grad, state_of, values_of, wrap
 from aiograd._graph.node import name_of
+from aiograd._kernels.row_sparse import RowSparse
 from aiograd._ops import copies, views
 from aiograd._ops.core.arguments import as_dim, data_of
 from aiograd._ops.core.promotion import cast
@@ -31,6 +33,7 @@ T = TypeVar("T", bound="Tensor")
 _PICKLE_FORMAT = 1
 
 same_values = ViewOp("alias", lambda x: x[...], x=lambda g: g)
+same_values.node_class._takes_rows = property(lambda node: node._edges[0]._takes_rows)  # type: ignore[assignment]
 
 
 class Size(tuple[int, ...]):
@@ -247,8 +250,10 @@ class Values(Differentiable):
 
     def __repr__(self) -> str:
         data, prefix = on_host(values_of(self)), "tensor("
-        parts = [np.array2string(data, separator=", ", precision=4, prefix=prefix)]
-        if not data.size and data.ndim != 1:
+        show = partial(np.array2string, separator=", ", precision=4, prefix=prefix)
+        is_sparse = type(data) is RowSparse
+        parts = [f"indices={show(data.rows[None])}", f"values={show(data.values)}"] if is_sparse else [show(data)]
+        if is_sparse or (not data.size and data.ndim != 1):
             parts.append(f"size={data.shape}")
         if self._device is not CPU:
             parts.append(f"device='{self._device}'")
@@ -300,6 +305,8 @@ class Values(Differentiable):
 
 def _copy_keeping_aliases(data: Array, memo: dict[int, Any]) -> Array:
     """Within one `deepcopy`, arrays that shared memory get copies that do too."""
+    if type(data) is RowSparse:
+        return data.copy()
     owner = data
     while isinstance(owner.base, np.ndarray):
         owner = owner.base
@@ -320,7 +327,11 @@ def _rebuild(format_version: int, cls: type[Tensor], data: Array, device: str, n
     """Pickles name this function, so its module, name and parameters must stay."""
     if format_version > _PICKLE_FORMAT:
         raise RuntimeError(f"this tensor was pickled in format {format_version}, by a newer aiograd; upgrade aiograd")
-    plain, tensor = wrap(data.view(as_dtype(data.dtype, "unpickle")), as_device(device)), new(cls)
+    dtype = as_dtype(data.dtype, "unpickle")
+    plain, tensor = (
+        wrap(data.astype(dtype) if type(data) is RowSparse else data.view(dtype), as_device(device)),
+        new(cls),
+    )
     tensor._data, tensor._device, tensor._writes = plain._data, plain._device, plain._writes
     tensor._edge = tensor._state = None
     state_of(tensor).requires_grad = needs_grad

@@ -6,4 +6,8 @@ class Cancelled(BaseException):
 
 
 class Overloaded(RuntimeError):
-    """The engine already has `max_passes` running and `max_waiting` waiting."""
+    """An engine or a Learner is at one of its limits, and the call has changed nothing."""
+
+
+class NonFiniteError(RuntimeError):
+    """A gradient, a batch's statistics or a loss is NaN or infinite, so the step has changed nothing."""

@@ -6,7 +6,7 @@ carries it out; the newest interpreter comes first. With an empty stack no event
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from aiograd._values.dtypes import Array
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     import numpy as np
 
     from aiograd._atomic import Version
+    from aiograd._graph.base import GradHolder
     from aiograd._ops.core.declare import OpCall
     from aiograd._tensor import Tensor
     from aiograd.autograd._function_call import FunctionCall
@@ -49,6 +50,8 @@ class Interpreter:
 
     # It attaches something to tensors that ops must carry along, so writes and gradients are computed by ops too.
     transforms = False
+    sees_ops = True  # if none on the stack does, ops keep their fast path
+    replaced: Container[int] | None = None  # at the bottom: it sees only the ops on tensors that have these ids
     follows_passes = False  # it stays on the stack inside a backward pass that is started under it
 
     def operand(self, proceed: Callable[[Tensor], Memory], tensor: Tensor) -> Memory:
@@ -76,6 +79,10 @@ class Interpreter:
     def read(self, proceed: Callable[[Tensor], Array], tensor: Tensor) -> Array:
         """Values leave for Python or NumPy."""
         return proceed(tensor)
+
+    def accumulation(self, proceed: Callable[[], GradHolder]) -> GradHolder:
+        """A pass starts, and asks where to add each leaf's gradient."""
+        return proceed()
 
     def carries(self, tensor: Tensor) -> bool:
         """Whether it has attached something to the tensor."""

@@ -13,7 +13,13 @@ from aiograd._values.devices import Device
 from aiograd._values.dtypes import Array
 
 _ANYWHERE = nullcontext()
-_HOST_TYPES = (np.ndarray, np.generic)
+
+
+class HostArray:
+    """The base of what stands for an array in host memory without being one of NumPy's."""
+
+
+_HOST_TYPES = (np.ndarray, np.generic, HostArray)
 
 
 def _cupy() -> Any:
@@ -87,6 +93,8 @@ def on_host(array: Array) -> Array:
 def copy_to(array: Array, device: Device) -> Array:
     """A copy of any array in the memory of `device`."""
     if not device.is_cuda:
+        if isinstance(array, HostArray):
+            return array.copy()  # type: ignore[attr-defined]
         return np.array(array, order="K") if is_host(array) else array.get()
     check_available(device)
     if is_host(array) or array.device.id == device.index:

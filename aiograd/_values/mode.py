@@ -23,17 +23,22 @@ class Mode:
     inference = False
     anomaly = False
     check_nan = True
+    evaluating = False  # every module's `training` reads False
     saved_hooks: SavedHooks | None = None
     interpreters: tuple[Interpreter, ...] = ()  # the newest last
 
     # What every op reads is in slots, which are quicker.
-    __slots__ = ("__dict__", "plain", "records", "watched")
+    __slots__ = ("__dict__", "plain", "records", "replaced", "watched")
 
     def __init__(self, fields: dict[str, Any], watched: bool) -> None:
         self.__dict__ = fields
         self.watched = watched  # ops check for a cancel
         self.records = self.grad and not self.inference
-        self.plain = not (self.inference or self.anomaly or self.saved_hooks or self.interpreters)
+        self.plain = not (self.inference or self.anomaly or self.saved_hooks)
+        self.replaced = None
+        if stack := self.interpreters:
+            self.plain &= not any([each.sees_ops for each in stack])
+            self.replaced = stack[0].replaced
 
     def replace(self, **changes: Any) -> Mode:
         watched = changes.pop("watched", self.watched)
@@ -54,8 +59,8 @@ class Mode:
         return tuple([each for each in self.interpreters if each is not interpreter])
 
 
-_DEFAULT = Mode({}, watched=False)
-_mode: ContextVar[Mode] = ContextVar("aiograd.mode", default=_DEFAULT)
+DEFAULT_MODE = Mode({}, watched=False)
+_mode: ContextVar[Mode] = ContextVar("aiograd.mode", default=DEFAULT_MODE)
 current_mode = _mode.get
 set_mode = _mode.set
 

@@ -15,7 +15,7 @@ from aiograd._graph.saved import modified_error
 from aiograd._ops.core.generator import resumed
 from aiograd._tensor import Tensor
 from aiograd._values.interpreters import Interpreter, Memory, Sampler, Write
-from aiograd._values.mode import interpreting
+from aiograd._values.mode import current_mode, interpreting
 
 T = TypeVar("T")
 
@@ -58,6 +58,7 @@ class _SameReads(Pins):
 class _DrawRecorder(Interpreter):
     """Notes where in its stream each draw began. Other tasks may draw in between, so one state would not do."""
 
+    sees_ops = False
     follows_passes = True
 
     def __init__(self) -> None:
@@ -74,6 +75,7 @@ class _DrawRecorder(Interpreter):
 class _DrawReplayer(Interpreter):
     """Repeats recorded draws from private copies, so that the shared stream does not move."""
 
+    sees_ops = False
     follows_passes = True
 
     def __init__(self, recorder: _DrawRecorder) -> None:
@@ -95,6 +97,7 @@ class Conditions:
     def __init__(self, replay_draws: bool) -> None:
         self._draws = [_DrawRecorder()] if replay_draws else []
         self._first = _FirstReads()
+        self._evaluating = current_mode().evaluating
         self._arguments: list[Pin] = []
         self._kept = Pins()
         self._overwritten: list[tuple[Version, int]] = []
@@ -131,7 +134,7 @@ class Conditions:
             raise modified_error("checkpoint", "an input", version, expected)
         reads = _SameReads(self._kept)
         try:
-            with interpreting(reads, *map(_DrawReplayer, self._draws), grad=True):
+            with interpreting(reads, *map(_DrawReplayer, self._draws), grad=True, evaluating=self._evaluating):
                 yield
         finally:
             reads.close()

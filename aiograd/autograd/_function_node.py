@@ -224,7 +224,7 @@ class FunctionCtx(Node):
         if running.was_read:  # again, for a write that came while it computed
             self._check_unmodified(running.kept, running.unpacked or (), running.pins.own_writes)
         running.kept = running.unpacked = None  # a task that the backward started may keep its context
-        return [from_user(each, as_tensors) for each in self._checked_gradients(result, needs)]
+        return [from_user(each, as_tensors, edge) for each, edge in zip(self._checked_gradients(result, needs), needs)]
 
     def _grad_for_user(self, grad: Array | None, spec: OutputSpec | None) -> Tensor | None:
         if spec is None:

@@ -61,6 +61,13 @@ class inference_mode(_BareDecorator):
         self.mode = mode
 
 
+class eval_mode(_BareDecorator):
+    """Every module's `training` reads False inside this block or function, for this task only."""
+
+    def __init__(self) -> None:
+        super().__init__(evaluating=True)
+
+
 class set_grad_enabled(ImmediateSwitch):
     """Turn recording on or off: at once when called, or for a block or a function."""
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Self, Unpack
+from typing import Any, ClassVar, Self, Unpack
 
 from aiograd._ops.core.arguments import data_of
 from aiograd._tensor import Tensor
@@ -11,7 +11,7 @@ from aiograd.nn import functional as F
 from aiograd.nn import init
 from aiograd.nn._module import Module
 from aiograd.nn._stateless import Stateless
-from aiograd.nn._weights import Placement, add_weight, check_placement, check_probability, fill_uniform
+from aiograd.nn._weights import Placement, add_weight, check_choice, check_placement, check_probability, fill_uniform
 from aiograd.nn.parameter import Parameter
 
 
@@ -47,11 +47,63 @@ class Linear(Module):
         return F.linear(input, self.weight, self.bias)
 
 
-class Embedding(Module):
+class _Table(Module):
     """A table of vectors, looked up by integer. The row `padding_idx` starts as zeros and gets no gradient."""
 
+    sparse = False
     weight: Parameter
-    _shown = ("num_embeddings", "embedding_dim", "padding_idx")
+    _shown: ClassVar[tuple[str, ...]] = ("num_embeddings", "embedding_dim", "padding_idx")
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None,
+        max_norm: float | None,
+        norm_type: float,
+        scale_grad_by_freq: bool,
+        sparse: bool,
+        _weight: Tensor | None,
+        placement: Placement,
+    ) -> None:
+        super().__init__()
+        name = type(self).__name__
+        if padding_idx is not None and not -num_embeddings <= padding_idx < num_embeddings:
+            raise AssertionError(f"{name}: padding_idx={padding_idx} is outside the {num_embeddings} rows")
+        self.num_embeddings, self.embedding_dim, self.sparse = num_embeddings, embedding_dim, sparse
+        self.padding_idx = None if padding_idx is None else padding_idx % num_embeddings
+        self.max_norm, self.norm_type, self.scale_grad_by_freq = max_norm, norm_type, scale_grad_by_freq
+        shape = (num_embeddings, embedding_dim)
+        if _weight is None:
+            add_weight(self, "weight", shape, placement)
+            self.reset_parameters()
+            return
+        check_placement(self, placement)
+        if (given := data_of(_weight, name, "_weight").shape) != shape:
+            raise AssertionError(f"{name}: _weight must have shape {shape}, got {given}; or use from_pretrained")
+        self.weight = Parameter(_weight, requires_grad=_weight.is_floating_point())
+
+    @classmethod
+    def from_pretrained(cls, embeddings: Tensor, freeze: bool = True, *args: Any, **options: Any) -> Self:
+        """A table on the memory of `embeddings`. Further arguments are the constructor's, after the two sizes."""
+        shape = data_of(embeddings, op := f"{cls.__name__}.from_pretrained", "embeddings").shape
+        if len(shape) != 2:
+            raise AssertionError(f"{op}: embeddings must have 2 dimensions, got shape {shape}")
+        options["_weight"] = embeddings
+        return cls(*shape, *args, **options).requires_grad_(not freeze)
+
+    def reset_parameters(self) -> None:
+        """Draw new initial weights."""
+        init.normal_(self.weight)
+        if self.padding_idx is not None:
+            self.weight.detach()[self.padding_idx] = 0
+
+
+class Embedding(_Table):
+    """A table of vectors, looked up by integer. The row `padding_idx` starts as zeros and gets no gradient.
+
+    With `sparse`, the gradient holds only the rows that were looked up, and a step changes only those.
+    """
 
     def __init__(
         self,
@@ -65,41 +117,41 @@ class Embedding(Module):
         _weight: Tensor | None = None,
         **placement: Unpack[Placement],
     ) -> None:
-        super().__init__()
-        if padding_idx is not None and not -num_embeddings <= padding_idx < num_embeddings:
-            raise AssertionError(f"Embedding: padding_idx={padding_idx} is outside the {num_embeddings} rows")
-        if sparse:
-            raise NotImplementedError("Embedding: aiograd has no sparse gradients; leave sparse=False")
-        self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
-        self.padding_idx = None if padding_idx is None else padding_idx % num_embeddings
-        self.max_norm, self.norm_type, self.scale_grad_by_freq = max_norm, norm_type, scale_grad_by_freq
-        shape = (num_embeddings, embedding_dim)
-        if _weight is None:
-            add_weight(self, "weight", shape, placement)
-            self.reset_parameters()
-            return
-        check_placement(self, placement)
-        if (given := data_of(_weight, "Embedding", "_weight").shape) != shape:
-            raise AssertionError(f"Embedding: _weight must have shape {shape}, got {given}; or use from_pretrained")
-        self.weight = Parameter(_weight, requires_grad=_weight.is_floating_point())
-
-    @classmethod
-    def from_pretrained(cls, embeddings: Tensor, freeze: bool = True, *args: Any, **options: Any) -> Self:
-        """A table on the memory of `embeddings`. Further arguments are the constructor's, from `padding_idx` on."""
-        shape = data_of(embeddings, "Embedding.from_pretrained", "embeddings").shape
-        if len(shape) != 2:
-            raise AssertionError(f"Embedding.from_pretrained: embeddings must have 2 dimensions, got shape {shape}")
-        options["_weight"] = embeddings
-        return cls(*shape, *args, **options).requires_grad_(not freeze)
-
-    def reset_parameters(self) -> None:
-        """Draw new initial weights."""
-        init.normal_(self.weight)
-        if self.padding_idx is not None:
-            self.weight.detach()[self.padding_idx] = 0
+        options = padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse
+        super().__init__(num_embeddings, embedding_dim, *options, _weight, placement)
 
     def forward(self, input: Tensor) -> Tensor:
-        return F.embedding(input, self.weight, self.padding_idx, self.max_norm, self.norm_type, self.scale_grad_by_freq)
+        options = self.padding_idx, self.max_norm, self.norm_type, self.scale_grad_by_freq, self.sparse
+        return F.embedding(input, self.weight, *options)
+
+
+class EmbeddingBag(_Table):
+    """The "sum", "mean" or "max" of each bag of rows of a table, as `functional.embedding_bag` gives it."""
+
+    _shown = ("num_embeddings", "embedding_dim", "mode", "padding_idx")
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        mode: str = "mean",
+        sparse: bool = False,
+        _weight: Tensor | None = None,
+        include_last_offset: bool = False,
+        padding_idx: int | None = None,
+        **placement: Unpack[Placement],
+    ) -> None:
+        check_choice(self, "mode", mode, ("sum", "mean", "max"))
+        options = padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse
+        super().__init__(num_embeddings, embedding_dim, *options, _weight, placement)
+        self.mode, self.include_last_offset = mode, include_last_offset
+
+    def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
+        options = self.max_norm, self.norm_type, self.scale_grad_by_freq, self.mode, self.sparse, per_sample_weights
+        return F.embedding_bag(input, self.weight, offsets, *options, self.include_last_offset, self.padding_idx)
 
 
 class _Dropout(Stateless):

@@ -10,6 +10,7 @@ from aiograd._ops.copies import stack
 from aiograd._ops.factories import zeros
 from aiograd._tensor import Tensor
 from aiograd._tensor.arguments import Tensors, tensor_list
+from aiograd._values.errors import NonFiniteError
 from aiograd._values.interrupt import uninterrupted
 from aiograd.autograd.grad_mode import no_grad
 from aiograd.nn.parameter import Parameter
@@ -45,12 +46,13 @@ def _check_limit(op: str, name: str, limit: float) -> None:
 
 @no_grad()
 def _total_norm(op: str, tensors: list[Tensor], order: float, error_if_nonfinite: bool) -> Tensor:
+    tensors = [tensor.coalesce().values() if tensor.is_sparse else tensor for tensor in tensors]
     tensors = [tensor for tensor in tensors if tensor.numel()]
     if not tensors:
         return zeros(())
     total = stack([tensor.flatten().norm(order).to(tensors[0].device) for tensor in tensors]).norm(order)
     if error_if_nonfinite and not math.isfinite(total):
-        raise RuntimeError(
+        raise NonFiniteError(
             f"{op}: the total norm is non-finite ({total.item()}), so no scale can clip it; "
             "skip this step, or look for the cause with aiograd.autograd.detect_anomaly()"
         )
@@ -112,4 +114,5 @@ def clip_grad_value_(parameters: Tensors, clip_value: float, foreach: bool | Non
     grads = _grads_of(op, parameters, "use grad.clamp(-clip_value, clip_value) on each")
     with no_grad(), uninterrupted():
         for grad in grads:
-            grad.clamp_(-float(clip_value), float(clip_value))
+            values = grad.copy_(grad.coalesce()).values() if grad.is_sparse else grad
+            values.clamp_(-float(clip_value), float(clip_value))

@@ -7,9 +7,11 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from aiograd._atomic import LOCK, publish
+from aiograd._graph.base import alias
 from aiograd._ops.core.inplace import check_writable, overwrite_together
 from aiograd._tensor import Tensor
 from aiograd._tensor.arguments import check_awaited
+from aiograd._tensor.new_values import set_async
 from aiograd._values.interrupt import uninterrupted
 from aiograd.nn.parameter import Parameter
 
@@ -47,6 +49,27 @@ def dotted(path: str, name: str) -> str:
 
 def load_state(module: Module, state: Mapping[str, Any], strict: bool, assign: bool) -> IncompatibleKeys:
     op = f"{type(module).__name__}.load_state_dict"
+    pairs, incompatible = _matched(op, module, state, strict, assign)
+    with uninterrupted():
+        if assign:
+            _assign(pairs)
+        else:
+            _copy(op, {slot.tensor: value for slot, value in pairs})
+    return incompatible
+
+
+async def load_state_async(module: Module, state: Mapping[str, Any], strict: bool, priority: float) -> IncompatibleKeys:
+    op = f"{type(module).__name__}.load_state_dict_async"
+    pairs, incompatible = _matched(op, module, state, strict, False)
+    with LOCK:
+        sources = {slot.tensor: alias(value) for slot, value in pairs}
+    await set_async(op, sources, priority)
+    return incompatible
+
+
+def _matched(
+    op: str, module: Module, state: Mapping[str, Any], strict: bool, assign: bool
+) -> tuple[list[tuple[_Slot, Tensor]], IncompatibleKeys]:
     check_awaited(op, "state_dict", state)
     if not isinstance(state, Mapping):
         raise TypeError(f"{op}: expected a dict of tensors, got {type(state).__name__}; read a file with aiograd.load")
@@ -67,13 +90,7 @@ def load_state(module: Module, state: Mapping[str, Any], strict: bool, assign: b
         problems.append("To load only the keys that match, pass strict=False.")
     if problems:
         raise RuntimeError("\n  ".join([f"{op}: the state does not fit, so nothing was loaded.", *problems]))
-    with uninterrupted():
-        pairs = [(slot, state[key]) for key, slot in slots.items() if key in state]
-        if assign:
-            _assign(pairs)
-        else:
-            _copy(op, {slot.tensor: value for slot, value in pairs})
-    return IncompatibleKeys(missing, unexpected)
+    return [(slot, state[key]) for key, slot in slots.items() if key in state], IncompatibleKeys(missing, unexpected)
 
 
 def _listed(keys: list[str]) -> str:
@@ -84,6 +101,8 @@ def _listed(keys: list[str]) -> str:
 def _misfit(key: str, slot: _Slot, value: object, assign: bool) -> str | None:
     if not isinstance(value, Tensor):
         return f"{key!r} must be a Tensor, got {type(value).__name__}; convert it with aiograd.tensor(...)"
+    if value.is_sparse:
+        return f"{key!r} is sparse; convert it with .to_dense()"
     if value.shape != slot.tensor.shape:
         theirs, own = tuple(value.shape), tuple(slot.tensor.shape)
         return f"size mismatch for {key!r}: the state has shape {theirs}, and the module {own}"

@@ -15,9 +15,10 @@ from aiograd._tensor.grads import clear_grads
 from aiograd._values.devices import CPU, DeviceLike
 from aiograd._values.dtypes import DTypeLike, float16, float32, float64
 from aiograd._values.interrupt import uninterrupted
+from aiograd._values.mode import current_mode
 from aiograd.nn._all_tensors import convert_tensors, copy_tensors
 from aiograd.nn._hooks import ForwardHook, add_hook, call_with_hooks, renumbered
-from aiograd.nn._loading import IncompatibleKeys, dotted, load_state
+from aiograd.nn._loading import IncompatibleKeys, dotted, load_state, load_state_async
 from aiograd.nn.parameter import Parameter
 
 _TABLES = ("_parameters", "_buffers", "_modules")
@@ -29,7 +30,6 @@ class Module:
     `forward` may be an `async def`; then await the call of the module.
     """
 
-    training: bool
     _parameters: dict[str, Parameter | None]
     _buffers: dict[str, Tensor | None]
     _modules: dict[str, Module | None]
@@ -42,6 +42,18 @@ class Module:
     def __init__(self) -> None:
         vars(self).update({table: {} for table in _TABLES}, training=True, _non_persistent_buffers_set=set())
         vars(self).update(_forward_pre_hooks=Hooks(), _forward_hooks=Hooks())
+
+    @property
+    def training(self) -> bool:
+        """What `train` and `eval` have set, except that it reads False inside `aiograd.eval_mode()`."""
+        try:
+            return self.__dict__["training"] and not current_mode().evaluating
+        except KeyError:
+            raise AttributeError("training") from None
+
+    @training.setter
+    def training(self, mode: bool) -> None:
+        self.__dict__["training"] = mode
 
     def _no_forward(self, *args: Any, **kwargs: Any) -> Any:
         """Compute the module's output. Call the module and not this, so that its hooks run."""
@@ -235,7 +247,7 @@ class Module:
         return self
 
     def train(self, mode: bool = True) -> Self:
-        """Set `training` on every module. Unlike grad mode, it holds for all tasks that use them."""
+        """Set `training` on every module. It holds for all tasks; `aiograd.eval_mode()` is for one."""
         if not isinstance(mode, bool):
             raise ValueError(f"train: mode must be True or False, got {mode!r}")
         self.training = mode
@@ -317,6 +329,12 @@ class Module:
             assign: take over the tensors, with their dtype and device, as new parameters. Make optimizers afterwards.
         """
         return load_state(self, state_dict, strict, assign)
+
+    async def load_state_dict_async(
+        self, state_dict: Mapping[str, Any], strict: bool = True, *, priority: float = 0
+    ) -> IncompatibleKeys:
+        """`load_state_dict`, off the loop. Like a step it gives the tensors new memory, so nothing in flight fails."""
+        return await load_state_async(self, state_dict, strict, priority)
 
     def extra_repr(self) -> str:
         """The settings that `repr` shows. Override it to show your own."""

@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from aiograd._kernels.row_sparse import RowSparse
+from aiograd._ops.factories import full_like, zeros, zeros_like
 from aiograd._values.dtypes import Array, float32
 from aiograd.optim._optimizer import Optimizer, Params
-from aiograd.optim._update import Group, State
+from aiograd.optim._update import Group, State, state_device
 
 _STEPS_BETWEEN_FLUSHES = 32
 
@@ -18,6 +20,19 @@ def _check_not_negative(optimizer: Optimizer, group: Group, *names: str) -> None
     for name in names:
         if not group[name] >= 0:
             raise ValueError(f"{optimizer._name}: {name} must be 0 or more, got {group[name]}")
+
+
+def _check_betas(optimizer: Optimizer, group: Group) -> None:
+    if len(group["betas"]) != 2 or not all(0 <= beta < 1 for beta in group["betas"]):
+        raise ValueError(f"{optimizer._name}: betas must be two numbers from 0 up to below 1, got {group['betas']}")
+
+
+def _refuse_weight_decay(optimizer: Optimizer, op: str, group: Group) -> None:
+    if group["weight_decay"]:
+        raise RuntimeError(
+            f"{op}: weight_decay={group['weight_decay']} would change every row, so {optimizer._name} cannot use it "
+            "with a sparse gradient; put the table in a group without it, and add a penalty on the rows to the loss"
+        )
 
 
 def _descent(parameter: Array, grad: Array, group: Group, decay: float) -> Array:
@@ -78,6 +93,10 @@ class SGD(Optimizer):
                 f"got momentum={group['momentum']} and dampening={group['dampening']}"
             )
 
+    def _steps_on_rows(self, op: str, group: Group) -> bool:
+        _refuse_weight_decay(self, op, group)
+        return not group["momentum"]  # which goes on moving every row that has ever had a gradient
+
     def _update(self, parameter: Array, grad: Array, state: State, group: Group) -> tuple[Array, State]:
         rate, momentum, dampening = float(group["lr"]), float(group["momentum"]), float(group["dampening"])
         direction = _descent(parameter, grad, group, float(group["weight_decay"]))
@@ -117,8 +136,7 @@ class Adam(Optimizer):
 
     def _check_settings(self, group: Group) -> None:
         _check_not_negative(self, group, "lr", "eps", "weight_decay")
-        if len(group["betas"]) != 2 or not all(0 <= beta < 1 for beta in group["betas"]):
-            raise ValueError(f"{self._name}: betas must be two numbers from 0 up to below 1, got {group['betas']}")
+        _check_betas(self, group)
 
     def _update(self, parameter: Array, grad: Array, state: State, group: Group) -> tuple[Array, State]:
         rate, decay, (beta1, beta2) = float(group["lr"]), float(group["weight_decay"]), map(float, group["betas"])
@@ -202,3 +220,89 @@ class RMSprop(Optimizer):
             direction += momentum * state.get("momentum_buffer", 0)
             new["momentum_buffer"] = direction
         return parameter - rate * direction, new
+
+
+class Adagrad(Optimizer):
+    """Divides the gradient by the root of the sum of its squares so far (Duchi et al.). It takes sparse gradients."""
+
+    _numpy_calls = 8
+    _state_names = frozenset({"step", "sum"})
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-2,
+        lr_decay: float = 0,
+        weight_decay: float = 0,
+        initial_accumulator_value: float = 0,
+        eps: float = 1e-10,
+        foreach: bool | None = None,
+        *,
+        maximize: bool = False,
+        fused: bool | None = None,
+    ) -> None:
+        settings = dict(lr=lr, lr_decay=lr_decay, eps=eps, weight_decay=weight_decay, maximize=maximize)
+        super().__init__(params, {**settings, "initial_accumulator_value": initial_accumulator_value})
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Optimize further parameters, with settings of their own. As in PyTorch, their state is made at once."""
+        super().add_param_group(param_group)
+        start = param_group["initial_accumulator_value"]
+        for parameter in param_group["params"]:
+            total = full_like(parameter, start) if start else zeros_like(parameter)
+            self.state[parameter] = {
+                "step": zeros((), dtype=float32, device=state_device(parameter, "step")),
+                "sum": total,
+            }
+
+    def _check_settings(self, group: Group) -> None:
+        _check_not_negative(self, group, "lr", "lr_decay", "weight_decay", "initial_accumulator_value", "eps")
+
+    def _steps_on_rows(self, op: str, group: Group) -> bool:
+        _refuse_weight_decay(self, op, group)
+        return True
+
+    def _update(self, parameter: Array, grad: Array, state: State, group: Group) -> tuple[Array, State]:
+        grad, step = _descent(parameter, grad, group, float(group["weight_decay"])), _next_step(state)
+        rate = float(group["lr"]) / (1 + (float(step) - 1) * float(group["lr_decay"]))
+        total = grad * grad + state.get("sum", float(group["initial_accumulator_value"]))
+        return parameter - rate * (grad / (np.sqrt(total) + float(group["eps"]))), {"step": step, "sum": total}
+
+
+class SparseAdam(Optimizer):
+    """Adam for sparse gradients: only the rows that a gradient has, and their averages, change."""
+
+    _numpy_calls = 14
+    _state_names = frozenset({"step", "exp_avg", "exp_avg_sq"})
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        maximize: bool = False,
+    ) -> None:
+        super().__init__(params, dict(lr=lr, betas=betas, eps=eps, maximize=maximize))
+
+    def _check_settings(self, group: Group) -> None:
+        _check_not_negative(self, group, "lr", "eps")
+        _check_betas(self, group)
+
+    def _check_gradient(self, op: str, grad: Array) -> None:
+        if type(grad) is not RowSparse:
+            raise RuntimeError(
+                f"{op}: {self._name} needs sparse gradients, and that of a parameter of shape {grad.shape} is dense; "
+                "give it to Adam, or use it only through an Embedding or EmbeddingBag with sparse=True"
+            )
+
+    def _steps_on_rows(self, op: str, group: Group) -> bool:
+        return True
+
+    def _update(self, parameter: Array, grad: Array, state: State, group: Group) -> tuple[Array, State]:
+        (beta1, beta2), grad, count = map(float, group["betas"]), _descent(parameter, grad, group, 0), _next_step(state)
+        mean = _moving_average(state, "exp_avg", grad, beta1)
+        square = _moving_average(state, "exp_avg_sq", grad * grad, beta2)
+        rate = float(group["lr"]) * math.sqrt(1 - beta2 ** float(count)) / (1 - beta1 ** float(count))
+        new = {"step": count, "exp_avg": mean, "exp_avg_sq": square}
+        return parameter - rate * (mean / (np.sqrt(square) + float(group["eps"]))), new

@@ -6,10 +6,11 @@ import copy
 import operator
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, TypeAlias, TypeVar
 
 from aiograd._atomic import LOCK, publish
+from aiograd._graph.base import alias
 from aiograd._ops.core.arguments import data_of
 from aiograd._ops.core.inplace import check_writable
 from aiograd._ops.factories import tensor
@@ -21,8 +22,8 @@ from aiograd._values.interrupt import uninterrupted
 from aiograd._values.routines import is_async
 from aiograd.autograd.grad_mode import enable_grad
 from aiograd.optim._pieces import in_pieces
-from aiograd.optim._step import step_async, step_in_place
-from aiograd.optim._update import Group, State, Update, state_device
+from aiograd.optim._step import AwaitedStep, step_in_place
+from aiograd.optim._update import Group, Guard, State, Update, state_device
 
 T = TypeVar("T")
 Params: TypeAlias = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
@@ -39,6 +40,7 @@ class Optimizer:
 
     _numpy_calls: ClassVar[int] = 1  # about how many `_update` makes, which decides whether a step leaves the loop
     _state_names: ClassVar[frozenset[str]] = frozenset()  # the entries of a parameter's state that `_update` reads
+    _steps_landed = 0
 
     def __init__(self, params: Params, defaults: dict[str, Any]) -> None:
         self.defaults = defaults
@@ -109,8 +111,14 @@ class Optimizer:
         """Clear every `.grad`. Do not call it after `step_async`: it would discard other tasks' gradients."""
         clear_grads(self._groups_by_parameter(), set_to_none)
 
-    def _new_update(self, op: str, groups: dict[Tensor, Group]) -> Update:
-        return Update(f"{self._name}.{op}", groups, self.state, self._rule, self._numpy_calls)
+    def _check_gradient(self, op: str, grad: Array) -> None:
+        """Raise for a dense gradient if the algorithm takes none."""
+
+    def _steps_on_rows(self, op: str, group: Group) -> bool:
+        raise RuntimeError(
+            f"{op}: {self._name} needs dense gradients, and got a sparse one; "
+            "give that table to SparseAdam, Adagrad or SGD, or make it with sparse=False"
+        )
 
     def _rule(self, parameter: Array, grad: Array, state: State, group: Group) -> tuple[Array, State]:
         """`_update` in the parameter's dtype, which `Module.to` may have changed since the state was made."""
@@ -133,14 +141,20 @@ class Optimizer:
             )
         with enable_grad():
             loss = None if closure is None else closure()
-        groups = self._groups_by_parameter()
-        for parameter in groups:
+        for parameter in self._groups_by_parameter():
             if parameter.grad is not None:
                 check_writable(f"{self._name}.step", parameter, records=False)
-        step_in_place(self._new_update("step", groups))
+        step_in_place(Update(f"{self._name}.step", [self], Guard(), in_place=True))
         return loss
 
-    async def step_async(self, grads: Grads | None = None, priority: float = 0) -> None:
+    async def step_async(
+        self,
+        grads: Grads | None = None,
+        priority: float = 0,
+        *,
+        max_norm: float | None = None,
+        error_if_nonfinite: bool = False,
+    ) -> None:
         """Step without holding the loop or disturbing passes in flight. If it raises, nothing has been applied.
 
         Parameters get new memory, so graphs already built keep the weights that their forward pass used.
@@ -149,17 +163,19 @@ class Optimizer:
             grads: a gradient or None for each parameter, in order, or a dict of them by parameter. By default the
                 step takes each `.grad`, leaving None, and adds it back if it is cancelled or fails.
             priority: among waiting steps and passes, higher goes first.
+            max_norm: apply the gradients scaled down to this joint norm. They themselves stay as they are.
+            error_if_nonfinite: raise `NonFiniteError` if that norm is NaN or infinite.
         """
         if type(self).step is not Optimizer.step and type(self).step_async is Optimizer.step_async:
             raise NotImplementedError(
                 f"{self._name} has a step() of its own, which step_async would leave out; "
                 "use `await aiograd.offload(optimizer.step)`, or override step_async too"
             )
-        groups = self._groups_by_parameter()
-        given = None if grads is None else self._by_parameter(grads, groups)
-        await step_async(self._new_update("step_async", groups), given, priority)
+        op = f"{self._name}.step_async"
+        update = Update(op, [self], Guard(check_max_norm(op, max_norm), bool(error_if_nonfinite)))
+        await AwaitedStep(update, priority).apply(None if grads is None else self._by_parameter(grads, update.owners))
 
-    def _by_parameter(self, grads: Grads, parameters: dict[Tensor, Group]) -> dict[Tensor, Tensor]:
+    def _by_parameter(self, grads: Grads, parameters: Collection[Tensor]) -> dict[Tensor, Tensor]:
         op = f"{self._name}.step_async"
         check_awaited(op, "grads", grads)
         if isinstance(grads, Tensor) or not isinstance(grads, Iterable):
@@ -189,6 +205,16 @@ class Optimizer:
 
     def state_dict(self) -> dict[str, Any]:
         """The state and the groups, with parameters numbered in order. Later steps do not change it."""
+        with LOCK:
+            saved = self._live_state_dict()
+            # A step writes rows in place unless it finds that another tensor is on the same memory.
+            for entries in saved["state"].values():
+                entries.update(
+                    {name: alias(each) for name, each in entries.items() if type(each) is Tensor and each.ndim}
+                )
+        return saved
+
+    def _live_state_dict(self) -> dict[str, Any]:
         with LOCK:
             numbers = {parameter: number for number, parameter in enumerate(self._groups_by_parameter())}
             state = {number: dict(self.state[each]) for each, number in numbers.items() if each in self.state}
@@ -256,6 +282,12 @@ class Optimizer:
             settings = (f"{key}={value!r}" for key, value in group.items() if key not in ("params", "param_names"))
             lines.append(f"  {len(group['params'])} parameters: {', '.join(settings)}")
         return "\n".join([*lines, ")"])
+
+
+def check_max_norm(op: str, max_norm: float | None) -> float | None:
+    if max_norm is not None and (isinstance(max_norm, bool | str) or not max_norm >= 0):
+        raise ValueError(f"{op}: max_norm must be a number of 0 or more, or None; got {max_norm!r}")
+    return None if max_norm is None else float(max_norm)
 
 
 def _copied(value: Any, like: Tensor | None) -> Any:

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import TypeAlias
+
 import numpy as np
 
 from aiograd._kernels.tiles import BLOCK, blocks
 from aiograd._values.dtypes import Array
-from aiograd.optim._update import Group, Rule, State
+from aiograd.optim._update import Group, State
+
+Rule: TypeAlias = Callable[[Array, Array, State, Group], tuple[Array, State]]
 
 
 def in_pieces(rule: Rule, parameter: Array, grad: Array, state: State, group: Group) -> tuple[Array, State]:

@@ -11,67 +11,78 @@ from typing import Any
 
 from aiograd._atomic import LOCK, attempts, keep_trying, publish
 from aiograd._backward import Commit
-from aiograd._graph.base import state_of, submit
+from aiograd._graph.base import state_of
 from aiograd._scheduler import LoopDriver, Phases, Work, call_on
 from aiograd._tensor import Tensor
 from aiograd._tensor.grads import current_grads
 from aiograd._values.devices import CPU
-from aiograd._values.interpreters import Write
 from aiograd._values.interrupt import uninterrupted
 from aiograd._values.quiet import quiet
-from aiograd._values.routines import HEAVY
+from aiograd._values.routines import HEAVY, Routine, run_here
 from aiograd.optim._update import Update
 
 
 def step_in_place(update: Update) -> None:
     """Apply each `.grad`, writing to the parameters' own memory."""
-    with uninterrupted():
-        submit(Write(update.op, list(current_grads(update.groups)), _step_in_place, update))
 
-
-def _step_in_place(write: Write, update: Update) -> None:
     def compute() -> None:
         with LOCK:
-            update.use(current_grads(update.groups))
+            update.use(current_grads(update.owners))
         update.compute_here()
 
     def try_publish() -> bool:
         with LOCK:  # a pass that has committed meanwhile must count for all parameters, not the later ones
-            if update.written_grad() is not None or (actions := update.actions(in_place=True)) is None:
+            if update.written_grad() is not None or (actions := update.actions()) is None:
                 return False
-            write.counted += [parameter._writes for parameter in update.grads]
-            publish(actions)
+            update.values.publish(update.op, actions)
         return True
 
-    keep_trying(try_publish, compute)
+    with uninterrupted():
+        keep_trying(try_publish, compute)
 
 
-class _AwaitedStep(Work):
+class AwaitedStep(Work):
     """The `.grad`s that it takes are `_owed` until it publishes, and go back if it ends before that."""
 
     def __init__(self, update: Update, priority: float) -> None:
-        super().__init__(update.op, next((parameter._device for parameter in update.groups), CPU), priority)
-        self._update = update
+        super().__init__(update.op, next((parameter._device for parameter in update.owners), CPU), priority)
+        self.update = update
         self._owed: dict[Tensor, Tensor] = {}  # by parameter
         self._giving_back: Commit | None = None
 
-    def phases(self, grads: dict[Tensor, Tensor] | None) -> Phases:
-        update = self._update
+    def enter(self) -> None:
+        self.engine._enter_step(self, self.op)
+        super().enter()
+
+    def apply(self, grads: dict[Tensor, Tensor] | None) -> Coroutine[Any, Any, None]:
+        """Apply `grads`, or take and apply each `.grad`, giving the parameters new memory."""
+        return LoopDriver(self).drive(self._phases(grads), may_skip_queue=True)
+
+    def compute(self) -> Routine[None]:
+        return self.update.compute()
+
+    def publishing(self) -> contextlib.AbstractContextManager[None]:
+        """Entered under the lock, once nothing can hold the step back any more."""
+        return contextlib.nullcontext()
+
+    def _phases(self, grads: dict[Tensor, Tensor] | None) -> Phases:
+        update = self.update
         update.use(self._take_grads() if grads is None else grads)
-        with self.one_at_a_time(update.states):
-            for _ in attempts(self._try_publish, update.compute_here):
-                yield update.compute()
+        del grads
+        with self.one_at_a_time(update.optimizers[0].state):
+            for _ in attempts(self._try_publish, lambda: quiet().run(run_here, self.compute(), self.op)):
+                yield self.compute()
         if update.cost > 64 * HEAVY:
             self.engine._free_aside(self.device, update.let_go())
 
     def _take_grads(self) -> dict[Tensor, Tensor]:
         with LOCK:
-            grads = current_grads(self._update.groups)
+            grads = current_grads(self.update.owners)
             publish([*[(setattr, tensor._state, "grad", None) for tensor in grads], (self._owed.update, grads)])
         return grads
 
     def _try_publish(self) -> bool:
-        update = self._update
+        update = self.update
         with LOCK:
             self.raise_if_stopped()
             if (grad := update.written_grad()) is not None:
@@ -79,9 +90,10 @@ class _AwaitedStep(Work):
                     f"{self.op}: a gradient of shape {grad.shape} was modified in place while the step was "
                     "using it, so nothing was applied; pass a .clone(), or leave it alone until the step returns"
                 )
-            if (actions := update.actions(in_place=False)) is None:
+            if (actions := update.actions()) is None:
                 return False
-            submit(Write(self.op, list(update.grads), lambda _: publish([*actions, (self._owed.clear,)])))
+            with self.publishing():
+                update.values.publish(self.op, [*actions, (self._owed.clear,)])
         return True
 
     def _start_giving_back(self) -> Commit:
@@ -119,7 +131,8 @@ class _AwaitedStep(Work):
                 commit = self._start_giving_back()
                 quiet().run(keep_trying, partial(self._try_give_back, commit), commit.prepare_here)
         finally:
-            del self._update, self._giving_back
+            del self.update, self._giving_back
+            self.engine._leave_step(self)
             super().finish(error)
 
     def _try_give_back(self, commit: Commit) -> bool:
@@ -127,9 +140,3 @@ class _AwaitedStep(Work):
             if (actions := commit.actions(HEAVY)) is not None:
                 publish([*actions, (self._owed.clear,)])
         return actions is not None
-
-
-def step_async(update: Update, grads: dict[Tensor, Tensor] | None, priority: float) -> Coroutine[Any, Any, None]:
-    """Apply `grads`, or take and apply each `.grad`, giving the parameters new memory."""
-    step = _AwaitedStep(update, priority)
-    return LoopDriver(step).drive(step.phases(grads), may_skip_queue=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,15 @@ class Held:
         self.seen = Seen.now(alias(tensor))
         array = values_of(self.seen.tensor)
         self.memory = (tensor.device, address(array), array.shape, array.strides, array.dtype)
+
+
+@dataclass
+class HeldRows:
+    """A sparse tensor of the state."""
+
+    shape: tuple[int, ...]
+    indices: Held
+    values: Held
 
 
 class Snapshot:
@@ -66,6 +76,9 @@ class Snapshot:
         if isinstance(value, (list, tuple)):
             items = value if _SCALARS.issuperset(map(type, value)) else map(self._frozen, value)
             return list(items) if isinstance(value, list) else tuple(items)
+        if isinstance(value, Tensor) and value.is_sparse:
+            rows = value.coalesce()
+            return HeldRows(tuple(rows.shape), self._frozen(rows.indices()), self._frozen(rows.values()))
         if isinstance(value, Tensor) or (isinstance(value, np.ndarray) and value.dtype.kind in "biuf"):
             self._held.append(held := Held(as_tensor(value)))
             return held

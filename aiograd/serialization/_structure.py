@@ -1,7 +1,8 @@
 """Nested state as flat named tensors and a JSON outline in the file's metadata, and back.
 
 In the outline, None, bools, numbers, strings and lists stand for themselves. The rest are objects of one key:
-`{"tensor": name}`, `{"tuple": [...]}` and `{"dict": [[key, value], ...]}`.
+`{"tensor": name}`, `{"tuple": [...]}` and `{"dict": [[key, value], ...]}`. Format 2 adds
+`{"rows": [shape, indices' name, values' name]}` for a sparse tensor, and is written only if there is one.
 """
 
 from __future__ import annotations
@@ -16,13 +17,14 @@ import numpy as np
 
 from aiograd._atomic import Seen
 from aiograd._graph.base import wrap
+from aiograd._kernels.row_sparse import RowSparse
 from aiograd._tensor import Tensor
 from aiograd._values.devices import CPU, Device
 from aiograd._values.dtypes import Array
 from aiograd._values.interrupt import check_cancelled
-from aiograd.serialization._snapshot import Held, Snapshot
+from aiograd.serialization._snapshot import Held, HeldRows, Snapshot
 
-FORMAT_VERSION = 1
+FORMAT_VERSIONS = ("1", "2")
 _VERSION_KEY, _OUTLINE_KEY = "aiograd.version", "aiograd.outline"
 _RESERVED_NAME = "__metadata__"
 _CHUNKS_PER_CHECK = 256
@@ -35,7 +37,7 @@ class Contents:
     """What the file of a snapshot holds. Making it takes time in proportion to the state, and can be cancelled."""
 
     def __init__(self, snapshot: Snapshot) -> None:
-        self._op = snapshot.op
+        self._op, self._version = snapshot.op, "1"
         self._tensors: dict[str, Seen] = {}
         self._first_names: dict[tuple[Any, ...], str] = {}
         try:
@@ -47,16 +49,20 @@ class Contents:
         except RecursionError:
             raise snapshot.too_deep() from None
         # "pt" tells other libraries that the layouts are PyTorch's.
-        self.metadata = {"format": "pt", _VERSION_KEY: str(FORMAT_VERSION), _OUTLINE_KEY: "".join(parts)}
+        self.metadata = {"format": "pt", _VERSION_KEY: self._version, _OUTLINE_KEY: "".join(parts)}
 
     def _outline_of(self, value: Any, path: tuple[Any, ...]) -> Any:
+        check_cancelled()
         if type(value) in _PLAIN:
             return value
-        check_cancelled()
         if isinstance(value, np.ndarray):
             raise self._refusal(path, f"is an array of {value.dtype}, which no tensor can hold; save its .tolist()")
         if isinstance(value, Held):
             return {"tensor": self._add(value, path)}
+        if isinstance(value, HeldRows):
+            self._version = "2"
+            names = self._add(value.indices, (*path, "indices")), self._add(value.values, (*path, "values"))
+            return {"rows": [list(value.shape), *names]}
         value = _without_numpy(value)
         if isinstance(value, _PLAIN):
             return value
@@ -114,10 +120,10 @@ def rebuild(subject: str, arrays: dict[str, Array], metadata: dict[str, str], de
     tensors = {name: wrap(array, CPU).to(device) for name, array in arrays.items()}
     if _VERSION_KEY not in metadata:
         return tensors
-    if metadata[_VERSION_KEY] != str(FORMAT_VERSION):
+    if metadata[_VERSION_KEY] not in FORMAT_VERSIONS:
         raise RuntimeError(
-            f"{subject} is in format {metadata[_VERSION_KEY]!r}, and this aiograd reads format {FORMAT_VERSION}; "
-            "upgrade aiograd"
+            f"{subject} is in format {metadata[_VERSION_KEY]!r}, and this aiograd reads up to format "
+            f"{FORMAT_VERSIONS[-1]}; upgrade aiograd"
         )
     try:
         return _from_outline(json.loads(metadata[_OUTLINE_KEY], **_IN_PYTHON), tensors)
@@ -128,10 +134,20 @@ def rebuild(subject: str, arrays: dict[str, Array], metadata: dict[str, str], de
         ) from None
 
 
+def _sparse(shape: tuple[int, ...], indices: Tensor, values: Tensor) -> Tensor:
+    rows, array = indices.cpu()._data.reshape(-1), values.cpu()._data
+    fits = bool(shape) and all(type(size) is int for size in shape) and array.shape == (len(rows), *shape[1:])
+    if not fits or rows.dtype != np.int64 or not ((rows >= 0) & (rows < shape[0])).all():
+        raise ValueError(f"the rows of a sparse tensor do not fit its shape {shape}")
+    return wrap(RowSparse(shape, rows, array).coalesced(), CPU).to(CPU if values.is_cuda else values.device)
+
+
 def _from_outline(outline: Any, tensors: dict[str, Tensor]) -> Any:
     match outline:
         case {"tensor": name}:
             return tensors[name]
+        case {"rows": [shape, indices, values]}:
+            return _sparse(tuple(shape), tensors[indices], tensors[values])
         case {"tuple": items}:
             return tuple(_from_outline(item, tensors) for item in items)
         case {"dict": pairs}:

@@ -25,8 +25,6 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, reduce
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from aiograd._atomic import INFERENCE, Version
 from aiograd._graph.base import TensorBase, alias, edge_of, memory_of, new, own_memory, standing_in
 from aiograd._graph.node import Edges, Gradients, Node, OutputSpec
@@ -39,7 +37,7 @@ from aiograd._values.devices import Device
 from aiograd._values.dtypes import Array
 from aiograd._values.interpreters import Memory
 from aiograd._values.interrupt import check_cancelled
-from aiograd._values.memory import run_on
+from aiograd._values.memory import as_array, run_on
 from aiograd._values.mode import Mode, SavedHooks, current_mode
 from aiograd._values.quiet import quiet
 
@@ -90,6 +88,7 @@ class Op:
 
     several = False
     is_view = False
+    looks_up_rows = False  # its result is `first argument[second argument]`, and it saves no table
     # Of an elementwise op: how many of the first parameters are operands, and the cost of an element if that is all.
     operand_count = 0
     weight = 0
@@ -168,7 +167,7 @@ class Op:
         mode, call = current_mode(), OpCall(self, args, device)
         if mode.watched:
             check_cancelled()
-        if mode.plain:
+        if mode.plain and mode.replaced is None:
             self._carry_out(call)
         else:
             mode.interpret("op", self._carry_out, call)
@@ -190,6 +189,8 @@ class Op:
                     first, home, result_class = arg, arg._device, arg._result_class
                 elif arg._device is not home or arg._result_class is not result_class:
                     alike = False
+        if self.looks_up_rows and not mode.transforms:  # whoever holds a table's counter makes a step copy it
+            memory[0] = values[0], INFERENCE
         if not alike:
             tensors = [args[position] for position in memory]
             home, result_class = common_device(self.name, tensors), _most_derived(tensors)
@@ -225,7 +226,7 @@ class Op:
         outputs, carrier = call.outputs, None  # the carrier is the first output that can take a gradient
         for array in result if self.several else (result,):
             output = new(result_class)
-            output._data = np.asarray(array) if isinstance(array, np.generic) else array
+            output._data = as_array(array)
             output._device = device or home
             if not self.is_view:
                 output._writes = INFERENCE if mode.inference else Version()

@@ -5,7 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeAlias
 
-from aiograd._atomic import INFERENCE, LOCK, Action, Seen, Version, keep_trying, overwriting, publish, try_write
+from aiograd._atomic import (
+    INFERENCE,
+    LOCK,
+    Before,
+    Seen,
+    Version,
+    keep_trying,
+    overwriting,
+    publish,
+    tell_witnesses,
+    try_write,
+    witnesses,
+)
 from aiograd._graph.base import (
     TensorBase,
     edge_of,
@@ -165,6 +177,11 @@ def update_together(op: str, targets: Sequence[Tensor], function: Callable[..., 
     submit(Write(op, targets, _update_together, function, *args))
 
 
+def is_statistic(write: Write) -> bool:
+    """Whether it is an `update_together`, which means the same when it is applied later, to later values."""
+    return write.perform is _update_together
+
+
 def _update_together(write: Write, function: Callable[..., Sequence[Tensor]], *args: Any) -> None:
     read: list[Seen] = []
     arrays: list[Array] = []
@@ -177,15 +194,15 @@ def _update_together(write: Write, function: Callable[..., Sequence[Tensor]], *a
     keep_trying(lambda: try_overwrite(write, arrays, read), compute)
 
 
-def try_overwrite(
-    write: Write, arrays: Sequence[Array], read: Sequence[Seen] = (), also: Sequence[Action] = ()
-) -> bool:
-    """Copy an array into each target, and `also` do more, in one step. False as for `try_write`."""
+def try_overwrite(write: Write, arrays: Sequence[Array], read: Sequence[Seen] = (), are_weights: bool = True) -> bool:
+    """Copy an array into each target, all at once. False as for `try_write`. Snapshots keep the old weights."""
     with LOCK:
         versions = [target._writes for target in write.targets]
         if any(map(Version.is_busy, versions)) or not all(map(Seen.is_current, read)):
             return False
-        quiet().run(publish, [*overwriting(list(zip(write.targets, arrays))), *also, (write.counted.extend, versions)])
+        if witnesses and are_weights:
+            tell_witnesses({id(each): Before.overwriting(each) for each in write.targets})
+        quiet().run(publish, [*overwriting(list(zip(write.targets, arrays))), (write.counted.extend, versions)])
     return True
 
 

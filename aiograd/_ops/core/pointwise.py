@@ -17,6 +17,7 @@ import numpy as np
 
 from aiograd._graph.base import TensorBase
 from aiograd._graph.node import Edges, Gradients
+from aiograd._kernels.row_sparse import RowSparse
 from aiograd._kernels.tiles import LONG, WORTH_CUTTING, blockwise
 from aiograd._ops.core.arguments import data_of
 from aiograd._ops.core.declare import Op
@@ -66,7 +67,7 @@ class PointwiseOp(Op):
         return self.promoted(x, y) if isinstance(y, OPERAND_TYPES) else NotImplemented
 
     def in_blocks(self, *values: Any) -> Array:
-        return blockwise(self.kernel, *values)
+        return self.kernel(*values) if RowSparse in map(type, values) else blockwise(self.kernel, *values)
 
     def run_kernel(self, values: Sequence[Any], kernel: Callable[..., Any] | None = None) -> Any:
         return super().run_kernel(values, self.in_blocks)

@@ -26,6 +26,7 @@ from aiograd._ops.core.layout import Layout, Saving
 from aiograd._ops.core.op_node import OpNode
 from aiograd._values.dtypes import float32, float64
 from aiograd._values.interrupt import check_cancelled
+from aiograd._values.memory import as_array
 from aiograd._values.mode import current_mode
 from aiograd._values.quiet import quiet
 
@@ -36,7 +37,7 @@ _serial_numbers = itertools.count()  # several ops have one name
 KERNEL_ERRORS = (ValueError, OverflowError, IndexError, TypeError)
 _NAMES: dict[str, Any] = {
     "__name__": __name__,
-    "asarray": np.asarray,
+    "as_array": as_array,
     "current_mode": current_mode,
     "float32": float32,
     "float64": float64,
@@ -60,6 +61,8 @@ def record({arguments}):
         return general({arguments})
     v0 = a0._data{view_version}
     {unwrap}
+    if (replaced := mode.replaced) and ({is_replaced}):
+        return general({arguments})
     if mode.watched:
         check_cancelled()
     records = mode.records
@@ -72,8 +75,10 @@ def record({arguments}):
         array{keeps} = quiet().run({kernel}, {values})
     except KERNEL_ERRORS as error:
         raise op.kernel_error(error, ({values},)) from None
+    if replaced and ({is_replaced}):  # a step has landed since
+        return general({arguments})
     result = new(result_class)
-    result._data = array = array if type(array) is ndarray else asarray(array)
+    result._data = array = array if type(array) is ndarray else as_array(array)
     result._device = device
     result._state = None
     {version}
@@ -195,6 +200,7 @@ def _record_source(op: Op, layout: Layout) -> str:
     return _RECORD.format(
         arguments=arguments,
         values=values,
+        is_replaced=each("id(a{n}) in replaced", " or "),
         unwrap="".join(unwrap),
         find_edges="".join(_FIND_EDGE.format(n=n, unless_plain=unless_plain[n]) for n in layout.inputs),
         has_edge=" or ".join(f"e{n} is not None" for n in layout.inputs) or "False",

@@ -6,8 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from aiograd._graph.base import TensorBase, edge_of
 from aiograd._kernels.adding_at import add_at
+from aiograd._kernels.copying import copied, flat
 from aiograd._kernels.masking import dropped
+from aiograd._kernels.row_sparse import RowSparse
 from aiograd._kernels.selecting import range_of, take_rows
 from aiograd._kernels.slabs import zeros
 from aiograd._kernels.tiles import blockwise
@@ -19,6 +22,7 @@ from aiograd._ops.core.promotion import cast
 from aiograd._ops.indexing import scatter_into_zeros
 from aiograd._ops.nn.labels import LabelledOp, all_below
 from aiograd._values.dtypes import Array, int32, int64
+from aiograd._values.mode import current_mode
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
@@ -62,6 +66,22 @@ _lookup = LabelledOp(
 )
 
 
+def _rows_rule(g: Any, table_shape: Any, indices: Any, padding: int | None, by_frequency: bool) -> Any:
+    if isinstance(g, TensorBase):  # a gradient that is itself recorded is dense
+        return _lookup_rule(g, table_shape, indices, padding, by_frequency)
+    rows, values = indices.reshape(-1), flat(g).reshape(indices.size, table_shape[1])
+    if padding is None:
+        return RowSparse(table_shape, copied(rows), copied(values))
+    kept = np.flatnonzero(rows != padding)
+    return RowSparse(table_shape, rows.take(kept), take_rows(values, kept))
+
+
+_sparse_lookup = LabelledOp(
+    "embedding", _look_up, table=_rows_rule, cost=lambda table, indices, *_: 4 * indices.size * table.shape[1]
+)
+_lookup.looks_up_rows = _sparse_lookup.looks_up_rows = True
+
+
 def _limit_norms(table: Array, indices: Array, max_norm: float, norm_type: float) -> None:
     indices = indices.reshape(-1)
     rows = take_rows(table, indices)
@@ -86,6 +106,7 @@ def embedding(
         padding_idx: a row that gets no gradient.
         max_norm: first scale down, in `weight` itself, each of these rows whose `norm_type`-norm is above this.
         scale_grad_by_freq: divide each row's gradient by how often it was looked up.
+        sparse: the gradient of `weight`, if that is a leaf, holds only the rows that were looked up.
     """
     op = "embedding"
     indices, table = data_of(input, op), data_of(weight, op, "weight")
@@ -93,8 +114,9 @@ def embedding(
         raise RuntimeError(f"{op}: weight must have the shape (rows, width), got {table.shape}; input comes first")
     if indices.dtype not in (int64, int32):
         raise RuntimeError(f"{op}: input must hold int64 or int32 indices, got {indices.dtype}; use .long()")
-    if sparse:
-        raise NotImplementedError(f"{op}: there are no sparse tensors, so no sparse gradients; pass sparse=False")
+    if sparse and (scale_grad_by_freq or weight._device.is_cuda):
+        other = "scale_grad_by_freq=True" if scale_grad_by_freq else f"a weight on {weight._device}"
+        raise NotImplementedError(f"{op}: sparse gradients do not go with {other}; pass sparse=False")
     count, input = len(table), cast(input, int64)
     if padding_idx is not None:
         if not -count <= as_int(padding_idx, op, "padding_idx") < count:
@@ -105,4 +127,6 @@ def embedding(
         check_writable(op, weight, False)
         common_device(op, [weight, input])
         write_in_place(op, (weight,), _limit_norms, input, float(max_norm), float(norm_type), check=_check_indices)
-    return _lookup(weight, input, padding_idx, scale_grad_by_freq)
+    edge = edge_of(weight) if sparse and current_mode().records else None
+    lookup = _sparse_lookup if edge is not None and edge._takes_rows else _lookup
+    return lookup(weight, input, padding_idx, scale_grad_by_freq)

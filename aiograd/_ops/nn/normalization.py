@@ -285,8 +285,9 @@ def counted_batch_norm(
         return clone(input)
     batch, channels, rest = _batch_channels_rest(op, input)
     named = {"running_mean": running_mean, "running_var": running_var, "weight": weight, "bias": bias}
+    shapes = (channels,), (channels,), (channels, 1), (channels, 1)
     mean, variance, weight, bias = (
-        _parameter(op, name, tensor, input, (channels,), (channels, 1)) for name, tensor in named.items()
+        _parameter(op, name, named[name], input, (channels,), shape) for name, shape in zip(named, shapes)
     )
     if (mean is None) != (variance is None):
         raise ValueError(f"{op}: only one of running_mean and running_var was given; pass both or neither")
@@ -294,10 +295,11 @@ def counted_batch_norm(
         raise ValueError(f"{op}: eps must be positive (outside of training, 0 will do), got {eps}")
     x = shaped(input, (batch, channels, rest))
     if not training:
-        if mean is None:
+        if running_mean is None:
             raise RuntimeError(f"{op}: outside of training it needs running_mean and running_var; got None")
         with uninterrupted(), LOCK:  # both from between the same two batches
-            mean, variance = clone(mean), widened(variance) + eps
+            mean, variance = clone(running_mean), widened(running_var) + eps
+        mean, variance = reshape(mean, (channels, 1)), reshape(variance, (channels, 1))
         scale = (1 if weight is None else widened(weight)) / sqrt(variance)
         result = (widened(x) - mean) * scale
         return shaped(cast(result if bias is None else result + bias, x._data.dtype), shape)
