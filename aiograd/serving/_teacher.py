@@ -1,0 +1,133 @@
+"""One batch of examples, as one transaction; and what is done when that fails."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from aiograd._graph.base import values_of
+from aiograd._scheduler import offload
+from aiograd._tensor import Tensor
+from aiograd._values.errors import NonFiniteError, Overloaded
+from aiograd._values.memory import on_host
+from aiograd.nn import Module
+from aiograd.optim import Optimizer, transaction
+from aiograd.optim.lr_scheduler import LRScheduler
+from aiograd.serving._calls import Call, as_users_error
+from aiograd.serving._rows import Collate, call_on_batch, device_of, stacked
+
+
+class _NotApplied(Exception):
+    """Ends a transaction that was sound, but is not to be applied."""
+
+
+@dataclass
+class Teacher:
+    """Each example of a batch is learned, rejected, returned to wait, or dropped because its caller has left."""
+
+    model: Module
+    optimizers: Sequence[Optimizer]
+    loss: Callable[[Any, Any], Any]
+    collate: Collate | None
+    max_norm: float | None
+    schedules: Sequence[LRScheduler]
+    on_learned: Callable[[list[Call], list[float]], None]  # in the same turn of the loop as the commit
+    on_rejected: Callable[[Call, Exception], None]
+
+    def __post_init__(self) -> None:
+        self._names = {each: name for name, each in (*self.model.named_parameters(), *self.model.named_buffers())}
+
+    async def teach(self, batch: list[Call], least: int) -> list[Call]:
+        """Returns the examples that have to wait again, because fewer than `least` were left."""
+        while len(batch := [call for call in batch if call.is_wanted()]) >= max(least, 1):
+            try:
+                return await self._teach_once(batch, least)
+            except _NotApplied:  # again, with no newcomers, so that a stream of cancels cannot keep it going
+                pass
+            except Overloaded as error:  # which is no example's fault
+                for call in batch:
+                    call.fail(error)
+        return batch
+
+    async def _teach_once(self, batch: list[Call], least: int) -> list[Call]:
+        def check_wanted() -> None:
+            if not all(map(Call.is_wanted, batch)):
+                raise _NotApplied
+
+        if (error := await self._error_of(batch, check_wanted)) is None:
+            return []
+        bad = {batch[0]: error} if len(batch) == 1 else await self._find_bad(batch, least)
+        for call in bad:
+            self.on_rejected(call, bad[call])
+        if bad:
+            return await self.teach(batch, least)
+        # Each half is sound, and only together they are not, as with two lengths. So they are learned apart.
+        await self.teach(batch[: len(batch) // 2], 1)
+        return await self.teach(batch[len(batch) // 2 :], 1)
+
+    async def _find_bad(self, batch: list[Call], least: int) -> dict[Call, Exception]:
+        """By trying halves of a batch that has failed. Nothing is applied, so the rest can still make one step."""
+
+        def refuse() -> None:
+            raise _NotApplied
+
+        bad: dict[Call, Exception] = {}
+        for half in batch[: len(batch) // 2], batch[len(batch) // 2 :]:
+            # Repeated if too few, so that batch norm blames no example for being alone.
+            repeats = -(-max(least, 2) // len(half))
+            try:
+                error = await self._error_of(half * repeats, refuse)
+            except _NotApplied:
+                continue
+            assert error is not None
+            bad |= {half[0]: error} if len(half) == 1 else await self._find_bad(half, least)
+        return bad
+
+    async def _error_of(self, batch: list[Call], last_check: Callable[[], None]) -> Exception | None:
+        """Make a step on the batch, unless `last_check` raises. Returns what was wrong with the examples."""
+        step = transaction(*self.optimizers, max_norm=self.max_norm, schedules=self.schedules)
+        step._names, step._last_check = self._names, last_check
+        try:
+            async with step:
+                mean, losses = await offload(self._forward, batch, device=device_of(self.model))
+                await mean.backward_async()
+                del mean  # a graph that has saved a table would make the step copy it
+        except (_NotApplied, Overloaded):
+            raise
+        except BaseException as error:
+            return as_users_error(error)
+        self.on_learned(batch, losses)
+        return None
+
+    def _forward(self, batch: list[Call]) -> Any:
+        target = stacked([call.target for call in batch], device_of(self.model), "targets")
+        output = call_on_batch(self.model, [call.inputs for call in batch], self.collate)
+
+        async def once_awaited() -> tuple[Tensor, list[float]]:
+            losses = self.loss(await output, target) if losses_now is None else losses_now
+            return _checked(await losses if inspect.isawaitable(losses) else losses, len(batch))
+
+        losses_now = None if inspect.isawaitable(output) else self.loss(output, target)
+        is_pending = inspect.isawaitable(output) or inspect.isawaitable(losses_now)
+        return once_awaited() if is_pending else _checked(losses_now, len(batch))
+
+
+def _checked(losses: Any, count: int) -> tuple[Tensor, list[float]]:
+    """Their mean, and each as a number."""
+    if not isinstance(losses, Tensor) or losses.shape not in ((count,), (count, 1)):
+        found = f"shape {tuple(losses.shape)}" if isinstance(losses, Tensor) else f"a {type(losses).__name__}"
+        raise RuntimeError(
+            f"Learner.learn: for {count} examples the loss gave {found}, and not one value for each; "
+            "use reduction='none', reduce over any further dimensions, and check that no broadcast has widened it"
+        )
+    values = on_host(values_of(losses)).reshape(-1)
+    if not np.isfinite(values).all():
+        raise NonFiniteError(
+            f"Learner.learn: the loss is {values[~np.isfinite(values)][0]}, so nothing was learned; "
+            "look for NaN, infinite or very large values in the example"
+        )
+    return losses.mean(), values.tolist()
