@@ -1,10 +1,10 @@
 """Seeing what the engine does: statistics, instruments, a profiler and pictures of graphs.
 
-OpenTelemetry spans are in `aiograd.diagnostics.otel`, which needs the extra `otel`.
+OpenTelemetry spans and metrics are in `aiograd.diagnostics.otel`, which needs the extra `otel`.
 """
 
 from aiograd._backward import Progress
-from aiograd._scheduler import DeviceStatistics, Instrument, NodeRun, PassInfo, Statistics
+from aiograd._scheduler import DeviceStatistics, Instrument, NodeRun, PassInfo, Statistics, WorkRun
 from aiograd.diagnostics._graph_text import to_dot, to_mermaid
 from aiograd.diagnostics._profiler import OpTotals, Profiler
 from aiograd.diagnostics._timeline import Interval
@@ -19,6 +19,7 @@ __all__ = [
     "Profiler",
     "Progress",
     "Statistics",
+    "WorkRun",
     "to_dot",
     "to_mermaid",
 ]

@@ -10,9 +10,9 @@ from time import perf_counter
 from typing import NamedTuple, Self
 
 from aiograd._atomic import LOCK
-from aiograd._scheduler import Engine, Instrument, NodeRun, PassInfo, current_engine
+from aiograd._scheduler import Engine, Instrument, NodeRun, PassInfo, WorkRun, current_engine
 from aiograd.diagnostics._arguments import check_limit
-from aiograd.diagnostics._timeline import PASSES_TRACK, Interval, chrome_events, in_rows
+from aiograd.diagnostics._timeline import OTHER_TRACK, PASSES_TRACK, Interval, chrome_events, in_rows
 
 
 class OpTotals(NamedTuple):
@@ -26,7 +26,7 @@ class OpTotals(NamedTuple):
 
 
 class Profiler(Instrument):
-    """Records the backward passes that any task or thread starts on an engine during a `with` block.
+    """Records the passes, `offload` calls and steps that any task or thread starts on an engine in a `with` block.
 
     Args:
         engine: by default, the one that is current when the block is entered.
@@ -79,6 +79,11 @@ class Profiler(Instrument):
                 name = info.op if finished else f"{info.op} ({outcome})"
                 self._record(Interval(name, PASSES_TRACK, start, perf_counter(), info.id, False, finished))
 
+    def work_finished(self, work: WorkRun) -> None:
+        with LOCK:
+            if self._recording:
+                self._record(Interval(work.name, OTHER_TRACK, work.start, work.end, 0, False, work.completed))
+
     def _record(self, interval: Interval) -> None:
         self._intervals.append(interval)
         self._recorded += 1
@@ -110,7 +115,7 @@ class Profiler(Instrument):
         return "\n".join(lines)
 
     def timeline(self) -> list[Interval]:
-        """The kept nodes and passes in order of start, with those that overlap on a track in different rows."""
+        """The kept intervals in order of start, with those that overlap on a track in different rows."""
         with LOCK:
             intervals = list(self._intervals)
         origin = self._origin or 0.0

@@ -8,16 +8,18 @@ from heapq import heappop, heappush
 from typing import Any, NamedTuple
 
 PASSES_TRACK = "passes"
+OTHER_TRACK = "offloads and steps"
+_CATEGORIES = {PASSES_TRACK: "pass", OTHER_TRACK: "work"}
 
 
 class Interval(NamedTuple):
-    """A node's run or a whole pass. Times are seconds since the profiler started."""
+    """A node's run, a whole pass, an `offload` call or a step. Times are seconds since the profiler started."""
 
     name: str
-    track: str  # a device's name, or "passes"
+    track: str  # a device's name, "passes", or "offloads and steps"
     start: float
     end: float
-    pass_id: int
+    pass_id: int  # 0 for what is no part of a pass
     awaited: bool  # it waited for async user code
     completed: bool
     row: int = 0  # within the track; intervals in one row never overlap
@@ -40,7 +42,9 @@ def in_rows(intervals: Iterable[Interval]) -> list[Interval]:
 
 def chrome_events(intervals: Sequence[Interval]) -> list[dict[str, Any]]:
     """Each track is a process and each row a thread, because viewers let one thread's slices nest but not overlap."""
-    tracks = sorted({each.track for each in intervals}, key=lambda track: (track != PASSES_TRACK, track))
+    tracks = sorted(
+        {each.track for each in intervals}, key=lambda track: (track != PASSES_TRACK, track != OTHER_TRACK, track)
+    )
     pids = {track: pid for pid, track in enumerate(tracks, start=1)}
     rows = sorted({(pids[each.track], each.row) for each in intervals})
     tids = {row: tid for tid, row in enumerate(rows, start=len(pids) + 1)}  # Perfetto wants these unique in the trace
@@ -56,7 +60,7 @@ def chrome_events(intervals: Sequence[Interval]) -> list[dict[str, Any]]:
             {
                 "ph": "X",
                 "name": each.name,
-                "cat": "pass" if each.track == PASSES_TRACK else "async node" if each.awaited else "node",
+                "cat": _CATEGORIES.get(each.track, "async node" if each.awaited else "node"),
                 "pid": pid,
                 "tid": tids[pid, each.row],
                 "ts": round(each.start * 1e6, 3),

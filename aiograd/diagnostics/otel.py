@@ -1,23 +1,28 @@
-"""OpenTelemetry spans for passes and their notable nodes."""
+"""OpenTelemetry spans for passes and their notable nodes, and metrics of engines and Learners."""
 
 from __future__ import annotations
 
 import time
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 from aiograd._atomic import LOCK
-from aiograd._scheduler import Instrument, NodeRun, PassInfo
+from aiograd._scheduler import Engine, Instrument, NodeRun, PassInfo, Statistics
 from aiograd.diagnostics._arguments import check_limit
+from aiograd.serving import Learner
 
 try:
-    from opentelemetry import trace
+    from opentelemetry import metrics, trace
 except ImportError as missing:
     raise ModuleNotFoundError(
         "aiograd.diagnostics.otel needs OpenTelemetry; in aiograd's source directory, run: pip install '.[otel]'",
         name="opentelemetry",
     ) from missing
 
-__all__ = ["Tracing"]
+__all__ = ["Metrics", "Tracing"]
 
 
 @dataclass(slots=True)
@@ -79,38 +84,105 @@ class Tracing(Instrument):
     def node_finished(self, info: PassInfo, node: NodeRun) -> None:
         is_notable = node.awaited or not node.completed or node.end - node.start >= self._min_node_seconds
         with LOCK:
-            run = self._open.get(info.id)
-            if run is None:
+            opened = self._open.get(info.id)
+            if opened is None:
                 return
-            run.nodes += 1
-            run.notable_nodes += is_notable
-            if not is_notable or run.notable_nodes > self._max_node_spans:
+            opened.nodes += 1
+            opened.notable_nodes += is_notable
+            if not is_notable or opened.notable_nodes > self._max_node_spans:
                 return
         span = self._tracer.start_span(
             node.name,
-            trace.set_span_in_context(run.span),
+            trace.set_span_in_context(opened.span),
             attributes={
                 "aiograd.node.device": str(node.device),
                 "aiograd.node.awaited": node.awaited,
                 "aiograd.node.completed": node.completed,
             },
-            start_time=run.timestamp(node.start),
+            start_time=opened.timestamp(node.start),
         )
-        span.end(run.timestamp(node.end))
+        span.end(opened.timestamp(node.end))
 
     def pass_finished(self, info: PassInfo, outcome: str, error: BaseException | None) -> None:
         with LOCK:
-            run = self._open.pop(info.id, None)
-        if run is None:
+            opened = self._open.pop(info.id, None)
+        if opened is None:
             return
-        run.span.set_attributes(
+        opened.span.set_attributes(
             {
                 "aiograd.pass.outcome": outcome,
-                "aiograd.pass.nodes": run.nodes,
-                "aiograd.pass.dropped_node_spans": max(0, run.notable_nodes - self._max_node_spans),
+                "aiograd.pass.nodes": opened.nodes,
+                "aiograd.pass.dropped_node_spans": max(0, opened.notable_nodes - self._max_node_spans),
             }
         )
         if outcome == "failed" and error is not None:
-            run.span.record_exception(error)
-            run.span.set_status(trace.StatusCode.ERROR, type(error).__name__)
-        run.span.end(run.timestamp(time.perf_counter()))
+            opened.span.record_exception(error)
+            opened.span.set_status(trace.StatusCode.ERROR, type(error).__name__)
+        opened.span.end(opened.timestamp(time.perf_counter()))
+
+
+def _devices(figure: str) -> Callable[[Statistics], Iterable[tuple[Any, dict[str, str]]]]:
+    return lambda load: [(getattr(each, figure), {"aiograd.device": name}) for name, each in load.devices.items()]
+
+
+def _by(attribute: str, *figures: str) -> Callable[[Any], Iterable[tuple[Any, dict[str, str]]]]:
+    return lambda counts: [(getattr(counts, figure), {attribute: figure} if attribute else {}) for figure in figures]
+
+
+# Name, kind, unit, description, and the values with their attributes.
+_OF_ENGINES = [
+    ("passes.active", "up_down_counter", "{pass}", "Passes in flight", _by("aiograd.state", "running", "waiting")),
+    (
+        "passes.ended",
+        "counter",
+        "{pass}",
+        "Passes that have ended",
+        _by("aiograd.outcome", "finished", "failed", "cancelled"),
+    ),
+    ("steps.active", "up_down_counter", "{step}", "Transactions and awaited steps in flight", _by("", "steps")),
+    ("device.queue", "up_down_counter", "{task}", "Backward tasks queued", _devices("queue_depth")),
+    ("device.busy", "counter", "s", "Time that the device has worked", _devices("busy_seconds")),
+]
+_OF_LEARNERS = [
+    ("steps", "counter", "{step}", "Steps applied", _by("", "steps")),
+    ("examples", "counter", "{example}", "Examples learned", _by("", "examples")),
+    ("rejected", "counter", "{example}", "Bad examples", _by("", "rejected")),
+    ("waiting", "up_down_counter", "{example}", "Examples that wait for a step", _by("", "waiting")),
+    ("loss", "gauge", "1", "The recent mean loss", _by("", "loss")),
+]
+
+
+class Metrics:
+    """Reports the `statistics()` of engines and Learners whenever metrics are collected, so they cost nothing between.
+
+    Make one for each provider.
+
+    Args:
+        meter_provider: by default, the global one.
+    """
+
+    def __init__(self, meter_provider: metrics.MeterProvider | None = None) -> None:
+        if meter_provider is not None and not isinstance(meter_provider, metrics.MeterProvider):
+            raise TypeError(f"Metrics: meter_provider must be a MeterProvider or None, got {meter_provider!r}")
+        meter = metrics.get_meter("aiograd", meter_provider=meter_provider)
+        self._watched: dict[str, weakref.WeakValueDictionary[str, Any]] = {}
+        for subject, table in ("engine", _OF_ENGINES), ("learner", _OF_LEARNERS):
+            self._watched[subject] = weakref.WeakValueDictionary()
+            for name, kind, unit, description, values in table:
+                create = getattr(meter, f"create_observable_{kind}")
+                create(f"aiograd.{subject}.{name}", [partial(self._observe, subject, values)], unit, description)
+
+    def watch(self, subject: Engine | Learner, name: str = "default") -> None:
+        """Report it, for as long as it exists, with `name` as the attribute `aiograd.engine` or `aiograd.learner`."""
+        if not isinstance(subject, Engine | Learner):
+            raise TypeError(f"Metrics.watch: expected an Engine or a Learner, got {subject!r}")
+        with LOCK:
+            self._watched["engine" if isinstance(subject, Engine) else "learner"][name] = subject
+
+    def _observe(self, subject: str, values: Callable[[Any], Any], _: object) -> Iterator[metrics.Observation]:
+        with LOCK:
+            watched = list(self._watched[subject].items())
+        for name, each in watched:
+            for value, attributes in values(each.statistics()):
+                if value is not None:
+                    yield metrics.Observation(value, {f"aiograd.{subject}": name, **attributes})
