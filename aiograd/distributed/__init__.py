@@ -1,4 +1,4 @@
-"""Modules that live on Dask workers, and backward passes that cross to them and back."""
+"""Modules and Learners that live on Dask workers, and backward passes that cross to them and back."""
 
 try:
     import distributed as _dask  # noqa: F401
@@ -13,14 +13,19 @@ from aiograd.distributed._data_parallel import DataParallel, replicate
 from aiograd.distributed._errors import PartialCommit, WorkerLost
 from aiograd.distributed._handles import RemoteModule, RemoteOptimizer, remote
 from aiograd.distributed._host import Usage
+from aiograd.distributed._local_copy import LocalCopy
+from aiograd.distributed._remote_learner import RemoteLearner, remote_learner
 
 __all__ = [
     "DataParallel",
+    "LocalCopy",
     "PartialCommit",
+    "RemoteLearner",
     "RemoteModule",
     "RemoteOptimizer",
     "Usage",
     "WorkerLost",
     "remote",
+    "remote_learner",
     "replicate",
 ]

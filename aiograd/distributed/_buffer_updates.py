@@ -47,6 +47,8 @@ def _goes_by_name(function: Any) -> bool:
 class BufferLog(Interpreter):
     """Notes the writes that go straight to a module's buffers."""
 
+    sees_ops = False
+
     def __init__(self, module: nn.Module) -> None:
         self._module = module
         self._names = {buffer: name for name, buffer in module.named_buffers()}

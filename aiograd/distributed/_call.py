@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from aiograd import Tensor, is_grad_enabled, is_inference_mode_enabled, zeros
+from aiograd._values.mode import current_mode
 from aiograd.autograd import Function, forward_ad, join_pass
 from aiograd.autograd._transaction import pass_options
 from aiograd.distributed._commit import Coordinator
@@ -37,7 +38,7 @@ class Remote(Function):
     ) -> Any:
         graph = Lease(link)
         sent = [(pack(tensor), records and tensor.requires_grad) for tensor in inputs]
-        result, received = await link.make(graph, "forward", arguments.data, sent, records)
+        result, received = await link.make(graph, "forward", arguments.data, sent, records, current_mode().evaluating)
         outputs = [unpack(packed) for packed, _ in received]
         constant = [output for output, (_, requires_grad) in zip(outputs, received) if not requires_grad]
         if len(constant) == len(outputs):

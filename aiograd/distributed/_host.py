@@ -10,7 +10,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
-from aiograd import Tensor, no_grad, offload, set_grad_enabled
+from aiograd import Tensor, no_grad, offload
+from aiograd._tensor.values import same_values
+from aiograd._values.mode import changed_mode
 from aiograd.autograd import grad_async
 from aiograd.autograd._transaction import Transaction, is_own_cancel
 from aiograd.distributed._background import TICKS_PER_EXPIRY, Alarm, spawn
@@ -108,7 +110,7 @@ class Host:
         self._module = await offload(loads, module)
 
     async def forward(
-        self, graph_id: str, arguments: bytes, sent: list[tuple[Packed, bool]], records: bool
+        self, graph_id: str, arguments: bytes, sent: list[tuple[Packed, bool]], records: bool, evaluating: bool
     ) -> tuple[bytes, list[tuple[Packed, bool]]]:
         inputs = [unpack(packed).requires_grad_(requires_grad) for packed, requires_grad in sent]
         self._inputs.update({id(each): each for each in inputs if each.requires_grad})
@@ -117,7 +119,7 @@ class Host:
             args, kwargs = loads(arguments, [_writable(each) if each.requires_grad else each for each in inputs])
             return self._module(*args, **kwargs)
 
-        with set_grad_enabled(records):
+        with changed_mode(grad=records, evaluating=evaluating):
             value = await _run(start, on_loop=inspect.iscoroutinefunction(self._module.forward))
         result = dumps(value, f"{self._name}: the result", without_tensors=True)
         outputs = [(pack(each), records and each.requires_grad) for each in result.tensors]
@@ -261,7 +263,7 @@ class Host:
 
 def _writable(leaf: Tensor) -> Tensor:
     """A module may write to its input, which autograd forbids for a leaf and its views. This is neither, nor a copy."""
-    result = leaf.view_as(leaf)
+    result = same_values(leaf)
     result.data = leaf.detach()
     return result
 

@@ -25,6 +25,8 @@ _RELEASE_DELAY_SECONDS = 0.1
 class Link(Pinned):
     """To one host. A pickled copy reaches it through the Dask client or worker of the process that it lands in."""
 
+    remedy = "make it again with `remote`, and load a saved state_dict"  # for its loss
+
     def __init__(self, locator: Locator, route: Route | None = None) -> None:
         self.locator = locator
         self.pinned: set[object] = set()  # Dask keeps the actor for as long as its future is in here
@@ -118,8 +120,7 @@ class Link(Pinned):
             raise self._lost(self.loss or "the connection to the worker broke") from error
 
     def _lost(self, reason: str) -> WorkerLost:
-        message = f"{self.locator} is lost ({reason}); make it again with `remote`, and load a saved state_dict"
-        return WorkerLost(message, self.locator.worker)
+        return WorkerLost(f"{self.locator} is lost ({reason}); {self.remedy}", self.locator.worker)
 
     def _check(self) -> None:
         if self._waiting:

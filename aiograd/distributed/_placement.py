@@ -32,15 +32,19 @@ async def find_workers(op: str, client: Client, chosen: Iterable[str] | None) ->
     return workers
 
 
-async def place(client: Client, workers: list[str], name: str, expiry: float) -> Link:
-    """Start a host on whichever of `workers` has the fewest actors."""
+async def place(
+    client: Client, workers: list[str], name: str, expiry: float, kind: type[Host] = Host, *args: Any
+) -> Link:
+    """Start `kind(name, expiry, *args)` on whichever of `workers` has the fewest actors."""
     route = Route(client)
-    return await route.on_loop(_place, client, route, workers, name, expiry)
+    return await route.on_loop(_place, client, route, workers, name, expiry, kind, args)
 
 
-async def _place(client: Any, route: Route, workers: list[str], name: str, expiry: float) -> Link:
+async def _place(
+    client: Any, route: Route, workers: list[str], name: str, expiry: float, kind: type[Host], args: tuple[Any, ...]
+) -> Link:
     key = f"{name}-{uuid.uuid4().hex}"
-    future = client.submit(Host, name, expiry, actor=True, key=key, workers=workers)
+    future = client.submit(kind, name, expiry, *args, actor=True, key=key, workers=workers)
     # Dask would wait for ever for a worker that it was told to use.
     while not future.done() and not set(workers).isdisjoint(await route.workers()):
         with contextlib.suppress(TimeoutError):

@@ -10,9 +10,13 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from aiograd import Tensor, from_numpy
+from aiograd._graph import base
+from aiograd._kernels.row_sparse import RowSparse
+from aiograd._values.devices import CPU
 from aiograd.distributed._failure import Failure
 
-# A tensor's dtype, shape and memory. Plain values pickle several times faster than an array.
+# A tensor's dtype, shape and memory; of a sparse one, its rows and values in place of the memory.
+# Plain values pickle several times faster than an array.
 Packed: TypeAlias = tuple[str, tuple[int, ...], Any]
 
 _SMALL_BYTES = 32_768
@@ -80,12 +84,18 @@ def unwrap(message: bytes | Parcel) -> Any:
 
 
 def pack(tensor: Tensor) -> Packed:
+    if tensor.is_sparse:
+        rows = tensor.coalesce()
+        return rows.dtype.str, tuple(rows.shape), (pack(rows.indices()[0]), pack(rows.values()))
     array = tensor.numpy(force=True)
     return array.dtype.str, array.shape, pickle.PickleBuffer(array.ravel().data)
 
 
 def unpack(packed: Packed) -> Tensor:
     dtype, shape, buffer = packed
+    if type(buffer) is tuple:
+        rows, values = (unpack(part)._data for part in buffer)
+        return base.wrap(RowSparse(shape, rows, values, True), CPU)
     array = np.ndarray(shape, dtype, buffer)
     # Where Dask puts a buffer is up to Dask, and one that was read-only arrives read-only.
     return from_numpy(array if array.flags.behaved else array.copy())

@@ -1,0 +1,114 @@
+"""The Dask actor that runs a Learner on a worker, for callers in any number of processes."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any, TypeAlias
+
+from aiograd import offload
+from aiograd.distributed._failure import Failure
+from aiograd.distributed._host import Host
+from aiograd.distributed._pickling import dumps, loads
+from aiograd.distributed._row_log import RowLog
+from aiograd.distributed._wire import Packed, Reply
+from aiograd.serving import Learner, LearnerStatistics
+
+# The call's number in its session, "learn" or "predict", and the pickled arguments.
+Sent: TypeAlias = tuple[int, str, bytes]
+
+
+class _Session:
+    """One caller's calls. Each gets exactly one reply, also if cancelled, which stays here until it is fetched."""
+
+    def __init__(self) -> None:
+        self.tasks: dict[int, asyncio.Task[Any]] = {}
+        self.replies: list[tuple[int, Reply]] = []
+        self.changed = asyncio.Event()
+
+    def reply(self, number: int, task: asyncio.Task[Any]) -> None:
+        del self.tasks[number]
+        error = (
+            RuntimeError("the Learner was stopped before it served this call") if task.cancelled() else task.exception()
+        )
+        self.replies.append((number, Reply(task.result()) if error is None else Reply(failure=Failure.of(error))))
+        self.changed.set()
+
+
+class LearnerHost(Host):
+    """Whoever first asks starts the Learner, so that it does not depend on the process that placed it."""
+
+    def __init__(self, name: str, expiry: float, make: bytes) -> None:
+        super().__init__(name, expiry)
+        self._make = make
+        self._starting: asyncio.Task[None] | None = None
+        self._stopping: asyncio.Task[None] | None = None
+        self._sessions: dict[str, _Session] = {}
+
+    async def started(self) -> int | None:
+        """Its `max_waiting`; None once it has been stopped."""
+        self._starting = self._starting or asyncio.create_task(self._start())
+        await asyncio.shield(self._starting)
+        if self._stopping is not None:
+            await asyncio.wait([self._stopping])  # so that a successor finds the checkpoint free
+            return None
+        return self._learner.max_waiting
+
+    async def _start(self) -> None:
+        learner = await offload(lambda: loads(self._make)())
+        if not isinstance(learner, Learner):
+            raise TypeError(f"remote_learner: make must return a serving.Learner, got a {type(learner).__name__}")
+        self._learner, self._log = await learner.__aenter__(), RowLog(learner.model)
+
+    async def stop(self) -> None:
+        self._stopping = self._stopping or asyncio.create_task(self._learner.__aexit__(None))
+        self._log.close()
+        await asyncio.shield(self._stopping)
+
+    def _running(self) -> Learner:
+        if self._stopping is not None:
+            raise RuntimeError(f"{self._name} has been stopped; start another with `remote_learner`")
+        return self._learner
+
+    async def send(self, session_id: str, is_first: bool, calls: Sequence[Sent], cancelled: Sequence[int]) -> None:
+        if is_first:
+            self._sessions[session_id] = _Session()
+        session = self._session(session_id)
+        for number, method, arguments in calls:
+            session.tasks[number] = asyncio.Task(self._serve_one(method, arguments))
+            session.tasks[number].add_done_callback(partial(session.reply, number))
+        for number in session.tasks.keys() & cancelled:
+            session.tasks[number].cancel()
+
+    async def _serve_one(self, method: str, arguments: bytes) -> Any:
+        result = await getattr(self._running(), method)(*loads(arguments))
+        return result if method == "learn" else dumps(result, f"{self._name}: the prediction").data
+
+    async def receive(self, session_id: str) -> list[tuple[int, Reply]]:
+        """Waits until there is at least one reply."""
+        while not (session := self._session(session_id)).replies:
+            session.changed.clear()
+            await session.changed.wait()
+        replies, session.replies = session.replies, []
+        return replies
+
+    def _session(self, session_id: str) -> _Session:
+        if session_id not in self._sessions:
+            raise self._dropped("the calls")
+        self._start_lease(session_id)
+        return self._sessions[session_id]
+
+    async def statistics(self) -> LearnerStatistics:
+        return self._running().statistics()
+
+    async def changes(self, known: Mapping[str, int]) -> tuple[int, dict[str, tuple[int, Packed]]]:
+        """The number of steps so far, and what they have changed."""
+        return self._running().statistics().steps, await self._log.changes_since(known)
+
+    async def _drop(self, lease_id: str) -> None:
+        if (session := self._sessions.pop(lease_id, None)) is not None:
+            for task in session.tasks.values():
+                task.cancel()
+            session.changed.set()
+        await super()._drop(lease_id)

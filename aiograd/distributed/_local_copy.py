@@ -1,0 +1,76 @@
+"""A model in this process that is kept as a remote Learner's is."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import Any, Self
+
+from aiograd import nn, offload
+from aiograd._scheduler import outlast_cancels, raise_as_it_is
+from aiograd._tensor.new_values import set_async
+from aiograd.distributed._link import Link
+from aiograd.distributed._wire import unpack
+from aiograd.serving._calls import Call, start_server
+from aiograd.serving._predictor import Predictor
+from aiograd.serving._rows import Collate
+
+_MAX_BATCH = 256
+
+
+class LocalCopy:
+    """What `RemoteLearner.follow` returns. Each update lands as a step does, and gives the weights of one step.
+
+    Attributes:
+        steps: how many steps the Learner had made when the model was as it is here.
+    """
+
+    steps = 0
+
+    def __init__(self, link: Link, model: nn.Module, seconds: float, collate: Collate | None, max_waiting: int) -> None:
+        self._link, self._model, self._seconds = link, model, seconds
+        self._predictor = Predictor("LocalCopy.predict", model, collate, _MAX_BATCH, max_waiting)
+        self._counts: dict[str, int] = {}
+        self._updating = asyncio.Lock()
+        self._tasks: list[asyncio.Task[None]] = []
+
+    async def update(self) -> None:
+        """Catch up now, with every step that has been answered so far."""
+        async with self._updating:
+            steps, changes = await self._link.work("changes", self._counts)
+            state = await offload(lambda: {name: unpack(packed) for name, (_, packed) in changes.items()})
+            if not self._counts:
+                await self._model.load_state_dict_async(state)
+            elif state:
+                own = self._model.state_dict(keep_vars=True)
+                await set_async("LocalCopy.update", {own[name]: state[name] for name in state}, 0)
+            self._counts.update({name: count for name, (count, _) in changes.items()})
+            self.steps = steps
+
+    async def predict(self, inputs: Any) -> Any:
+        """As `Learner.predict`, in this process. Once the updates have failed, it raises their error."""
+        if not self._tasks:
+            raise RuntimeError("LocalCopy.predict: call it inside `async with learner.follow(model) as local:`")
+        if self._tasks[0].done():
+            self._tasks[0].result()
+        return await self._predictor.waiting.wait_for(Call(inputs))
+
+    async def _keep_up(self) -> None:
+        while True:
+            await asyncio.sleep(self._seconds)
+            await self.update()
+
+    async def __aenter__(self) -> Self:
+        await self.update()
+        self._tasks = [start_server(each, "aiograd local copy") for each in (self._keep_up(), self._predictor.serve())]
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        tasks, self._tasks = self._tasks, []
+        for task in tasks:
+            task.cancel()
+        cancel = await outlast_cancels(lambda: all(task.done() for task in tasks), lambda: asyncio.wait(tasks))
+        self._predictor.waiting.fail_all(asyncio.CancelledError())
+        for task in tasks:
+            task.cancelled() or task.exception()  # `predict` has told whoever cared
+        if cancel is not None:
+            raise_as_it_is(cancel)
