@@ -31,5 +31,5 @@ class RemoteTraceback(Exception):
     """The `__cause__` of an exception from a worker: its traceback there, as text."""
 
 
-def closed_error(what: object) -> RuntimeError:
-    return RuntimeError(f"{what} has been closed; make another with `remote`")
+def closed_error(what: object, remedy: str = "make another with `remote`") -> RuntimeError:
+    return RuntimeError(f"{what} has been closed; {remedy}")

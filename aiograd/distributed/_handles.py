@@ -31,8 +31,7 @@ async def remote(
         expiry: the seconds for which the worker keeps the graphs and staged gradients of a caller that is silent.
     """
     check_module("remote", module)
-    if isinstance(expiry, bool) or not isinstance(expiry, int | float) or not 0 < expiry < math.inf:
-        raise ValueError(f"remote: expiry must be a positive, finite number of seconds, got {expiry!r}")
+    check_expiry("remote", expiry)
     workers, name = await find_workers("remote", client, None if worker is None else [worker]), type(module).__name__
     pickled = await offload(dumps, module, f"remote: the {name}")
     link = await place(client, workers, name, expiry)
@@ -43,6 +42,11 @@ async def remote(
         link.close()
         raise
     return RemoteModule(link)
+
+
+def check_expiry(op: str, expiry: object) -> None:
+    if isinstance(expiry, bool) or not isinstance(expiry, int | float) or not 0 < expiry < math.inf:
+        raise ValueError(f"{op}: expiry must be a positive, finite number of seconds, got {expiry!r}")
 
 
 def check_module(op: str, module: object) -> None:

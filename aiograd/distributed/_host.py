@@ -103,7 +103,7 @@ class Host:
             return closed_error(self._name)
         return RuntimeError(
             f"{self._name}: the worker dropped {what}, having heard nothing from the caller for {self._expiry:g} s; "
-            "keep the caller's loop running, or give `remote` a longer expiry"
+            "keep the caller's loop running, or pass a longer expiry"
         )
 
     async def load(self, module: bytes) -> None:

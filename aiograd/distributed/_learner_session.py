@@ -24,7 +24,7 @@ class Session:
         self._link, self._lease = link, Lease(link)
         self.id = self._lease.id
         self._numbers = itertools.count()
-        self.replies: dict[int, asyncio.Future[Reply]] = {}  # of all calls that are not over
+        self._replies: dict[int, asyncio.Future[Reply]] = {}  # of all calls that are not over
         self._unsent: dict[int, Sent] = {}
         self._cancelled: list[int] = []
         self._awaited: set[int] = set()  # those that the host is known to have
@@ -35,7 +35,7 @@ class Session:
     async def call(self, method: str, arguments: bytes) -> Any:
         """A cancel is raised once the Learner has let go of the call."""
         number, reply = next(self._numbers), asyncio.get_running_loop().create_future()
-        self.replies[number], self._unsent[number] = reply, (number, method, arguments)
+        self._replies[number], self._unsent[number] = reply, (number, method, arguments)
         self._keep_running(self._send)
         try:
             await asyncio.shield(reply)
@@ -49,7 +49,7 @@ class Session:
                 raise failure.exception(self._link.locator)
             return value
         if self._unsent.pop(number, None) is not None:
-            del self.replies[number]
+            del self._replies[number]
         elif not reply.done():
             self._cancelled.append(number)
             self._keep_running(self._send)
@@ -66,14 +66,14 @@ class Session:
             calls, cancelled, self._unsent, self._cancelled = [*self._unsent.values()], self._cancelled, {}, []
             await self._link.ask("send", self._lease.id, self._is_first, calls, cancelled)
             self._is_first = False
-            self._awaited.update(number for number, _, _ in calls if number in self.replies)
+            self._awaited.update(number for number, _, _ in calls if number in self._replies)
             self._keep_running(self._receive)
 
     async def _receive(self) -> None:
         while self._awaited:
             for number, reply in await self._link.ask("receive", self._lease.id):
                 self._awaited.discard(number)
-                self.replies.pop(number).set_result(reply)
+                self._replies.pop(number).set_result(reply)
 
     def _ended(self, task: asyncio.Task[None]) -> None:
         error = RuntimeError(f"{self._link.locator}: the calls were cut off") if task.cancelled() else task.exception()
@@ -86,6 +86,6 @@ class Session:
         self._unsent, self._cancelled, self._awaited = {}, [], set()
         for task in self._tasks.values():
             task.cancel()
-        while self.replies:
-            self.replies.popitem()[1].set_result(Reply(None, self.error))  # type: ignore[arg-type]
+        while self._replies:
+            self._replies.popitem()[1].set_result(Reply(None, self.error))  # type: ignore[arg-type]
         self._lease.release()

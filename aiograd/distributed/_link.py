@@ -25,7 +25,8 @@ _RELEASE_DELAY_SECONDS = 0.1
 class Link(Pinned):
     """To one host. A pickled copy reaches it through the Dask client or worker of the process that it lands in."""
 
-    remedy = "make it again with `remote`, and load a saved state_dict"  # for its loss
+    remedy_for_loss = "make it again with `remote`, and load a saved state_dict"
+    remedy_for_closing = "make another with `remote`"
 
     def __init__(self, locator: Locator, route: Route | None = None) -> None:
         self.locator = locator
@@ -94,7 +95,7 @@ class Link(Pinned):
 
     async def _exchange(self, request: Request) -> Any:
         if self.is_closed:
-            raise closed_error(self.locator)
+            raise closed_error(self.locator, self.remedy_for_closing)
         self.route.check_open(self.locator)
         reply = await self.route.on_loop(self._send, request)
         if reply.failure is not None:
@@ -103,7 +104,7 @@ class Link(Pinned):
 
     async def _send(self, request: Request) -> Reply:
         if self.loss is not None:
-            raise self._lost(self.loss)
+            raise self.lost(self.loss)
         try:
             async with asyncio.timeout(None) as wait:
                 self._waiting.add(wait)
@@ -114,13 +115,13 @@ class Link(Pinned):
                     self._waiting.discard(wait)
         except KeyError as error:
             self.loss = "the worker no longer has it: it was closed, its client has left, or the worker has restarted"
-            raise self._lost(self.loss) from error
+            raise self.lost(self.loss) from error
         except OSError as error:
             self.route.check_open(self.locator)
-            raise self._lost(self.loss or "the connection to the worker broke") from error
+            raise self.lost(self.loss or "the connection to the worker broke") from error
 
-    def _lost(self, reason: str) -> WorkerLost:
-        return WorkerLost(f"{self.locator} is lost ({reason}); {self.remedy}", self.locator.worker)
+    def lost(self, reason: str) -> WorkerLost:
+        return WorkerLost(f"{self.locator} is lost ({reason}); {self.remedy_for_loss}", self.locator.worker)
 
     def _check(self) -> None:
         if self._waiting:

@@ -5,16 +5,15 @@ from __future__ import annotations
 import asyncio
 from typing import Any, Self
 
-from aiograd import nn, offload
+from aiograd import Tensor, nn, offload
 from aiograd._scheduler import outlast_cancels, raise_as_it_is
 from aiograd._tensor.new_values import set_async
+from aiograd.distributed._learner_host import Limits
 from aiograd.distributed._link import Link
 from aiograd.distributed._wire import unpack
 from aiograd.serving._calls import Call, start_server
 from aiograd.serving._predictor import Predictor
 from aiograd.serving._rows import Collate
-
-_MAX_BATCH = 256
 
 
 class LocalCopy:
@@ -26,25 +25,27 @@ class LocalCopy:
 
     steps = 0
 
-    def __init__(self, link: Link, model: nn.Module, seconds: float, collate: Collate | None, max_waiting: int) -> None:
+    def __init__(self, link: Link, model: nn.Module, seconds: float, collate: Collate | None, limits: Limits) -> None:
         self._link, self._model, self._seconds = link, model, seconds
-        self._predictor = Predictor("LocalCopy.predict", model, collate, _MAX_BATCH, max_waiting)
-        self._counts: dict[str, int] = {}
+        self._predictor = Predictor("LocalCopy.predict", model, collate, limits.max_batch, limits.max_waiting)
+        self._updated_at = 0  # by the clock of the host's log
         self._updating = asyncio.Lock()
         self._tasks: list[asyncio.Task[None]] = []
 
     async def update(self) -> None:
         """Catch up now, with every step that has been answered so far."""
         async with self._updating:
-            steps, changes = await self._link.work("changes", self._counts)
-            state = await offload(lambda: {name: unpack(packed) for name, (_, packed) in changes.items()})
-            if not self._counts:
-                await self._model.load_state_dict_async(state)
-            elif state:
-                own = self._model.state_dict(keep_vars=True)
-                await set_async("LocalCopy.update", {own[name]: state[name] for name in state}, 0)
-            self._counts.update({name: count for name, (count, _) in changes.items()})
-            self.steps = steps
+            steps, now, changes = await self._link.work("changes", self._updated_at)
+            if changes or not self._updated_at:
+                await self._load(await offload(lambda: {name: unpack(packed) for name, packed in changes.items()}))
+            self.steps, self._updated_at = steps, now
+
+    async def _load(self, state: dict[str, Tensor]) -> None:
+        own = self._model.state_dict(keep_vars=True)
+        if self._updated_at and state.keys() <= own.keys():
+            await set_async("LocalCopy.update", {own[name]: state[name] for name in state}, 0)
+        else:
+            await self._model.load_state_dict_async(state)  # which says what does not fit
 
     async def predict(self, inputs: Any) -> Any:
         """As `Learner.predict`, in this process. Once the updates have failed, it raises their error."""
@@ -60,6 +61,8 @@ class LocalCopy:
             await self.update()
 
     async def __aenter__(self) -> Self:
+        if self._tasks:
+            raise RuntimeError("follow: this copy is already following; enter it once, and share it between tasks")
         await self.update()
         self._tasks = [start_server(each, "aiograd local copy") for each in (self._keep_up(), self._predictor.serve())]
         return self

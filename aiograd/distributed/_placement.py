@@ -17,12 +17,16 @@ from aiograd.distributed._route import CHECK_SECONDS, Route
 from aiograd.distributed._wire import Locator
 
 
-async def find_workers(op: str, client: Client, chosen: Iterable[str] | None) -> list[str]:
-    """The chosen addresses, checked against the cluster's; by default all of those."""
+def check_client(op: str, client: Client) -> None:
     if not isinstance(client, Client):
         raise TypeError(f"{op}: client must be a distributed.Client, got {type(client).__name__}; pass Client(cluster)")
+    Route(client).check_open(op)
+
+
+async def find_workers(op: str, client: Client, chosen: Iterable[str] | None) -> list[str]:
+    """The chosen addresses, checked against the cluster's; by default all of those."""
+    check_client(op, client)
     route = Route(client)
-    route.check_open(op)
     known = await route.on_loop(route.workers)
     if not known:
         raise RuntimeError(f"{op}: the cluster has no workers; start some, and `await client.wait_for_workers(1)`")

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
+import asyncio
 import math
+from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import Any, Self
 
@@ -12,62 +13,51 @@ from distributed import Client
 from aiograd import Overloaded, nn, offload
 from aiograd._scheduler import run_to_end
 from aiograd.distributed._errors import WorkerLost
-from aiograd.distributed._handles import DEFAULT_EXPIRY
-from aiograd.distributed._learner_host import LearnerHost
+from aiograd.distributed._handles import DEFAULT_EXPIRY, check_expiry
+from aiograd.distributed._learner_host import LearnerHost, Limits
 from aiograd.distributed._learner_session import Session
 from aiograd.distributed._link import Link
 from aiograd.distributed._local_copy import LocalCopy
+from aiograd.distributed._names import find_named, replace_named
 from aiograd.distributed._pickling import dumps, loads
-from aiograd.distributed._placement import find_workers, place
-from aiograd.distributed._route import Route
-from aiograd.distributed._wire import Locator
+from aiograd.distributed._placement import check_client, find_workers, place
+from aiograd.distributed._route import CHECK_SECONDS, Route
 from aiograd.serving import Learner, LearnerStatistics
 from aiograd.serving._learner import checked_key
 from aiograd.serving._rows import Collate
 
 _OP = "remote_learner"
-_REMEDY = f"call `{_OP}` again with its `make`, and a new Learner resumes from the checkpoint"
+_CONNECT_ATTEMPTS = 5
 
 
-class _Name:
-    """A Learner's entries among the scheduler's datasets, which keep its actor alive without any client.
+class _LearnerLink(Link):
+    """With the advice that fits a Learner."""
 
-    Each successor has the next number. The scheduler refuses a second entry of one name, so of the processes that race
-    to start a successor, exactly one does, and no lock is needed.
-    """
+    remedy_for_loss = f"call `{_OP}` again with its `make`, and a new Learner resumes from the checkpoint"
+    remedy_for_closing = f"connect again with `{_OP}`"
 
-    def __init__(self, client: Any, name: str) -> None:
-        self._client, self._route, self._prefix = client, Route(client), f"aiograd learner {name!r} "
-
-    async def _on_loop(self, method: str, *args: Any, **kwargs: Any) -> Any:
-        async def call() -> Any:
-            return await getattr(self._client, method)(*args, **kwargs)
-
-        return await self._route.on_loop(call)
-
-    async def latest(self) -> tuple[int, Link | None]:
-        names = [each for each in await self._on_loop("list_datasets") if str(each).startswith(self._prefix)]
-        number = max((int(each.removeprefix(self._prefix)) for each in names), default=0)
-        entry = await self._on_loop("get_dataset", f"{self._prefix}{number}", default=None)
-        return number, entry and Link(Locator(*entry[0]), self._route)
-
-    async def claim(self, number: int, link: Link) -> bool:
-        try:
-            await self._on_loop("publish_dataset", [[*link.locator], *link.pinned], name=f"{self._prefix}{number}")
-        except KeyError:
-            return False
-        finally:
-            link.pinned.clear()
-        await self.release(number - 1)
-        return True
-
-    async def release(self, number: int) -> None:
-        with contextlib.suppress(KeyError):
-            await self._on_loop("unpublish_dataset", f"{self._prefix}{number}")
+    async def limits_once_started(self) -> Limits | None:
+        """None if the Learner has gone for good. A broken connection does not prove that, and it may have no rival."""
+        attempts = 0
+        while True:
+            attempts += 1
+            try:
+                return await self.ask("started")  # type: ignore[no-any-return]
+            except WorkerLost:
+                if self.loss is not None:
+                    return None
+                if attempts == _CONNECT_ATTEMPTS:
+                    raise
+            await asyncio.sleep(CHECK_SECONDS)
 
 
 async def remote_learner(
-    name: str, client: Client, make: Callable[[], Learner] | None = None, *, worker: str | None = None
+    name: str,
+    client: Client,
+    make: Callable[[], Learner] | None = None,
+    *,
+    worker: str | None = None,
+    expiry: float = DEFAULT_EXPIRY,
 ) -> RemoteLearner:
     """Connect to the Learner of that name on the cluster. If there is none, or it is lost, start `make()` on a worker.
 
@@ -76,38 +66,46 @@ async def remote_learner(
     Args:
         make: builds the model, the optimizers and a `serving.Learner` that has not been entered. It runs on the worker.
         worker: the address of the worker for a new Learner. By default it is the one with the fewest actors.
+        expiry: the seconds after which a new Learner cancels the calls of a process that is silent.
     """
     if not isinstance(name, str) or not (make is None or callable(make)):
         raise TypeError(f"{_OP}: expected a name and a function that makes the Learner, got {name!r} and {make!r}")
-    await find_workers(_OP, client, None)
-    entries, has_started = _Name(client, name), False
+    check_expiry(_OP, expiry)
+    check_client(_OP, client)
+    holder, own = await find_named(client, name), None
     while True:
-        number, link = await entries.latest()
-        try:
-            if link is not None:
-                link.remedy = _REMEDY
-                if (max_waiting := await link.ask("started")) is not None:
-                    return RemoteLearner(link, max_waiting, lambda: entries.release(number))  # noqa: B023
-        except WorkerLost:
-            if make is None or has_started:
+        if holder is not None:
+            link = _LearnerLink(holder, Route(client))
+            try:
+                limits = await link.limits_once_started()
+            except WorkerLost:
                 raise
-        except Exception:
-            await entries.release(number)  # so that a corrected `make` can take the name
-            raise
+            except Exception:
+                await replace_named(client, name, holder, None)  # so that a corrected `make` can take the name
+                raise
+            if limits is not None:
+                return RemoteLearner(link, limits, client, name)
+            if link.loss is not None and (make is None or holder == own):
+                raise link.lost(link.loss)
         if make is None:
             raise LookupError(f"{_OP}: no Learner named {name!r} runs on this cluster; pass `make` to start one")
         workers = await find_workers(_OP, client, None if worker is None else [worker])
         pickled = await offload(dumps, make, f"{_OP}: make")
-        placed = await place(client, workers, f"Learner {name!r}", DEFAULT_EXPIRY, LearnerHost, pickled.data)
-        has_started = await entries.claim(number + 1, placed)
+        placed = await place(client, workers, f"Learner {name!r}", expiry, LearnerHost, pickled.data)
+        try:
+            holder, own = await replace_named(client, name, holder, placed.locator), placed.locator
+        finally:
+            placed.close()
 
 
 class RemoteLearner:
     """What `remote_learner` returns. Use it on one event loop. Closing it leaves the Learner running for others."""
 
-    def __init__(self, link: Link, max_waiting: int, release_name: Callable[[], Any]) -> None:
-        self._link, self._max_waiting, self._release_name = link, max_waiting, release_name
+    def __init__(self, link: Link, limits: Limits, client: Client, name: str) -> None:
+        self._link, self._limits, self._client, self._name = link, limits, client, name
+        self._loop = asyncio.get_running_loop()
         self._session: Session | None = None
+        self._unanswered = Counter[str]()  # by method
 
     @property
     def worker(self) -> str:
@@ -130,14 +128,22 @@ class RemoteLearner:
         return await self._link.ask("statistics")  # type: ignore[no-any-return]
 
     async def _call(self, method: str, *arguments: Any) -> Any:
+        if asyncio._get_running_loop() is not self._loop:
+            raise RuntimeError(f"RemoteLearner.{method}: this handle belongs to another event loop; connect on each")
+        # The Learner could hold no more. So nothing piles up here, also while it does not answer.
+        if self._unanswered[method] >= self._limits.max_waiting + self._limits.max_batch:
+            raise Overloaded(
+                f"RemoteLearner.{method}: {self._unanswered[method]} calls are waiting; "
+                "try again later, or raise max_waiting"
+            )
+        pickled = dumps(arguments, f"RemoteLearner.{method}: the arguments")
         if self._session is None or self._session.error is not None:
             self._session = Session(self._link)
-        # The Learner refuses long before. This bounds what piles up here while it does not answer.
-        if len(self._session.replies) >= 4 * self._max_waiting + 1024:
-            raise Overloaded(
-                f"{self._link.locator}: {len(self._session.replies)} calls are unanswered; try again later"
-            )
-        return await self._session.call(method, dumps(arguments, f"{method}: the arguments").data)
+        self._unanswered[method] += 1
+        try:
+            return await self._session.call(method, pickled.data)
+        finally:
+            self._unanswered[method] -= 1
 
     def follow(self, model: nn.Module, *, seconds: float = 0.1, collate: Collate | None = None) -> LocalCopy:
         """`async with learner.follow(model) as local:` keeps a model of this process as the Learner's is.
@@ -150,7 +156,9 @@ class RemoteLearner:
             raise TypeError(f"follow: expected an nn.Module like the Learner's, got a {type(model).__name__}")
         if not isinstance(seconds, int | float) or not 0 <= seconds < math.inf:
             raise ValueError(f"follow: seconds must be a finite number of 0 or more, got {seconds!r}")
-        return LocalCopy(self._link, model, seconds, collate, self._max_waiting)
+        if not (collate is None or callable(collate)):
+            raise TypeError(f"follow: collate must be a function, got {collate!r}")
+        return LocalCopy(self._link, model, seconds, collate, self._limits)
 
     async def stop(self) -> None:
         """End the Learner for all processes: it finishes what waits, saves its checkpoint, and frees its name."""
@@ -158,17 +166,27 @@ class RemoteLearner:
         async def stopping() -> None:
             try:
                 await self._link.ask("stop")
-            finally:
-                await self._release_name()
+            except WorkerLost:  # it keeps the name, since it may still be running; a successor will find out
+                raise
+            except Exception:
+                await self._free_name()
+                raise
+            await self._free_name()
 
         await run_to_end(stopping())
 
+    async def _free_name(self) -> None:
+        if not self._link.is_closed:
+            await replace_named(self._client, self._name, self._link.locator, None)
+
     async def close(self) -> None:
-        """Cancel this handle's calls, and make no more."""
-        if self._session is not None:
-            self._session.close(RuntimeError(f"{self!r} has been closed; connect again with `{_OP}`"))
-            await self._link.tell("release", [self._session.id])
+        """Cancel this handle's calls, which raise `RuntimeError`, and make no more. Closing twice is harmless."""
+        session, self._session = self._session, None
         self._link.close()
+        if session is not None:
+            session.close(RuntimeError(f"{self!r} was closed during this call; connect again, and retry with its key"))
+            still_open = Link(self._link.locator, self._link.route)
+            await run_to_end(still_open.tell("cancel", session.id))
 
     async def __aenter__(self) -> Self:
         return self

@@ -12,15 +12,36 @@ from distributed import Client, LocalCluster
 
 import aiograd as ag
 from aiograd import nn
+from aiograd.distributed._route import Route
 from tests.helpers import PATIENCE, Gate, awaiting, until
+
+_OPTIONS = {"host": "127.0.0.1", "protocol": "tcp", "dashboard_address": "127.0.0.1:0", "memory_limit": 0}
+_OPTIONS |= {"threads_per_worker": 1, "silence_logs": logging.CRITICAL}
 
 
 @contextlib.contextmanager
 def local_cluster(n_workers):
     """On a loop of its own, so that tests can share it."""
-    options = {"host": "127.0.0.1", "protocol": "tcp", "dashboard_address": "127.0.0.1:0", "memory_limit": 0}
-    with LocalCluster(n_workers=n_workers, threads_per_worker=1, silence_logs=logging.CRITICAL, **options) as cluster:
+    with LocalCluster(n_workers=n_workers, **_OPTIONS) as cluster:
         yield cluster
+
+
+def cluster_on_this_loop():
+    """It starts quickly, and a test can see into its workers. Messages still cross sockets."""
+    return LocalCluster(n_workers=2, processes=False, asynchronous=True, **_OPTIONS)
+
+
+@pytest.fixture
+def messages(monkeypatch):
+    """Each request that has been answered, with its reply."""
+    seen, execute = [], Route.execute
+
+    async def watched(route, locator, request):
+        seen.append((request, reply := await execute(route, locator, request)))
+        return reply
+
+    monkeypatch.setattr(Route, "execute", watched)
+    return seen
 
 
 @pytest.fixture(scope="module")

@@ -9,11 +9,12 @@ import sys
 import pytest
 
 import aiograd as ag
-from tests.helpers import PATIENCE, Gate, awaiting, calling, leaf
+from aiograd.serving import Learner
+from tests.helpers import PATIENCE, Gate, awaiting, calling, leaf, until
 
 pytest.importorskip("distributed")
 
-from aiograd.distributed import PartialCommit, WorkerLost, remote
+from aiograd.distributed import PartialCommit, WorkerLost, remote, remote_learner
 from aiograd.distributed._link import Lease
 from aiograd.distributed._route import Route
 from tests.distributed import helpers
@@ -262,3 +263,60 @@ async def test_a_frozen_worker_is_lost_once_the_scheduler_gives_it_up(client):
             await asyncio.wait_for(task, PATIENCE)
     finally:
         os.kill(pid, signal.SIGKILL)
+
+
+OTHER_PROCESS = """
+import asyncio, sys
+from distributed import Client
+from aiograd.distributed import remote_learner
+
+async def main():
+    async with await remote_learner("line", client) as learner:
+        print(await learner.learn(1.0, 10.0, key="first"))
+
+with Client(sys.argv[1]) as client:
+    asyncio.run(main())
+"""
+
+
+async def test_a_learner_serves_another_process_and_resumes_after_its_worker_is_killed(client, workers, tmp_path):
+    pytest.importorskip("filelock")
+    path = tmp_path / "learner"
+
+    def make():
+        model = Scale()
+        optimizer = ag.optim.SGD(model.parameters(), lr=1)
+
+        async def loss(output, target):
+            if target.item() < 0:
+                (tmp_path / "stuck").touch()
+                await asyncio.Event().wait()
+            return target - output
+
+        return Learner(model, optimizer, loss, checkpoint=path, checkpoint_seconds=0.01)
+
+    learner = await remote_learner("line", client, make)
+    command = [sys.executable, "-c", OTHER_PROCESS, client.scheduler.address]
+    other = await asyncio.create_subprocess_exec(*command, stdout=asyncio.subprocess.PIPE)
+    assert (await other.communicate())[0].strip() == b"8.0"
+    await until(path.exists)
+
+    async with learner.follow(Scale(), seconds=0.01) as local, asyncio.timeout(PATIENCE):
+        assert (await local.predict(1.0)).item() == 3
+        waiting = asyncio.create_task(learner.learn(1.0, -1.0))
+        await until((tmp_path / "stuck").exists)
+        os.kill((await client.run(os.getpid))[learner.worker], signal.SIGKILL)
+        for call in waiting, learner.learn(1.0, 1.0), learner.predict(1.0), learner.statistics():
+            with pytest.raises(WorkerLost, match="resumes from the checkpoint"):
+                await call
+        with pytest.raises(WorkerLost):
+            while True:
+                await local.predict(1.0)
+    with pytest.raises(WorkerLost):
+        await remote_learner("line", client)
+
+    successor = await remote_learner("line", client, make)
+    assert await successor.learn(1.0, 10.0, key="first") == 8.0
+    assert await successor.learn(1.0, 10.0, key="second") == 7.0
+    assert (await successor.statistics()).examples == 2
+    await successor.stop()
