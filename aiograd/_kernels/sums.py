@@ -75,9 +75,14 @@ def column_sums(matrix: Array) -> Array:
     return ones[: len(matrix)].dot(matrix)
 
 
+_SHORT_DOT = 9_000  # up to here, BLAS keeps one on the calling thread
+
+
 def sum_of_squares(x: Array) -> float:
     """Infinite if a square is, in the array's own dtype or, for float16, in float32."""
     flat, total = x.ravel("K") if type(x) is np.ndarray else x.ravel(), 0.0
+    if flat.size <= _SHORT_DOT and x.itemsize > 2:
+        return float(flat.dot(flat))
     for piece in blocks(flat.shape, 2 * BLOCK) if type(x) is np.ndarray else [...]:
         part = flat[piece].astype(float32) if x.itemsize == 2 else flat[piece]
         total += float(np.einsum("i,i->", part, part))  # not `dot`, which may wake BLAS's threads

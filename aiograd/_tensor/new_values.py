@@ -62,13 +62,12 @@ def _is_shared(tensor: Tensor) -> bool:
 class NewValues:
     """Each tensor is `read` and then `set`. They can be published only while nothing that was read has moved.
 
-    Unless `in_place`, tensors get new memory, so that whoever has the old goes on undisturbed. Rows are the exception:
-    they are written in place if nobody else can see that, and else into a copy. Tied Parameters are changed in one
-    copy of their memory, so each `read` sees the earlier `set`s, and they stay tied.
+    Tensors get new memory, so that whoever has the old goes on undisturbed; with `in_place`, all but those given here.
+    Rows are the exception: they are written in place if nobody else can see that, and else into a copy. Tied Parameters
+    are changed in one copy of their memory, so each `read` sees the earlier `set`s, and they stay tied.
     """
 
     def __init__(self, tensors: Collection[Tensor], *, in_place: bool = False) -> None:
-        self._in_place = in_place
         self._new: dict[Tensor, Array] = {}
         self._rows: dict[Tensor, _Rows] = {}
         self._puts: dict[Tensor, Array] = {}  # the new values of those rows
@@ -76,6 +75,7 @@ class NewValues:
         with LOCK:
             self._tied = list(tied_sets(tensors))
             self._read = {tensor: Seen.now(tensor) for tied in self._tied for tensor in tied}
+        self._in_place = {*tensors, *self._read} if in_place else set()
         self._copies: dict[Tensor, Array] = {}
         for tied in self._tied:
             with current(tied[0]._device):
@@ -98,7 +98,7 @@ class NewValues:
         """`rows` ascend, and none comes twice."""
         if tensor not in self._copies:
             with LOCK:
-                is_shared = not self._in_place and _is_shared(tensor)
+                is_shared = tensor not in self._in_place and _is_shared(tensor)
                 version, settled = weakref.ref(tensor._writes), tensor._writes.settled()
             if not is_shared:
                 self._rows[tensor] = _Rows(rows, tensor._data.take(rows, 0), version, settled)
@@ -127,11 +127,11 @@ class NewValues:
         if witnesses:
             tell_witnesses({id(before.tensor): before for before in self._changes()})
         # Only now: a reader that takes hold of an array after this check then finds that its snapshot has been told.
-        return self._in_place or not any(map(_is_shared, self._puts))
+        return not any([_is_shared(tensor) for tensor in self._puts if tensor not in self._in_place])
 
     def _changes(self) -> Iterator[Before]:
         for tensor in self._new | self._copies:
-            if self._in_place:
+            if tensor in self._in_place:
                 yield Before.overwriting(tensor)
             else:
                 yield Before(tensor, tensor._data, tensor._writes, self._rows_in_copies.get(tensor))
@@ -143,17 +143,28 @@ class NewValues:
         submit(Write(op, [*self._new, *self._puts], self._publish, also))
 
     def _publish(self, write: Write, also: list[Action]) -> None:
-        actions = overwriting(list(self._new.items())) if self._in_place else self._replacing(self._new | self._copies)
+        in_place = self._in_place
+        overwritten = [(each, array) for each, array in self._new.items() if each in in_place]
+        actions = overwriting(overwritten) if overwritten else []
+        actions += self._replacing(
+            {each: new for each, new in (self._new | self._copies).items() if each not in in_place}
+        )
         if self._puts:
             puts = [(operator.setitem, each._data, self._rows[each].rows, self._puts[each]) for each in self._puts]
             actions += counting_writes(puts, [each._writes for each in self._puts])
-            actions += [(setattr, each._writes, "aliased", False) for each in self._puts if not self._in_place]
-        write.counted += [each._writes for each in (write.targets if self._in_place else self._puts)]
+            actions += [(setattr, each._writes, "aliased", False) for each in self._puts if each not in in_place]
+        write.counted += [each._writes for each in (*dict(overwritten), *self._puts)]
         publish(actions + also)
 
     def _replacing(self, whole: Mapping[Tensor, Array]) -> list[Action]:
         actions: list[Action] = []
-        versions = {tensor: version for tied in self._tied for version in [version_for(tied)] for tensor in tied}
+        versions = {
+            tensor: version
+            for tied in self._tied
+            if tied[0] in whole
+            for version in [version_for(tied)]
+            for tensor in tied
+        }
         for tensor, array in whole.items():
             actions.append((setattr, tensor._writes, "stepped", not tensor.is_inference()))
             actions += replacing(tensor, array, versions.get(tensor) or version_for((tensor,)))

@@ -27,6 +27,8 @@ State: TypeAlias = dict[str, Array]
 
 # One NumPy call on a tiny array, in elements.
 _COST_PER_CALL = 1_000
+# Of an op's cost, for each element: a rule's calls find their operands in the cache.
+_COST_PER_ELEMENT = 0.5
 
 
 def state_device(parameter: Tensor, name: str) -> Device:
@@ -105,17 +107,16 @@ class Update:
     def use(self, grads: dict[Tensor, Tensor]) -> None:
         self.grads = {parameter: Seen.now(grad) for parameter, grad in grads.items()}
         self._gpus = {parameter._device for parameter in grads if parameter._device.is_cuda}
-        costs = [
-            self.owners[p][0]._numpy_calls * (self._size(p, grad._data) + _COST_PER_CALL) for p, grad in grads.items()
-        ]
+        costs = [self._cost_of(parameter, grad._data) for parameter, grad in grads.items()]
         self.cost = sum(costs)
         # There is a break after each parameter, so the largest decides; unless all together would take many slices.
         self._place = Place.KERNEL_THREAD if self._gpus else place_for(max([self.cost / 8, *costs]))
 
-    def _size(self, parameter: Tensor, grad: Array) -> int:
+    def _cost_of(self, parameter: Tensor, grad: Array) -> float:
         optimizer, group = self.owners[parameter]
         is_rows = type(grad) is RowSparse and optimizer._steps_on_rows(self.op, group)
-        return grad.values.size if is_rows else grad.size  # type: ignore[no-any-return]
+        size: int = grad.values.size if is_rows else grad.size
+        return optimizer._numpy_calls * (_COST_PER_ELEMENT * size + _COST_PER_CALL)
 
     def compute(self) -> Routine[None]:
         yield self._place

@@ -23,7 +23,8 @@ class Call:
 
     def is_wanted(self) -> bool:
         """Cancelling a task cancels its future at once, so this never lags behind."""
-        return not all(map(asyncio.Future.done, self.futures))
+        futures = self.futures
+        return not (futures[0].done() if len(futures) == 1 else all(map(asyncio.Future.done, futures)))
 
     def answer(self, result: Any) -> None:
         for future in self.futures:

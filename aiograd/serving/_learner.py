@@ -130,9 +130,9 @@ class Learner:
             key: names the example. Of the last 100,000 keys, a repeat is not learned again, and gets the first answer.
         """
         self._check_running("learn")
-        if (key := checked_key(key)) is None:
+        if key is None:
             return await self._waiting.wait_for(Call(inputs, target))  # type: ignore[no-any-return]
-        if key in self._answers:
+        if (key := checked_key(key)) in self._answers:
             return self._answers[key]
         call = self._unanswered.get(key)
         if call is None or not call.is_wanted():
