@@ -26,7 +26,7 @@ from aiograd._values.quiet import quiet
 from aiograd._values.routines import HEAVY, Place
 
 _ids = itertools.count(1)
-_SPENT = Ledger()
+_EMPTY = Ledger()
 
 
 def current_pass() -> Pass | None:
@@ -48,6 +48,8 @@ class Pass(Work):
 
     is_pass = True
     committed = False
+    ledger = _EMPTY
+    freed: Freed | None = None
     sprint: Sprint | None = None
     state: PassState | None = None
     captured: dict[Node, Array | None] | None = None  # what `grad` will return
@@ -59,9 +61,15 @@ class Pass(Work):
         self.as_tensors = request.create_graph or self.mode.transforms
         if self.as_tensors and self.mode.saved_hooks is not None:
             self.least_place = Place.USER_THREAD  # any rule may call the pack hook
+        self._holder_of = grad_holder_for(self.mode)
+        if request.prepared is not None:
+            self.ledger, self.is_exempt = request.prepared, True
+
+    def set_up(self) -> None:
+        """The part of starting that need not be in the caller's first turn of the loop."""
+        request = self.request
         self.freed = None if request.retain_graph else Freed()
-        self.ledger = request.prepared or Ledger(request.create_graph, grad_holder_for(self.mode))
-        self.is_exempt = request.prepared is not None
+        self.ledger = request.prepared or Ledger(request.create_graph, self._holder_of)
         self.scratch: dict[object, Any] = {}  # for hooks and nodes that keep something per pass
 
     def report_start(self, instruments: tuple[Instrument, ...]) -> None:
@@ -145,7 +153,8 @@ class Pass(Work):
         Work.finish(self, error)
         if self.freed is not None:
             self.freed.outcome = self.outcome
-        request, self.ledger, self.scratch = self.request, _SPENT, {}
+        request, self.ledger, self.scratch = self.request, _EMPTY, {}
+        del self._holder_of
         request.inputs = request.make_result = request.hand_over_to = request.prepared = None
         request.withheld = ()
         if self.state is not None:

@@ -43,6 +43,7 @@ def run_pass(request: Request) -> Any:
 
 def phases_of(backward: Pass, driver: Driver, *, plans_first: bool = False) -> Phases:
     """`plans_first` is for whoever must know the whole graph before any of it runs."""
+    backward.set_up()
     request, ledger, commit = backward.request, backward.ledger, backward.ledger.commit
     yield _computing(backward, driver, plans_first)
     if backward.captured is not None:

@@ -87,7 +87,7 @@ class BlockingDriver(Driver):
 
     def _run(self, routine: Routine[object], watch: Watch) -> None:
         work = self.work
-        self.lanes[0].begin(routine)
+        self._begin(routine)
         while not work.stopped:
             awaiting = self._is_awaiting()
             for lane in self.lanes:

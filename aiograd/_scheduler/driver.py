@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Coroutine, Generator, Iterator
+from collections.abc import Coroutine, Generator, Iterator, Sequence
 from typing import Any, TypeAlias
 
 from aiograd._scheduler.async_calls import AsyncCalls
@@ -21,11 +21,15 @@ class Driver(Driving):
     """Takes one piece of work through its phases. Routines start in the first lane, and may add further lanes."""
 
     calls: AsyncCalls | None = None
+    lanes: Sequence[Lane] = ()
 
     def __init__(self, work: Work) -> None:
         self.work = work
-        self.lanes = [Lane(work, work.device)]
         work.driver = self
+
+    def _begin(self, routine: Routine[object]) -> None:
+        self.lanes = self.lanes or [Lane(self.work, self.work.device)]
+        self.lanes[0].begin(routine)
 
     def _discard(self) -> Iterator[None]:
         for lane in self.lanes:
@@ -39,6 +43,6 @@ class Driver(Driving):
         add_note(outcome, f"cleaning up afterwards failed with {error!r}")
 
     def _close(self, error: BaseException | None) -> None:
-        self.lanes, self.calls = [], None
+        self.lanes, self.calls = (), None
         if not self.work.finished:
             self.work.finish(error)

@@ -26,6 +26,8 @@ _THREAD_SHARE_SECONDS = 4e-3
 # The same for one long kernel, whose waiting costs a further thread.
 _LONG_SHARE_SECONDS = 20e-3
 _SLICES_WITHOUT_QUEUE = 2
+# Calls that come in one turn would stall the loop together, so beyond this many, their set-up is spread over turns.
+_CROWD, _TURNS_TO_SET_UP_A_CROWD = 32, 8
 _NO_CAUSE = (asyncio.CancelledError, type(None))
 
 
@@ -66,11 +68,14 @@ class LoopDriver(Driver):
     async def drive(self, phases: Phases, *, may_skip_queue: bool = False) -> Any:
         """The work's result. However this ends, none of the work is running by then."""
         try:
+            if self._scheduler.drivers > _CROWD and self.work.priority <= 0:
+                for _ in range(1 + self._scheduler.drivers % _TURNS_TO_SET_UP_A_CROWD):
+                    await asyncio.sleep(0)
             for phase in phases:
                 if type(phase) is CoroutineType:
                     await phase
                     continue
-                self.lanes[0].begin(phase)  # type: ignore[arg-type]
+                self._begin(phase)  # type: ignore[arg-type]
                 if not (may_skip_queue and self._scheduler.drivers == 1 and await self._run_in_this_task()):
                     await self._run_in_executors()
                     self.work.raise_if_stopped()
