@@ -24,7 +24,7 @@ class Ledger:
         self._hooked_leaves: list[tuple[AccumulateGrad, Array | None]] = []
 
     def accumulate(self, node: AccumulateGrad, grad: Array | None) -> None:
-        leaf = node.variable
+        leaf = node.variable if node._variable is None else node._variable  # the property is only for its error
         if leaf._state is None or not leaf._state.requires_grad:  # frozen since the forward pass
             return
         if grad is not None:

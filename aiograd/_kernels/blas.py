@@ -60,13 +60,15 @@ def product(a: Array, b: Array) -> Array:
     if a.dtype is not b.dtype:
         dtype = np.promote_types(a.dtype, b.dtype)
         a, b = a.astype(dtype, copy=False), b.astype(dtype, copy=False)
-    columns = b.shape[-1]
-    work, most = a.size * columns, _SMALL if a.itemsize != 2 else _FEW_HALVES
-    if work <= most and a.ndim == b.ndim == 2:
+    columns, most = b.shape[-1], _SMALL if a.itemsize != 2 else _FEW_HALVES
+    if (work := a.size * columns) <= most and a.ndim == b.ndim == 2:
         # `dot` starts quicker than `@`, but takes a lone 0 times anything for 0, even NaN.
         if work <= _ONE_THREAD and a.size != 1 != b.size:
-            result = host_array((len(a), columns), a.dtype) if len(a) * columns * a.itemsize >= SMALLEST else None
-            if work <= _NEVER_SHARED or (work <= _NEVER_SHARED_GENERAL and 1 < len(a) != columns > 1):
+            if work <= _NEVER_SHARED:
+                return a.dot(b)
+            rows = len(a)
+            result = host_array((rows, columns), a.dtype) if rows * columns * a.itemsize >= SMALLEST else None
+            if work <= _NEVER_SHARED_GENERAL and 1 < rows != columns > 1:
                 return a.dot(b, result)
             return between_forks(a.dot, b, result)
         if len(b) > 1:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -16,6 +17,7 @@ from aiograd._values.memory import copy_to
 
 # Elements. Rounding to a tiny float16 takes a tenth of a microsecond.
 _SLOW_PIECE = LONG // 8
+_LONG_FILL = 2 * LONG
 
 
 def _is_watched(x: Array) -> bool:
@@ -60,7 +62,7 @@ def flat(x: Array) -> Array:
 
 def zeros(like: Array, shape: Shape) -> Array:
     """Row-major, with the dtype of `like` and in the same kind of memory."""
-    if this_thread.watch is None:
+    if this_thread.watch is None or math.prod(shape) <= _LONG_FILL:
         return new_like(like, shape, zeroed=True)
     return copy_into(new_like(like, shape), like.dtype.type(0))
 

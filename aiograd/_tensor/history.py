@@ -132,7 +132,7 @@ class Differentiable(TensorBase):
 
     @grad.setter
     def grad(self, grad: Tensor | None) -> None:
-        state = state_of(self)
+        state = self._state or state_of(self)
         if grad is not None and grad is not state.grad:
             self._check_grad(grad)
             grad._writes.aliased = True
