@@ -40,14 +40,13 @@ def centred(pixels):
 
 @asynccontextmanager
 async def lifespan(app):
-    async with ag.Engine(max_passes=64, max_waiting=512):
+    async with ag.Engine(max_steps=256):
         yield
 
 
 def create_app():
     model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
-    parameters = list(model.parameters())
-    optimizer = ag.optim.Adam(parameters, lr=2e-3)
+    optimizer = ag.optim.Adam(model.parameters(), lr=2e-3)
     app = FastAPI(lifespan=lifespan)
     app.add_middleware(CancelOnDisconnect)
     app.state.model = model
@@ -56,10 +55,10 @@ def create_app():
     async def learn(batch: Batch):
         images = centred([example.pixels for example in batch.examples])
         labels = ag.tensor([example.label for example in batch.examples])
-        async with asyncio.timeout(10):  # like a disconnect, it leaves the model as it was
+        # A request is one step, whole or not at all: the timeout, like a disconnect, leaves the model as it was.
+        async with asyncio.timeout(10), ag.optim.transaction(optimizer):
             loss = nn.functional.cross_entropy(model(images), labels)
-            grads = await ag.autograd.grad_async(loss, parameters)
-            await optimizer.step_async(grads)
+            await loss.backward_async()
         return {"loss": loss.item()}
 
     @app.post("/predict")
@@ -71,7 +70,7 @@ def create_app():
     @app.get("/health")
     async def health():
         load = ag.current_engine().statistics()
-        return {"running": load.running, "waiting": load.waiting, "finished": load.finished}
+        return {"steps": load.steps, "running": load.running, "finished": load.finished}
 
     @app.exception_handler(ag.Overloaded)
     @app.exception_handler(TimeoutError)

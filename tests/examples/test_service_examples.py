@@ -1,17 +1,16 @@
 """The digits service and the remote simulator, over real loopback sockets."""
 
 import asyncio
-import importlib
 import json
 import re
 import shlex
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 import aiograd as ag
+from tests.examples.conftest import EXAMPLES
 from tests.helpers import PATIENCE, Gate
 
 httpx = pytest.importorskip("httpx")
@@ -20,14 +19,7 @@ pytest.importorskip("uvicorn")
 pytest.importorskip("tqdm")
 pytestmark = pytest.mark.one_loop
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
 GOOD = {"pixels": [8] * 64, "label": 3}
-
-
-@pytest.fixture
-def example(monkeypatch):
-    monkeypatch.syspath_prepend(EXAMPLES)
-    return importlib.import_module
 
 
 class Digits:
@@ -53,7 +45,7 @@ async def digits(example):
 async def test_concurrent_requests_teach_the_model(digits):
     responses = await asyncio.gather(*(digits.learn(GOOD) for _ in range(30)))
     assert {response.status_code for response in responses} == {200}
-    assert (await digits.client.get("/health")).json() == {"running": 0, "waiting": 0, "finished": 30}
+    assert (await digits.client.get("/health")).json() == {"steps": 0, "running": 0, "finished": 30}
     assert (await digits.client.post("/predict", json={"pixels": GOOD["pixels"]})).json()["digit"] == GOOD["label"]
 
 
@@ -75,7 +67,7 @@ async def test_overload_gets_503_and_a_client_that_leaves_teaches_nothing(digits
         await gate()
 
     next(digits.model.parameters()).register_hook(hold)
-    async with asyncio.timeout(PATIENCE), ag.Engine(max_passes=1, max_waiting=0) as engine:
+    async with asyncio.timeout(PATIENCE), ag.Engine(max_steps=1) as engine:
         first = asyncio.create_task(digits.learn(GOOD))
         await gate.wait_reached()
         refused = await digits.learn(GOOD)
