@@ -19,10 +19,10 @@ class _EmbeddedServer(uvicorn.Server):
 
 
 @contextlib.asynccontextmanager
-async def serving(app, **options):
+async def serving(app, sockets=None, **options):
     """Serve an ASGI app on the running loop for the length of the block, which gets its URL."""
     server = _EmbeddedServer(uvicorn.Config(app, host="127.0.0.1", port=0, log_config=None, **options))
-    task = asyncio.create_task(server.serve())
+    task = asyncio.create_task(server.serve(sockets))
     try:
         while not server.started:
             if (await asyncio.wait([task], timeout=0.005))[0]:
