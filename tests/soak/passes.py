@@ -1,7 +1,4 @@
-"""Many passes at once on shared leaves and several devices, with random cancels, pauses and errors.
-
-python -m tests.soak [PASSES [SEED]]
-"""
+"""Many passes at once on shared leaves and several devices, with random cancels, pauses and errors."""
 
 import asyncio
 import gc
@@ -102,9 +99,3 @@ async def soak(passes, seed=0):
     assert set(threading.enumerate()) <= threads and len(asyncio.all_tasks()) == tasks
     assert blocks[-1] - blocks[1] < 1_000, blocks  # a leak of two objects a pass shows even in the short run
     return dict(outcomes), blocks
-
-
-if __name__ == "__main__":
-    passes, seed = (*map(int, sys.argv[1:]), *(20_000, 0)[len(sys.argv) - 1 :])
-    outcomes, blocks = asyncio.run(soak(passes, seed))
-    print(f"{passes} passes, gradients exact: {outcomes}; allocated blocks after each quarter: {blocks}")
