@@ -61,18 +61,26 @@ async def serve_http(app, options):
             await announce_and_wait(listener.getsockname()[1], options.child)
 
 
+def embedded_cluster():
+    """One worker, in this process. A Dask cluster runs whatever its clients send, so every port stays on loopback."""
+    return importlib.import_module("distributed").LocalCluster(
+        n_workers=1,
+        processes=False,
+        protocol="tcp://",
+        host="127.0.0.1",
+        dashboard_address=None,
+        scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},  # its plain HTTP routes remain
+        silence_logs=logging.ERROR,
+        asynchronous=True,
+    )
+
+
 async def serve_from_cluster(make, create_app, options):
     dask, remote = importlib.import_module("distributed"), importlib.import_module("aiograd.distributed")
     name = f"recommender at {options.checkpoint}"
     async with contextlib.AsyncExitStack() as stack:
         if (address := options.scheduler) is None:
-            # A Dask cluster runs whatever its clients send, so every port stays on loopback.
-            ports = {"host": "127.0.0.1", "protocol": "tcp://", "dashboard_address": None}
-            ports["scheduler_kwargs"] = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
-            cluster = dask.LocalCluster(
-                n_workers=1, processes=False, silence_logs=logging.ERROR, asynchronous=True, **ports
-            )
-            address = (await stack.enter_async_context(cluster)).scheduler_address
+            address = (await stack.enter_async_context(embedded_cluster())).scheduler_address
         client = await stack.enter_async_context(dask.Client(address, asynchronous=True))
         learner = await remote.remote_learner(name, client, make)  # the first process to ask starts it
         if options.port == 0:  # and not a web process, which is told its port
