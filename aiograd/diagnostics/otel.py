@@ -173,9 +173,14 @@ class Metrics:
                 create(f"aiograd.{subject}.{name}", [partial(self._observe, subject, values)], unit, description)
 
     def watch(self, subject: Engine | Learner, name: str = "default") -> None:
-        """Report it, for as long as it exists, with `name` as the attribute `aiograd.engine` or `aiograd.learner`."""
+        """Report it, for as long as it exists, with `name` as the attribute `aiograd.engine` or `aiograd.learner`.
+
+        It takes the place of an earlier one of its kind and name.
+        """
         if not isinstance(subject, Engine | Learner):
             raise TypeError(f"Metrics.watch: expected an Engine or a Learner, got {subject!r}")
+        if not isinstance(name, str):
+            raise TypeError(f"Metrics.watch: name must be a string, got {name!r}")
         with LOCK:
             self._watched["engine" if isinstance(subject, Engine) else "learner"][name] = subject
 

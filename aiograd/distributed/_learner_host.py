@@ -11,7 +11,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 from distributed import WorkerPlugin, get_worker
 
-from aiograd import offload
+from aiograd import Tensor, offload
+from aiograd.autograd._nested import replace_leaves
 from aiograd.distributed._change_log import ChangeLog
 from aiograd.distributed._errors import WorkerLost
 from aiograd.distributed._failure import Failure
@@ -49,6 +50,11 @@ class _Session:
         )
         self.replies.append((number, Reply(task.result()) if error is None else Reply(failure=Failure.of(error))))
         self.changed.set()
+
+
+def _on_cpu(tensor: Tensor) -> Tensor:
+    """The caller need not have the worker's devices."""
+    return tensor.to("cpu")
 
 
 class _WorkerWatch(WorkerPlugin):
@@ -134,7 +140,9 @@ class LearnerHost(Host):
 
     async def _serve_one(self, method: str, arguments: bytes) -> Any:
         result = await getattr(self._running(), method)(*loads(arguments))
-        return result if method == "learn" else dumps(result, f"{self._name}: the prediction").data
+        if method == "learn":
+            return result
+        return dumps(replace_leaves(result, _on_cpu), f"{self._name}: the prediction").data
 
     async def receive(self, session_id: str) -> list[tuple[int, Reply]]:
         """Waits until there is at least one reply."""

@@ -44,7 +44,7 @@ class Session:
         else:
             value, failure = reply.result()
             if isinstance(failure, Exception):
-                raise failure
+                raise failure.with_traceback(None)  # the session's, which all its callers raise
             if failure is not None:
                 raise failure.exception(self._link.locator)
             return value

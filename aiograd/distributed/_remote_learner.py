@@ -120,7 +120,7 @@ class RemoteLearner:
         return await self._call("learn", inputs, target, checked_key(key))  # type: ignore[no-any-return]
 
     async def predict(self, inputs: Any) -> Any:
-        """As `Learner.predict`."""
+        """As `Learner.predict`. Tensors arrive on `cpu`."""
         return loads(await self._call("predict", inputs))
 
     async def statistics(self) -> LearnerStatistics:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import importlib
 import itertools
 import json
@@ -13,7 +14,8 @@ import pytest
 
 import aiograd as ag
 from aiograd.diagnostics import Profiler, to_dot, to_mermaid
-from tests.helpers import PATIENCE, Gate, awaiting, calling, chain, leaf
+from aiograd.serving import Learner
+from tests.helpers import PATIENCE, Gate, awaiting, calling, chain, leaf, until
 
 AWKWARD_NAME = 'a"];\\N <b>&amp;`x` __y__ #35;'
 
@@ -109,6 +111,63 @@ async def test_a_pass_that_outlives_the_block_adds_nothing_more(caplog):
     await task
     assert [each.name for each in profiler.timeline()] == ["MulBackward0"] * 2
     assert calls_by_op(profiler) == {("MulBackward0", "cpu"): 2} and not caplog.records
+
+
+async def test_the_timeline_shows_forward_passes_and_steps_beside_backward_nodes(tmp_path):
+    model = ag.nn.Linear(2, 1)
+    optimizer = ag.optim.Adam(model.parameters())
+
+    def forward(value):
+        return model(ag.full((3, 2), value)).sum()
+
+    with Profiler() as profiler:
+        await (await ag.offload(forward, 1.0)).backward_async()
+        await optimizer.step_async()
+        with pytest.raises(ag.NonFiniteError):
+            async with ag.optim.transaction(optimizer):
+                await (await ag.offload(forward, float("nan"))).backward_async()
+        with pytest.raises(RuntimeError):
+            await ag.offload(model, ag.ones(5))
+        await model.load_state_dict_async(model.state_dict())
+    shown = [each for each in profiler.timeline() if each.track != "cpu"]
+    assert [(each.name, each.completed) for each in shown] == [
+        *[("offload forward", True), ("backward_async", True), ("Adam.step_async", True)],
+        *[("offload forward", True), ("backward_async", True), ("transaction", False)],
+        *[("offload Linear", False), ("Linear.load_state_dict_async", True)],
+    ]
+    assert all(first.start < first.end <= second.start for first, second in itertools.pairwise(shown))
+    tracks = trace_of(profiler, tmp_path)
+    assert list(tracks) == ["passes", "offloads and steps", "cpu"]
+    assert [each["cat"] for each in tracks["offloads and steps"]] == ["work"] * 6
+
+
+async def test_an_offload_that_is_cancelled_shows_once_as_incomplete():
+    started = threading.Event()
+
+    def spin():
+        started.set()
+        while True:
+            ag.check_cancelled()
+
+    with Profiler() as profiler:
+        task = asyncio.create_task(ag.offload(spin))
+        await until(started.is_set)
+        task.cancel()
+        await asyncio.wait([task])
+    assert [(each.name, each.completed) for each in profiler.timeline()] == [("offload spin", False)]
+
+
+def learner_of(model):
+    return Learner(model, ag.optim.SGD(model.parameters(), lr=0.1), lambda output, target: target + 0 * output[:, 0])
+
+
+async def test_a_learner_that_already_runs_shows_in_the_timeline():
+    async with learner_of(ag.nn.Linear(1, 1)) as learner:
+        with Profiler() as profiler:
+            await learner.learn([1.0], 2.0)
+            await learner.predict([1.0])
+    names = [each.name for each in profiler.timeline() if each.track != "cpu"]
+    assert re.fullmatch(r"offload \w*forward,backward_async,transaction,offload \w*predict", ",".join(names))
 
 
 def test_the_timeline_is_bounded_and_the_totals_are_not():
@@ -226,6 +285,75 @@ def test_node_spans_are_capped(traced):
     with traced(min_node_seconds=0, max_node_spans=4) as (_, spans):
         chain(leaf(1.0), 9).backward()
     assert len(spans) == 5 and spans[-1].attributes["aiograd.pass.dropped_node_spans"] == 6
+
+
+@pytest.fixture
+def measured(otel, caplog):
+    """`Metrics`, and a function that collects their values, by name and attribute values."""
+    sdk, export = (importlib.import_module(f"opentelemetry.sdk.metrics{name}") for name in ("", ".export"))
+    reader = export.InMemoryMetricReader()
+
+    def collect():
+        data = reader.get_metrics_data()
+        assert not caplog.records
+        return {
+            (metric.name.removeprefix("aiograd."), *point.attributes.values()): point.value
+            for metric in (data.resource_metrics[0].scope_metrics[0].metrics if data else ())
+            for point in metric.data.data_points
+        }
+
+    return otel.Metrics(sdk.MeterProvider([reader], shutdown_on_exit=False)), collect
+
+
+async def test_metrics_report_a_learner_and_its_engine_as_they_are_now(measured):
+    (metrics, collect), gate, model = measured, Gate(), ag.nn.Linear(1, 1)
+    model.weight.register_hook(lambda grad: gate())
+    async with ag.Engine() as engine, learner_of(model) as learner:
+        metrics.watch(engine)
+        metrics.watch(learner, "line")
+        calls = [asyncio.create_task(learner.learn([1.0], 2.0))]
+        await gate.wait_reached()
+        calls += [asyncio.create_task(learner.learn([1.0], target)) for target in (4.0, 6.0)]
+        await until(lambda: learner.statistics().waiting == 2)
+        during = await asyncio.to_thread(collect)
+        gate.release.set()
+        await asyncio.gather(*calls)
+        with pytest.raises(ag.NonFiniteError):
+            await learner.learn([1.0], float("nan"))
+        after = collect()
+    expected = {
+        ("learner.steps", "line"): (0, 2),
+        ("learner.examples", "line"): (0, 3),
+        ("learner.rejected", "line"): (0, 1),
+        ("learner.waiting", "line"): (2, 0),
+        ("learner.loss", "line"): (None, 4.0),
+        ("engine.steps.active", "default"): (1, 0),
+        ("engine.passes.active", "default", "running"): (1, 0),
+        ("engine.passes.active", "default", "waiting"): (0, 0),
+        ("engine.passes.ended", "default", "finished"): (0, 2),
+        ("engine.passes.ended", "default", "failed"): (0, 0),
+        ("engine.passes.ended", "default", "cancelled"): (0, 0),
+        ("engine.device.queue", "default", "cpu"): (0, 0),
+    }
+    assert {key: (during.get(key), after.get(key)) for key in expected} == expected
+    assert after.keys() - expected.keys() == {busy := ("engine.device.busy", "default", "cpu")} and after[busy] > 0
+
+
+def test_metrics_keep_nothing_alive_and_refuse_what_they_cannot_report(otel, measured):
+    (metrics, collect), first, second = measured, ag.Engine(), ag.Engine()
+    metrics.watch(second)
+    metrics.watch(first)  # which takes the name over
+    metrics.watch(second, "second")
+    assert {key[1] for key in collect()} == {"default", "second"}
+    del first
+    gc.collect()
+    assert {key[1] for key in collect()} == {"second"}
+    with pytest.raises(TypeError, match="an Engine or a Learner, got 'cpu'"):
+        metrics.watch("cpu")
+    with pytest.raises(TypeError, match="name must be a string, got None"):
+        metrics.watch(second, None)
+    with pytest.raises(TypeError, match="MeterProvider or None, got 'mine'"):
+        otel.Metrics("mine")
 
 
 def test_tracing_misuse(otel):

@@ -274,10 +274,11 @@ async def test_only_what_has_changed_travels_to_a_local_copy(clients, messages):
 
     async def travelled():
         """The tensors' names, with the number of rows if not all."""
+        asked = "changes", (local._updated_at,)
         await local.update()
         assert all(each.equal(source.state_dict()[name]) for name, each in model.state_dict().items())
         assert local.steps == made[0].statistics().steps
-        changes = next(reply.value[2] for request, reply in reversed(messages) if request.method == "changes")
+        changes = next(reply.value[2] for request, reply in messages if request[:2] == asked)
         return {name: data[0][1][0] if type(data) is tuple else "all" for name, (_, _, data) in changes.items()}
 
     async with learner.follow(model, seconds=1e6) as local, learner.follow(Counter(), seconds=0) as other:
