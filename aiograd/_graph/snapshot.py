@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
-from aiograd._atomic import LOCK, Before, Version, witnesses
-from aiograd._graph.base import alias, edge_of, own_memory, wrap
+from aiograd._atomic import LOCK, Before, Version, other_holders_of, witnesses
+from aiograd._graph.base import alias, edge_of, link_of, own_memory, wrap
 from aiograd._kernels.copying import copy_into
 from aiograd._values.dtypes import Array
 from aiograd._values.interpreters import Interpreter, Memory
+from aiograd._values.memory import address
 from aiograd._values.mode import change_mode, current_mode
 
 if TYPE_CHECKING:
@@ -26,18 +28,40 @@ class _Old:
     """
 
     def __init__(self, before: Before) -> None:
-        self.tensor, self.array = before.tensor, before.array
+        self.tensor = before.tensor
+        # While only rows change, the tensor keeps the array alive. To hold it would make the next step copy it.
+        self._live = weakref.ref(before.array) if before.version is None and before.rows is not None else None
+        self._array = before.array if self._live is None else None
         self.version = before.version or Version()
         self.version.stepped = True
         self.kept: list[tuple[Array, Array]] = []  # the oldest first
         self.count = 0
+        self.viewed: Array | None = None  # the memory that has been overwritten under views of the tensor
+
+    @property
+    def array(self) -> Array:
+        if self._live is not None and (live := self._live()) is not None and self._array is None:
+            return live
+        with LOCK:
+            if self._array is None:  # gone with an assignment to `.data`, which no snapshot hides
+                self._array, self.kept = self.tensor._data, []
+                self.copy_when_read()
+        return self._array
+
+    def copy_when_read(self) -> None:
+        self.kept.append((np.empty(0, np.int64), self.array[:0].copy()))
 
     def note(self, before: Before) -> None:
-        if before.version is not None or before.array is not self.array:
+        if before.array is not self.array:
             return
+        if before.version is not None:
+            self._array = before.array
+            return
+        if before.rows is None or other_holders_of(self.tensor, "_writes"):
+            self.viewed = before.array
         if before.rows is None:
-            self.array = before.overwritten
-        else:
+            self._array = before.overwritten
+        elif not (self.kept and self.kept[-1][1] is before.overwritten):  # nested snapshots each tell of it
             self.kept.append((before.rows, before.overwritten))
             self.count += len(before.rows)
 
@@ -63,8 +87,25 @@ class _Old:
                 if self.array is shared and self.kept:
                     for rows, values in reversed(self.kept):
                         copy[rows] = values
-                    self.array, self.kept = copy, []
+                    self._array, self.kept = copy, []
         return self.array
+
+    def like(self, view: Array) -> Array | None:
+        """The old values of a view; None if it is not on memory that has been overwritten."""
+        viewed = self.viewed
+        if type(viewed) is not np.ndarray or not viewed.flags.forc or not np.may_share_memory(view, viewed):
+            return None
+        start = address(view) - address(viewed)
+        return np.ndarray(view.shape, view.dtype, self.whole().ravel(order="K"), start, view.strides)
+
+
+class _Replaced(dict[int, _Old]):
+    """By the tensors' ids. Nobody knows the ids of their views, so it claims to have any once those matter."""
+
+    has_views = False
+
+    def __contains__(self, key: object) -> bool:
+        return self.has_views or self.get(key) is not None  # type: ignore[call-overload]
 
 
 class Snapshot(Interpreter):
@@ -72,14 +113,18 @@ class Snapshot(Interpreter):
 
     sees_ops = False
     follows_passes = True
-    replaced: dict[int, _Old]
+    replaced: _Replaced
 
     def __init__(self) -> None:
-        self.replaced = {}
+        self.replaced = _Replaced()
         self._writes_in_place = 0
 
-    def open(self) -> Self:
+    def open(self, outer: Snapshot | None = None) -> Self:
+        """At the version of `outer`, which may belong to another task and close first; else at the current one."""
         with LOCK:
+            if outer is not None:
+                self.replaced.update(outer.replaced)
+                self.replaced.has_views = outer.replaced.has_views
             witnesses.add(self)
         return self
 
@@ -91,14 +136,11 @@ class Snapshot(Interpreter):
     def note(self, changes: Mapping[int, Before]) -> None:
         replaced = self.replaced
         for key, before in changes.items():
-            if key not in replaced:
-                old = _Old(before)
-                old.note(before)
-                self._writes_in_place += before.version is None
-                replaced[key] = old
-            elif before.version is None:
-                replaced[key].note(before)
-                self._writes_in_place += 1
+            old = replaced.get(key) or _Old(before)
+            old.note(before)
+            replaced.has_views |= old.viewed is not None
+            self._writes_in_place += before.version is None
+            replaced[key] = old
 
     def needs_whole(self, tensor: Tensor) -> bool:
         old = self.replaced.get(id(tensor))
@@ -109,16 +151,23 @@ class Snapshot(Interpreter):
         if not tensor.ndim or tensor._device.is_cuda:  # which no step writes to in place
             return alias(tensor, None, self.operand(own_memory, tensor))
         with LOCK:
-            if id(tensor) not in self.replaced:
+            if self.replaced.get(id(tensor)) is None:
                 self.replaced[id(tensor)] = _Old(Before(tensor, tensor._data, None))
             old = self.replaced[id(tensor)]
-            old.kept.append((np.empty(0, np.int64), old.array[:0].copy()))  # so that `whole` makes a copy
+            old.copy_when_read()
         return wrap(old.whole(), tensor._device)
 
     def operand(self, proceed: Callable[[Tensor], Memory], tensor: Tensor) -> Memory:
         memory = proceed(tensor)  # first, since a step hands over before it changes anything
-        old = self.replaced.get(id(tensor))
-        return memory if old is None else (old.whole(), old.version)
+        if (old := self.replaced.get(id(tensor))) is not None:
+            return old.whole(), old.version
+        return (self.replaced.has_views and self._old_view(tensor, memory[0])) or memory
+
+    def _old_view(self, tensor: Tensor, array: Array) -> Memory | None:
+        """For a view that was taken before its base was overwritten in place."""
+        if (link := link_of(tensor)) is None or (old := self.replaced.get(id(link.base))) is None:
+            return None
+        return None if (view := old.like(array)) is None else (view, old.version)
 
     def read(self, proceed: Callable[[Tensor], Array], tensor: Tensor) -> Array:
         tensor._writes.aliased = True  # so that no step writes rows into the array while the reader holds it
@@ -126,7 +175,7 @@ class Snapshot(Interpreter):
 
     def op(self, proceed: Callable[[OpCall], None], call: OpCall) -> None:
         while True:
-            if call.op.looks_up_rows and current_mode().plain and self._try_look_up(proceed, call):
+            if call.op.looks_up_rows and self._try_look_up(proceed, call):
                 return
             writes = self._writes_in_place
             proceed(call)
@@ -135,14 +184,17 @@ class Snapshot(Interpreter):
             if not any([self._was_overwritten(call.args[at], array) for at, (array, _) in call.memory.items()]):
                 return
 
-    def _was_overwritten(self, arg: object, array: Array) -> bool:
-        old = self.replaced.get(id(arg))
-        return old is not None and (old.array is not array or bool(old.kept))
+    def _was_overwritten(self, arg: Tensor, array: Array) -> bool:
+        if (old := self.replaced.get(id(arg))) is None:
+            return self._old_view(arg, array) is not None
+        return old.array is not array or bool(old.kept)
 
     def _try_look_up(self, proceed: Callable[[OpCall], None], call: OpCall) -> bool:
         """In the table as it is now, and then among the kept rows."""
         args = table, *others = call.args
         if (old := self.replaced.get(id(table))) is None or not old.kept:
+            return False
+        if any([each.sees_ops for each in current_mode().interpreters]):  # they must meet the table itself
             return False
         array = old.array
         call.args = wrap(array, table._device, edge_of(table) if current_mode().records else None), *others
@@ -175,16 +227,19 @@ class snapshot:
     """
 
     def __init__(self) -> None:
-        self._entered: list[Snapshot | None] = []
+        self._own: Snapshot | None = None
 
     def __enter__(self) -> None:
-        if self._entered:
+        if self._own is not None:
             raise RuntimeError("snapshot: this one is already in use; call aiograd.snapshot() for each block")
-        self._entered.append(made := None if current_snapshot() else Snapshot().open())
-        if made is not None:
-            change_mode(interpreters=(made, *current_mode().interpreters))
+        self._outer = outer = current_snapshot()
+        self._own = Snapshot().open(outer)
+        stack = current_mode().interpreters
+        change_mode(interpreters=(self._own, *(stack if outer is None else stack[1:])))
 
     def __exit__(self, *exception: object) -> None:
-        if (made := self._entered.pop()) is not None:
-            made.close()
-            change_mode(interpreters=current_mode().interpreters_without(made))
+        assert self._own is not None
+        own, outer, self._own, self._outer = self._own, self._outer, None, None
+        own.close()
+        rest = current_mode().interpreters_without(own)
+        change_mode(interpreters=rest if outer is None or outer in rest else (outer, *rest))

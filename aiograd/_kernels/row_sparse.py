@@ -63,6 +63,8 @@ class RowSparse(NDArrayOperatorsMixin, HostArray):
         return self._with_values(np.copy)
 
     def astype(self, dtype: DType, copy: bool = True) -> RowSparse:
+        if np.dtype(dtype).kind != "f":  # the parts of a row must be added up before they are rounded
+            return self.coalesced()._with_values(np.ndarray.astype, dtype)
         return self._with_values(np.ndarray.astype, dtype) if copy or dtype != self.dtype else self
 
     def coalesced(self) -> RowSparse:

@@ -13,6 +13,7 @@ import numpy as np
 from aiograd._graph.base import TensorBase, requires_grad, values_of, wrap
 from aiograd._kernels.copying import converted, copy_into, counting, joined
 from aiograd._kernels.masking import triangle
+from aiograd._kernels.row_sparse import RowSparse
 from aiograd._kernels.selecting import positions
 from aiograd._kernels.tiles import LONG, blocks, blockwise
 from aiograd._ops.copies import clone
@@ -70,7 +71,11 @@ def finish(op: str, array: Array, options: Options) -> Tensor:
     return leaf.requires_grad_() if options.get("requires_grad") else leaf
 
 
-_copy = Op("tensor", lambda x, dtype: copy_into(np.empty_like(x, dtype, order="C"), x))
+def _copied_as(x: Array, dtype: DType) -> Array:
+    return x.astype(dtype) if type(x) is RowSparse else copy_into(np.empty_like(x, dtype, order="C"), x)
+
+
+_copy = Op("tensor", _copied_as)
 
 
 def _leaf_copy(op: str, source: Tensor, device: Device, options: Options) -> Tensor:

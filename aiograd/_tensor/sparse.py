@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from aiograd._graph.base import TensorBase, memory_of, values_of, wrap
+from aiograd._graph.base import TensorBase, memory_of, requires_grad, values_of, wrap
 from aiograd._kernels.row_sparse import RowSparse
+from aiograd._values.mode import current_mode
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
@@ -29,13 +30,22 @@ class Sparse(TensorBase):
             raise RuntimeError(f"{op}: a row may be listed several times in this tensor; call .coalesce() first")
         return array
 
+    def _with_no_history(self, op: str) -> RowSparse:
+        array = self._as_sparse(op)
+        if current_mode().records and requires_grad(self):
+            raise RuntimeError(
+                f"{op}: this sparse tensor requires grad, and no gradient flows through one; "
+                "call .to_dense() on the sparse operand before computing with it, or use .detach()"
+            )
+        return array
+
     def is_coalesced(self) -> bool:
         """Whether a sparse tensor is known to list its rows in order, each once."""
         return self._as_sparse("is_coalesced").is_coalesced  # type: ignore[no-any-return]
 
     def coalesce(self: Tensor) -> Tensor:  # type: ignore[misc]
         """The sparse tensor with its rows in order, and the values of each added up."""
-        array = self._as_sparse("coalesce")
+        array = self._with_no_history("coalesce")
         return self if array.is_coalesced else wrap(array.coalesced(), self._device)
 
     def indices(self) -> Tensor:
@@ -52,11 +62,11 @@ class Sparse(TensorBase):
         return wrap(self._as_sparse("_indices").rows[None].copy(), self._device)
 
     def _values(self) -> Tensor:
-        return wrap(self._as_sparse("_values").values, self._device, None, memory_of(self)[1])
+        return wrap(self._with_no_history("values").values, self._device, None, memory_of(self)[1])
 
     def _nnz(self) -> int:
         return len(self._as_sparse("_nnz").rows)
 
     def to_dense(self: Tensor) -> Tensor:  # type: ignore[misc]
         """A sparse tensor with all its zeros; any other as it is."""
-        return wrap(self._as_sparse("to_dense").to_dense(), self._device) if self.is_sparse else self
+        return wrap(self._with_no_history("to_dense").to_dense(), self._device) if self.is_sparse else self

@@ -6,12 +6,14 @@ import math
 import warnings
 from collections.abc import Mapping
 
+from aiograd._graph.base import grad_holder_for, state_of
 from aiograd._ops.copies import stack
 from aiograd._ops.factories import zeros
 from aiograd._tensor import Tensor
 from aiograd._tensor.arguments import Tensors, tensor_list
 from aiograd._values.errors import NonFiniteError
 from aiograd._values.interrupt import uninterrupted
+from aiograd._values.mode import current_mode
 from aiograd.autograd.grad_mode import no_grad
 from aiograd.nn.parameter import Parameter
 
@@ -22,6 +24,12 @@ def _is_parameter(tensor: Tensor) -> bool:
     return isinstance(tensor, Parameter) or tensor.retains_grad or (tensor.is_leaf and tensor.requires_grad)
 
 
+def _grad_of(tensor: Tensor) -> Tensor | None:
+    """Inside a transaction, what that has gathered in place of `.grad`."""
+    holder = grad_holder_for(current_mode())(tensor)
+    return tensor.grad if holder is state_of(tensor) else holder.grad
+
+
 def _grads_of(op: str, parameters: Tensors, remedy: str) -> list[Tensor]:
     """Each gradient once. Warns the caller's caller if what it gave looks like the result of `grad`."""
     given = tensor_list(op, "parameters", parameters)
@@ -29,7 +37,7 @@ def _grads_of(op: str, parameters: Tensors, remedy: str) -> list[Tensor]:
     by_parameter = isinstance(parameters, Mapping) and all(isinstance(key, Tensor) for key in parameters)
     if by_parameter and not any(map(_is_parameter, given)):
         return list(dict.fromkeys(given))
-    grads = list(dict.fromkeys(grad for each in given if (grad := each.grad) is not None))
+    grads = list(dict.fromkeys(grad for each in given if (grad := _grad_of(each)) is not None))
     if given and not grads and not any(map(_is_parameter, given)):
         warnings.warn(
             f"{op}: nothing was clipped, because it changes .grad and none of the {len(given)} tensors has one; "
@@ -98,6 +106,7 @@ def clip_grad_norm_(
     """Scale all `.grad`s in place so that their joint norm is at most `max_norm`. Returns the norm that they had.
 
     Like the other clipping helpers, it also takes a dict of gradients by parameter, and then changes those.
+    Inside a transaction they change the gradients that it has gathered so far.
     """
     op = "clip_grad_norm_"
     _check_limit(op, "max_norm", max_norm)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, TypeAlias, TypeVar
 
 from aiograd._atomic import LOCK, publish
-from aiograd._graph.base import alias
+from aiograd._graph.base import alias, own_memory
 from aiograd._ops.core.arguments import data_of
 from aiograd._ops.core.inplace import check_writable
 from aiograd._ops.factories import tensor
@@ -209,9 +209,9 @@ class Optimizer:
             saved = self._live_state_dict()
             # A step writes rows in place unless it finds that another tensor is on the same memory.
             for entries in saved["state"].values():
-                entries.update(
-                    {name: alias(each) for name, each in entries.items() if type(each) is Tensor and each.ndim}
-                )
+                for name, each in entries.items():
+                    if type(each) is Tensor and each.ndim:
+                        entries[name] = alias(each, None, own_memory(each))  # as current as the step count
         return saved
 
     def _live_state_dict(self) -> dict[str, Any]:

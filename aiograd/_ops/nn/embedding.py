@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from aiograd._graph.base import TensorBase, edge_of
 from aiograd._kernels.adding_at import add_at
-from aiograd._kernels.copying import copied, flat
+from aiograd._kernels.copying import copied, counting, flat
 from aiograd._kernels.masking import dropped
 from aiograd._kernels.row_sparse import RowSparse
 from aiograd._kernels.selecting import range_of, take_rows
@@ -91,6 +92,35 @@ def _limit_norms(table: Array, indices: Array, max_norm: float, norm_type: float
     table[indices[too_long]] = rows[too_long] * (max_norm / (norms[too_long, None] + 1e-7))
 
 
+def _with_limited_norms(rows: Array, max_norm: float, norm_type: float) -> Array:
+    table = copied(flat(rows)).reshape(math.prod(rows.shape[:-1]), rows.shape[-1])
+    _limit_norms(table, counting(len(table), table), max_norm, norm_type)
+    return table.reshape(rows.shape)
+
+
+_limited = Op("embedding", _with_limited_norms, rows=lambda g: g)
+
+
+def checked_padding(
+    op: str, input: Tensor, weight: Tensor, padding_idx: int | None, scale_grad_by_freq: bool, sparse: bool
+) -> int | None:
+    """Check the arguments of a lookup, and count `padding_idx` from the first row."""
+    indices, table = data_of(input, op), data_of(weight, op, "weight")
+    if table.ndim != 2:
+        raise RuntimeError(f"{op}: weight must have the shape (rows, width), got {table.shape}; input comes first")
+    if indices.dtype not in (int64, int32):
+        raise RuntimeError(f"{op}: input must hold int64 or int32 indices, got {indices.dtype}; use .long()")
+    if sparse and (scale_grad_by_freq or weight._device.is_cuda):
+        other = "scale_grad_by_freq=True" if scale_grad_by_freq else f"a weight on {weight._device}"
+        raise NotImplementedError(f"{op}: sparse gradients do not go with {other}; pass sparse=False")
+    if padding_idx is None:
+        return None
+    count, padding = len(table), as_int(padding_idx, op, "padding_idx")
+    if not -count <= padding < count:
+        raise AssertionError(f"{op}: padding_idx must name one of the {count} rows of weight, got {padding_idx}")
+    return padding % count
+
+
 def embedding(
     input: Tensor,
     weight: Tensor,
@@ -109,19 +139,8 @@ def embedding(
         sparse: the gradient of `weight`, if that is a leaf, holds only the rows that were looked up.
     """
     op = "embedding"
-    indices, table = data_of(input, op), data_of(weight, op, "weight")
-    if table.ndim != 2:
-        raise RuntimeError(f"{op}: weight must have the shape (rows, width), got {table.shape}; input comes first")
-    if indices.dtype not in (int64, int32):
-        raise RuntimeError(f"{op}: input must hold int64 or int32 indices, got {indices.dtype}; use .long()")
-    if sparse and (scale_grad_by_freq or weight._device.is_cuda):
-        other = "scale_grad_by_freq=True" if scale_grad_by_freq else f"a weight on {weight._device}"
-        raise NotImplementedError(f"{op}: sparse gradients do not go with {other}; pass sparse=False")
-    count, input = len(table), cast(input, int64)
-    if padding_idx is not None:
-        if not -count <= as_int(padding_idx, op, "padding_idx") < count:
-            raise AssertionError(f"{op}: padding_idx must name one of the {count} rows of weight, got {padding_idx}")
-        padding_idx %= count
+    padding_idx = checked_padding(op, input, weight, padding_idx, scale_grad_by_freq, sparse)
+    input = cast(input, int64)
     if max_norm is not None:
         float_data_of(weight, op, "weight")
         check_writable(op, weight, False)
@@ -129,4 +148,7 @@ def embedding(
         write_in_place(op, (weight,), _limit_norms, input, float(max_norm), float(norm_type), check=_check_indices)
     edge = edge_of(weight) if sparse and current_mode().records else None
     lookup = _sparse_lookup if edge is not None and edge._takes_rows else _lookup
-    return lookup(weight, input, padding_idx, scale_grad_by_freq)
+    rows = lookup(weight, input, padding_idx, scale_grad_by_freq)
+    if max_norm is not None and id(weight) in (current_mode().replaced or ()):  # the write missed a snapshot's table
+        return _limited(rows, float(max_norm), float(norm_type))
+    return rows

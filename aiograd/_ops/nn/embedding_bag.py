@@ -19,7 +19,7 @@ from aiograd._ops.core.promotion import cast
 from aiograd._ops.factories import arange
 from aiograd._ops.gathering import gather
 from aiograd._ops.indexing import scatter_into_zeros
-from aiograd._ops.nn.embedding import embedding
+from aiograd._ops.nn.embedding import checked_padding, embedding
 from aiograd._ops.views import reshape
 from aiograd._values.dtypes import Array, int32, int64
 
@@ -107,6 +107,7 @@ def embedding_bag(
     """
     if mode not in ("sum", "mean", "max"):
         raise ValueError(f"{_OP}: mode must be 'sum', 'mean' or 'max', got {mode!r}")
+    padding_idx = checked_padding(_OP, input, weight, padding_idx, scale_grad_by_freq, sparse)
     offsets, count = _checked_offsets(input, offsets, include_last_offset)
     if per_sample_weights is not None:
         if mode != "sum":
@@ -115,8 +116,8 @@ def embedding_bag(
             raise ValueError(f"{_OP}: per_sample_weights must have the input's shape, {input._data.shape}; got {given}")
         check_same_dtype(_OP, weight=weight, per_sample_weights=per_sample_weights)
     indices = reshape(input, -1)
+    bags = _bags(indices, offsets, count, padding_idx)  # first, so that `max_norm` writes nothing for bad offsets
     rows = widened(embedding(indices, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse))
-    bags = _bags(indices, offsets, count, None if padding_idx is None else padding_idx % len(weight))
     if mode == "max":
         return cast(gather(cat([rows, rows.new_zeros(1, rows.shape[1])]), 0, _winners(rows, bags, count)), weight.dtype)
     if per_sample_weights is not None:
