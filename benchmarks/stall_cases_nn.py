@@ -179,6 +179,21 @@ LAYERS = [
     nn("embedding", integers(0, 1000, N // 2), floats(1000, 2), 0, scale_grad_by_freq=True),
     nn("embedding", integers(0, 250_000, 250_000), floats(250_000, 64), max_norm=1.0).uncancellable("a write is whole"),
     nn("embedding", integers(0, 50_000, 100_000), halves(50_000, 64)),
+    nn("embedding", integers(0, 250_000, 250_000), floats(250_000, 64), sparse=True),
+    nn("embedding", integers(0, 1000, N // 2), floats(1000, 2), 0, sparse=True),
+    *(
+        nn("embedding_bag", integers(0, 250_000, *bags), floats(250_000, 64), mode=mode, padding_idx=0)
+        for mode in ("sum", "mean", "max")
+        for bags in [(25_000, 10), (1, 250_000)]
+    ),
+    nn("embedding_bag", integers(0, 1000, N // 4, 2), floats(1000, 2), sparse=True),
+    nn(
+        "embedding_bag",
+        integers(0, 50_000, 10_000, 10),
+        halves(50_000, 64),
+        mode="sum",
+        per_sample_weights=halves(10_000, 10),
+    ),
     *(
         nn("scaled_dot_product_attention", floats(*batch, queries, 64), *[floats(*batch, keys, 64)] * 2)
         for batch, queries, keys in [((4, 8), 1000, 1000), ((), 64, 250_000), ((), 250_000, 16), ((50_000,), 4, 4)]

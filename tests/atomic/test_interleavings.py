@@ -24,7 +24,7 @@ from aiograd.nn import functional as F
 from aiograd.utils.checkpoint import checkpoint
 from tests.atomic.interleaving import interleave
 
-STRIDE = 61
+STRIDE, LONG_STRIDE = 61, 211
 MODIFIED = "modified"
 
 
@@ -33,6 +33,14 @@ class Weights(nn.Module):
         super().__init__()
         self.w, self.v = nn.Parameter(ag.tensor([[2.0], [3.0]])), nn.Parameter(ag.tensor([7.0]))
         self.x = ag.tensor([[1.0], [1.0]], requires_grad=True)
+
+
+class Table(nn.Embedding):
+    def __init__(self):
+        super().__init__(3, 1, sparse=True, _weight=ag.tensor([[2.0], [3.0], [4.0]]))
+        self.x = ag.ones(3, 1, requires_grad=True)
+
+    w = property(lambda self: self.weight)
 
 
 class Statistics(nn.BatchNorm1d):
@@ -184,13 +192,46 @@ def evaluate(m):
     return F.batch_norm(ag.ones(2, 1), m.running_mean, m.running_var).tolist()
 
 
+@ag.no_grad()
+def snapshot(m):
+    with ag.snapshot():
+        view = m.w.T
+        return (m.w * 1).tolist(), (view @ m.x).tolist(), m.w.tolist(), values(copy.deepcopy(m).state_dict())
+
+
+def snapshot_with_gradient(m):
+    with ag.snapshot():
+        return with_gradient(lambda x, w: checkpoint(lambda x: x * w, x * w))(m)
+
+
+def snapshot_of_rows(m):
+    with ag.snapshot():
+        return [m(ag.tensor(rows)).tolist() for rows in ([0, 1], [1, 2], [0])]
+
+
+def snapshot_of_statistics(m):
+    with ag.snapshot():
+        return evaluate(m), m.num_batches_tracked.item(), evaluate(m)
+
+
+def transaction_that_reads(m):
+    async def main():
+        async with optim.transaction(optim.SGD([m.x], lr=1)):
+            (m.x * m.w.detach().clone() * m.w.detach().sum()).sum().backward()
+
+    finishes(main())
+    return m.x.tolist()
+
+
 FORWARDS = [product, product_of_general_code, product_with_a_view, product_in_place, pack_hook_that_copies]
 FORWARDS += [unpack_hook_that_copies, checkpoint_of_a_closure, checkpoint_of_an_argument_under_hooks, function]
 FORWARDS += [function_under_hooks, function_of_a_closure, custom]
 READERS = [*map(with_gradient, FORWARDS), reentrant_checkpoint, second_order, forward_mode, sample, save, deep_copy]
 READERS += [as_vector, pickle_one]
+NEVER_FAILING = [snapshot, transaction_that_reads]
+ROW_READERS = [*READERS[:3], save, deep_copy, pickle_one, snapshot_with_gradient, snapshot_of_rows, *NEVER_FAILING]
 
-# Writers. No two of them commute.
+# Writers. Few of them commute, and those show a lost update all the same.
 
 
 def step_async(m):
@@ -241,6 +282,47 @@ def load(m):
     m.load_state_dict({name: ag.full_like(tensor, 9) for name, tensor in m.state_dict().items()})
 
 
+def load_async(m):
+    finishes(m.load_state_dict_async({name: ag.full_like(each, 8) for name, each in m.named_parameters()}))
+
+
+def transaction(m):
+    async def main():
+        async with optim.transaction(optim.SGD([m.w], lr=0.5, weight_decay=0.5), optim.SGD([m.v], lr=1)):
+            (m.w.sum() * 3 + m.v.sum()).backward()
+
+    finishes(main())
+
+
+def rows_of(m, rows):
+    return ag.autograd.grad(m(ag.tensor(rows)).sum(), m.w)
+
+
+def row_step_async(m):
+    finishes(optim.SGD([m.w], lr=8).step_async(rows_of(m, [0, 1, 1])))
+
+
+def row_step(m):
+    (m.w.grad,) = rows_of(m, [1, 2])
+    optim.SGD([m.w], lr=16).step()
+
+
+def row_transaction(m):
+    async def main():
+        async with optim.transaction(optim.SGD([m.w], lr=32)):
+            m(ag.tensor([1, 2])).sum().backward()
+
+    finishes(main())
+
+
+def train_in_a_transaction(m):
+    async def main():
+        async with optim.transaction(optim.SGD([ag.zeros(1, requires_grad=True)])):
+            m(ag.tensor([[3.0], [9.0]]))
+
+    finishes(main())
+
+
 def train(m):
     m(ag.tensor([[1.0], [5.0]]))
 
@@ -255,11 +337,17 @@ def reset(m):
 
 REPLACING = [step_async, assign_data]
 IN_PLACE = [step, clamp, set_a_row, add_to_rows, limit_norms, mutating_custom_op, load]
+AWAITED = [transaction, load_async]
+ON_ROWS = [row_step_async, row_transaction]
 TRACKING = [train, train_on_others, reset, load]
 
 
 def pairs(kind, firsts, seconds):
     return [pytest.param(kind, a, b, id=f"{a.__name__}-{b.__name__}") for a, b in itertools.product(firsts, seconds)]
+
+
+def both_ways(kind, some, others):
+    return [*pairs(kind, some, others), *pairs(kind, others, some)]
 
 
 PAIRS = [
@@ -269,6 +357,15 @@ PAIRS = [
     *pairs(Weights, [convert], [step_async, clamp, load]),
     *pairs(Statistics, [evaluate, save, deep_copy, *TRACKING], TRACKING),
     *pairs(Statistics, TRACKING, [evaluate, save, deep_copy]),
+    *both_ways(Weights, NEVER_FAILING, [step_async, step, load, *AWAITED]),
+    *both_ways(Weights, [READERS[0], save, deep_copy, step_async, step, clamp, assign_data], AWAITED),
+    *pairs(Weights, AWAITED, AWAITED),
+    *pairs(Weights, [snapshot_with_gradient], [step_async, transaction]),
+    *both_ways(Table, [*ROW_READERS, row_step, clamp, load, load_async], [row_step_async]),
+    *both_ways(Table, [snapshot, snapshot_of_rows], [row_step, row_transaction]),
+    *pairs(Table, ON_ROWS, ON_ROWS),
+    *both_ways(Statistics, [evaluate, save, train, reset], [train_in_a_transaction]),
+    *both_ways(Statistics, [snapshot_of_statistics], [train, train_in_a_transaction]),
 ]
 
 
@@ -304,7 +401,8 @@ def test_the_outcome_is_that_of_some_order(kind, first, second, request):
         allowed.append((MODIFIED, None, weights))
     if second in READERS and first in IN_PLACE:
         allowed.append((None, MODIFIED, weights))
-    stride = 1 if request.config.getoption("--every-line") else STRIDE
+    is_long = kind is Table or first in (*AWAITED, *NEVER_FAILING, train_in_a_transaction)
+    stride = 1 if request.config.getoption("--every-line") else LONG_STRIDE if is_long else STRIDE
     for line in itertools.count(zlib.crc32(request.node.name.encode()) % min(stride, 20), stride):
         module = made(kind)
         if (results := interleave(caught(first, module), caught(second, module), line)) is None:

@@ -10,7 +10,7 @@ from aiograd._kernels import blocks
 from tests.helpers import grad_of, leaf
 
 
-def interrupted(action, place):
+def interrupted(action, place, within="aiograd"):
     """Run `action` with Ctrl-C at one of the places where it can land: a function's start, or a C call's end.
 
     False once `place` is beyond the last of them.
@@ -19,7 +19,7 @@ def interrupted(action, place):
 
     def profile(frame, event, callee):
         can_land = event == "call" or (event == "c_return" and callee.__name__ != "__enter__")
-        if can_land and frame.f_globals["__name__"].startswith("aiograd") and next(places) == place:
+        if can_land and frame.f_globals["__name__"].startswith(within) and next(places) == place:
             raise KeyboardInterrupt
 
     previous = sys.getprofile()

@@ -176,3 +176,34 @@ def test_benchmark_workload(name, scale, gpu):
         return [each.grad for each in parameters]
 
     assert_same(gradients(gpu), gradients("cpu"), gpu, 1e-4)
+
+
+@pytest.mark.parametrize("kind", [optim.Adam, optim.Adagrad])
+async def test_transactions_under_a_snapshot_and_an_awaited_load(gpu, kind):
+    host = nn.Sequential(nn.EmbeddingBag(5, 2), nn.BatchNorm1d(2), nn.Linear(2, 1)).double()
+    ours, first = copy.deepcopy(host).to(gpu), copy.deepcopy(host.state_dict())
+    for model, device in (host, "cpu"), (ours, gpu):
+        optimizer, bags = kind(model.parameters(), lr=0.1), ag.tensor([[0, 1], [4, 4], [2, 1]], device=device)
+        with ag.snapshot():
+            for _ in range(2):
+                async with optim.transaction(optimizer, max_norm=0.1):
+                    await model(bags).sin().sum().backward_async()
+            assert_same(model.state_dict().values(), first.values(), ag.device(device))
+    assert_same(ours.state_dict().values(), host.state_dict().values(), gpu, 1e-6)
+    with pytest.raises(ag.NonFiniteError):
+        async with optim.transaction(optimizer):
+            await (ours(bags).sum() / 0).backward_async()
+    assert_same(ours.state_dict().values(), host.state_dict().values(), gpu, 1e-6)
+    await ours.load_state_dict_async(first)
+    assert_same(ours.state_dict().values(), first.values(), gpu)
+
+
+def test_sparse_gradients_are_refused(gpu):
+    table = nn.Embedding(3, 2, sparse=True)
+    table(ag.tensor([1])).sum().backward()
+    with pytest.raises(TypeError, match="to_dense"):
+        table.to(gpu)
+    assert table.weight.device == table.weight.grad.device == ag.device("cpu")
+    table.zero_grad()
+    with pytest.raises(NotImplementedError, match="pass sparse=False"):
+        table.to(gpu)(ag.tensor([1], device=gpu))

@@ -108,6 +108,27 @@ def sums_by_row(g, indices, table, scale=1):
     return (np.arange(len(table))[:, None] == indices) * np.reshape(scale, (-1, 1)) @ g
 
 
+def bags(indices, table, offsets=None, mode="mean", weights=None, include_last_offset=False, padding_idx=None):
+    if offsets is None:
+        spans = [range(bag * indices.shape[1], (bag + 1) * indices.shape[1]) for bag in range(len(indices))]
+    else:
+        spans = list(map(range, offsets, [*offsets[1:], *([] if include_last_offset else [len(indices)])]))
+    result, padding = np.zeros((len(spans), table.shape[1])), None if padding_idx is None else padding_idx % len(table)
+    for bag, span in enumerate(spans):
+        places = [at for at in span if indices.flat[at] != padding]
+        if places:
+            members = [table[indices.flat[at]] * (1 if weights is None else weights.flat[at]) for at in places]
+            result[bag] = getattr(np, mode)(members, 0)
+    return result
+
+
+def bag_row(indices, offsets=None, mode="mean", weights=None, **options):
+    given = indices, normal(4, 3), offsets, None, 2, False, mode, False, weights
+    return call(F + "embedding_bag", *given, **options).gives(
+        lambda indices, table, offsets, *rest: bags(indices, table, offsets, mode, rest[-1], **options)
+    )
+
+
 SDPA = "scaled_dot_product_attention"
 ONE_ROW_HIDDEN = np.array([[True, False, True, True], [False] * 4, [False, False, True, False]])
 REPEATS = np.array([3, 0, 3, 1, 3])
@@ -201,6 +222,22 @@ ROWS = [
         lambda indices, table: table[indices],
         gradient=lambda *given: sums_by_row(*given, [1, 1, 1, 1 / 3]),
         differs_from_torch="its second derivative leaves the frequencies out",
+    ),
+    *(
+        row
+        for mode in ("sum", "mean", "max")
+        for row in [
+            bag_row(integers(0, 4, 3, 2), None, mode),
+            bag_row(REPEATS, np.array([0, 0, 3, 5]), mode),
+            bag_row(REPEATS.astype(np.int32), np.array([0, 2, 5], np.int32), mode, include_last_offset=True),
+            bag_row(REPEATS, np.array([0, 1, 4]), mode, padding_idx=-1),
+            bag_row(integers(0, 4, 0), np.array([0, 0]), mode),
+        ]
+    ),
+    bag_row(integers(0, 4, 2, 3), None, "sum", normal(2, 3)),
+    bag_row(REPEATS, np.array([0, 2, 2]), "sum", normal(5), padding_idx=0),
+    call(F + "embedding_bag", np.array([[0, 1], [2, 2]]), constant([[3, 4], [0.2, 0.4], [0, 8]]), max_norm=1).gives(
+        [[0.4, 0.6], [0, 1]], tolerance=1e-6
     ),
     *rows(
         SDPA,

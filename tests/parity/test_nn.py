@@ -36,6 +36,8 @@ CASES = [
     case("Linear", 6, 3, False, inputs=[normal(6)]),
     case("Embedding", 4, 3, -2, inputs=[CLASSES]),
     case("Embedding", 4, 3, max_norm=0.5, scale_grad_by_freq=True, inputs=[CLASSES]),
+    case("EmbeddingBag", 4, 3, inputs=[CLASSES.reshape(1, -1)]),
+    case("EmbeddingBag", 4, 3, 0.5, mode="max", padding_idx=-2, inputs=[CLASSES.reshape(-1), np.array([0, 1, 1])]),
     case("Conv1d", 4, 6, 3, 2, 1, 2, 2, inputs=[SERIES]),
     case("Conv1d", 4, 2, 4, padding="same", padding_mode="reflect", bias=False, inputs=[SERIES[0]]),
     case("Conv2d", 4, 3, (3, 2), padding=(2, 1), padding_mode="circular", inputs=[IMAGES]),
@@ -171,6 +173,7 @@ def test_arguments_have_pytorchs_names_and_defaults(name):
     [
         lambda nn: nn.Linear(30, 3000),
         lambda nn: nn.Embedding(100, 100, 0),
+        lambda nn: nn.EmbeddingBag(100, 100, padding_idx=0),
         lambda nn: nn.Conv2d(6, 3000, 3, groups=2),
         lambda nn: nn.BatchNorm1d(3),
         lambda nn: nn.LSTM(20, 700),

@@ -19,6 +19,8 @@ OPTIMIZERS = [
     ("AdamW", {"weight_decay": 0.3, "amsgrad": True}),
     ("RMSprop", {}),
     ("RMSprop", {"alpha": 0.9, "momentum": 0.5, "centered": True, "weight_decay": 0.1, "maximize": True}),
+    ("Adagrad", {}),
+    ("Adagrad", {"lr_decay": 0.1, "weight_decay": 0.1, "initial_accumulator_value": 2, "eps": 0.1, "maximize": True}),
 ]
 SCHEDULES = [
     ("StepLR", {"step_size": 7, "gamma": 0.8}),

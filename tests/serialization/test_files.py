@@ -124,6 +124,35 @@ def test_a_file_of_format_1_still_loads():
     assert loaded["model"]["weight"].data_ptr() == loaded["model"]["tied"].data_ptr()
 
 
+def sparse_gradient():
+    table = nn.Embedding(6, 2, sparse=True)
+    (table(ag.tensor([4, 1, 4])) * ag.tensor([1.0, 2.0])).sum().backward()
+    return table.weight.grad
+
+
+def test_a_sparse_tensor_loads_as_it_was_saved_now_and_in_a_file_of_format_2(path):
+    ag.save({"grads": [sparse_gradient()], "epoch": 7}, path)
+    for file in path, Path(__file__).parent / "format_2.safetensors":
+        loaded = ag.load(file)
+        (grad,) = loaded["grads"]
+        assert (loaded["epoch"], grad.shape, grad.dtype) == (7, (6, 2), ag.float32)
+        assert (grad.indices().tolist(), grad.values().tolist()) == ([[1, 4]], [[1, 2], [2, 4]])
+
+
+def test_only_a_file_with_a_sparse_tensor_needs_format_2(path):
+    for value, version in (sparse_gradient().to_dense(), "1"), (sparse_gradient().zero_(), "2"):
+        ag.save({"grad": value}, path)
+        assert ag.load(path)["grad"].to_dense().tolist() == value.to_dense().tolist()
+        with safetensors.safe_open(path, "numpy") as file:
+            assert file.metadata()["aiograd.version"] == version
+
+
+def test_sparse_rows_outside_their_shape_are_refused(path):
+    path.write_bytes((Path(__file__).parent / "format_2.safetensors").read_bytes().replace(b"[[6,", b"[[4,"))
+    with pytest.raises(RuntimeError, match="do not fit its shape"):
+        ag.load(path)
+
+
 def test_bfloat16_loads_as_float32_beside_other_dtypes(path):
     header = {
         "late": {"dtype": "I8", "shape": [], "data_offsets": [6, 7]},
@@ -154,7 +183,7 @@ def write_zip(path):
         (lambda path: path.write_bytes(pickle.dumps({"w": [1.0] * 9})), "is a pickle"),
         (lambda path: path.write_text("version https://git-lfs.github.com/spec/v1\n"), "git lfs pull"),
         (lambda path: path.write_text("<!doctype html><title>404</title>"), "not a safetensors file.*doctype"),
-        (lambda path: write_raw(path, {"__metadata__": {"aiograd.version": "2"}}), "format '2'.*upgrade"),
+        (lambda path: write_raw(path, {"__metadata__": {"aiograd.version": "3"}}), "format '3'.*upgrade"),
         (lambda path: write_raw(path, {"__metadata__": {"aiograd.version": "1"}}), "does not describe"),
         (
             lambda path: write_raw(path, {"w": {"dtype": "F8_E5M2", "shape": [1], "data_offsets": [0, 1]}}, b"0"),
