@@ -182,10 +182,7 @@ async def test_a_save_in_flight_has_the_rows_of_one_step(tmp_path):
     assert weights["weight"].eq(1).all() and not state["state"][0]["sum"].any()
 
 
-@pytest.mark.parametrize(
-    "way",
-    [transaction, step_async, pytest.param(step, marks=pytest.mark.xfail(strict=True, reason="written in place"))],
-)
+@for_ways
 async def test_a_state_dict_of_the_optimizer_stays_as_it_was(way):
     table = table_of()
     optimizer = optim.Adagrad(table.parameters())

@@ -179,7 +179,8 @@ def test_ctrl_c_anywhere_in_the_commit_leaves_all_of_the_step_or_none():
 
     before, after = Training().state(), Training()
     asyncio.run(after.step())
-    states = list(itertools.takewhile(bool, map(outcome, itertools.count(0, 13))))
+    states = list(itertools.takewhile(bool, map(outcome, itertools.count(0, 31))))
+    states += filter(None, map(outcome, range(31 * len(states) - 80, 31 * len(states))))  # around the publishing
     assert {[before, after.state()].index(state) for state in states} == {0, 1}
 
 
