@@ -38,5 +38,7 @@ def stacked(rows: list[Any], create_graph: bool) -> tuple[Tensor, ...]:
     names = rows[0] if isinstance(rows[0], dict) else None
     columns = zip(*(row if names is None else row.values() for row in rows))
     with changed_mode(grad=bool(create_graph)):
-        results: Any = tuple(None if column[0] is None else stack(column) for column in columns)
+        results: Any = tuple(
+            None if column[0] is None else stack([each.to_dense() for each in column]) for column in columns
+        )
     return results if names is None else dict(zip(names, results))  # type: ignore[return-value]

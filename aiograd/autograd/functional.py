@@ -69,7 +69,7 @@ class _Call:
                 f"{self.op}: an output or its derivative is independent of an input, which strict=True refuses; "
                 "pass strict=False to get zeros there"
             )
-        return tuple(zeros_like(input) if each is None else each for each, input in zip(found, inputs))
+        return tuple(zeros_like(input) if each is None else each.to_dense() for each, input in zip(found, inputs))
 
     def push_forward(self, outputs: Sequence[Tensor], v: Sequence[Tensor]) -> tuple[Tensor, ...]:
         """A pull-back is linear in its vector, so pulling back through it gives the forward product."""

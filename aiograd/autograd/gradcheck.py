@@ -174,7 +174,7 @@ class _Check:
                 probe[index] = -2
                 grads = await self.take_grad(outputs[output], wanted, probe, retain_graph=True, allow_unused=True)
                 for position, found in zip(self.checked, grads):
-                    jacobians[output, position][element] = 0 if found is None else _flat(found) / -2
+                    jacobians[output, position][element] = 0 if found is None else _flat(found.to_dense()) / -2
         return jacobians
 
     def _compare(self, mode: str, numerical: Jacobians, analytical: Jacobians) -> None:
@@ -203,7 +203,7 @@ class _Check:
             grads = await self.take_grad(roots, wanted, list(map(zeros_like, roots)), allow_unused=True)
         except (RuntimeError, TypeError, AttributeError) as error:
             raise GradcheckError(f"backward failed on undefined output gradients; {remedy}") from error
-        if any(found is not None and _flat(found).any() for found in grads):
+        if any(found is not None and _flat(found.to_dense()).any() for found in grads):
             raise GradcheckError(f"backward gave a nonzero gradient for undefined output gradients; {remedy}")
 
 

@@ -72,7 +72,7 @@ async def test_a_step_does_not_allocate_the_table(kind, way):
 @needs_prompt_frees
 @pytest.mark.parametrize("mode", [ag.enable_grad, ag.no_grad, ag.inference_mode])
 async def test_lookups_under_a_snapshot_copy_no_table(mode):
-    table, gate = table_of(100_000, 4), Gate()
+    table, gate = table_of(100_000, 16), Gate()
     optimizer, bag = optim.SGD(table.parameters(), lr=1), nn.functional.embedding_bag
 
     async def read():
@@ -92,7 +92,7 @@ async def test_lookups_under_a_snapshot_copy_no_table(mode):
         gate.release.set()
         assert await reader == ([1] * 4, 1, [1])
 
-    assert await peak_of(main()) < 400_000
+    assert await peak_of(main()) < 2_000_000
     assert column(table(ag.arange(4))) == [1, 0, -2, 0]
 
 

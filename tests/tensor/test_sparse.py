@@ -126,6 +126,14 @@ def test_a_recorded_gradient_is_dense_and_can_be_differentiated():
     assert not first.is_sparse and column(ag.autograd.grad(first.sum(), weight)[0]) == [0, 2, 0, 4, 0]
 
 
+def test_jacobians_batched_gradients_and_gradcheck_take_rows():
+    weight, expected = weights(1).detach().double().requires_grad_(), ag.eye(5)[[3, 1, 3]].tolist()
+    assert ag.autograd.functional.jacobian(look_up, weight).view(3, 5).tolist() == expected
+    (rows,) = ag.autograd.grad(look_up(weight), weight, ag.eye(3)[..., None], is_grads_batched=True)
+    assert rows.view(3, 5).tolist() == expected
+    assert ag.autograd.gradcheck(look_up, weight)
+
+
 @pytest.mark.parametrize(("hook", "is_sparse"), [(lambda g: g * 2, True), (lambda g: g.to_dense() * 2, False)])
 def test_a_hook_may_return_either_kind(hook, is_sparse):
     weight = weights()

@@ -12,7 +12,7 @@ from aiograd._kernels.adding_at import add_at
 from aiograd._kernels.copying import copied, counting, flat
 from aiograd._kernels.masking import dropped
 from aiograd._kernels.row_sparse import RowSparse
-from aiograd._kernels.selecting import range_of, take_rows
+from aiograd._kernels.selecting import positions, range_of, take_rows
 from aiograd._kernels.slabs import zeros
 from aiograd._kernels.tiles import blockwise
 from aiograd._ops.core.arguments import as_int, common_device, data_of, float_data_of
@@ -73,8 +73,8 @@ def _rows_rule(g: Any, table_shape: Any, indices: Any, padding: int | None, by_f
     rows, values = indices.reshape(-1), flat(g).reshape(indices.size, table_shape[1])
     if padding is None:
         return RowSparse(table_shape, copied(rows), copied(values))
-    kept = np.flatnonzero(rows != padding)
-    return RowSparse(table_shape, rows.take(kept), take_rows(values, kept))
+    kept = positions(blockwise(np.not_equal, rows, padding))[0]
+    return RowSparse(table_shape, take_rows(rows, kept), take_rows(values, kept))
 
 
 _sparse_lookup = LabelledOp(
