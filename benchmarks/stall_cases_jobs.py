@@ -18,6 +18,7 @@ async def _save(state):
 CASES = [
     job("draw_beside_another", lambda: ag.offload(ag.randn, 20_000_000), lambda: ag.rand(1, generator=_own)),
     job("save_a_large_tensor", lambda: _save({"weight": ag.ones(16_000_000)})),
-    job("save_a_long_list", lambda: _save({"history": [0.5] * 1_000_000})),
+    job("save_a_list", lambda: _save({"history": [0.5] * 200_000})),
+    job("save_a_long_list", lambda: _save({"history": [0.5] * 1_000_000})).uncut("its start looks at every item"),
 ]
 EXEMPT = {}

@@ -16,7 +16,7 @@ check() {
     "${PYTHON:-python3}" -m venv "$name"
     "$name/bin/pip" install -q "$@"
     "$name/bin/python" -W error example.py > printed.txt
-    grep -qF 'tensor([[1.],' printed.txt
+    grep -qxF '7.00' printed.txt
     "$name/bin/python" "$checkout/tools/missing_extras.py"
     echo "installed from $name: the README's example runs with $("$name/bin/pip" list --format freeze | grep -iE '^(numpy|anyio)=' | xargs)"
 }
