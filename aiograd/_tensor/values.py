@@ -210,7 +210,8 @@ class Values(Differentiable):
 
     def tolist(self) -> Any:
         """The values as nested lists of Python numbers."""
-        return values_of(self).tolist()
+        was_replaced, values = _is_replaced(self), values_of(self).tolist()
+        return values if was_replaced == _is_replaced(self) else values_of(self).tolist()
 
     def item(self) -> Any:
         """The only element, as a Python number."""
@@ -219,7 +220,8 @@ class Values(Differentiable):
                 f"a tensor of shape {self._data.shape} is not one scalar, so its value as a number or a truth is "
                 "ambiguous; index it, or reduce it with .sum(), .any() or .all()"
             )
-        return values_of(self).item()
+        value = values_of(self).item()
+        return values_of(self).item() if _is_replaced(self) else value
 
     def __bool__(self) -> bool:
         return bool(self.item())
@@ -301,6 +303,11 @@ class Values(Differentiable):
             state.has_grad_dtype, state.grad_dtype = self._state.has_grad_dtype, self._state.grad_dtype
             state.grad = copy.deepcopy(self._state.grad, memo)
         return _with_attributes(duplicate, *copy.deepcopy(attributes, memo))
+
+
+def _is_replaced(tensor: TensorBase) -> bool:
+    """Whether a snapshot has other memory for it, as after a write in place that came during a read."""
+    return id(tensor) in (current_mode().replaced or ())
 
 
 def _copy_keeping_aliases(data: Array, memo: dict[int, Any]) -> Array:

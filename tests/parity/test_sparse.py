@@ -25,8 +25,13 @@ for_ways = pytest.mark.parametrize("way", ["step", "step_async", "transaction"])
 
 
 @pytest.fixture(autouse=True)
-def torch_may_warn():
+def torch_may_warn_and_has_one_thread():
+    """Its sparse ops wake all threads for a few rows, which takes most of the time on a busy machine."""
     warnings.filterwarnings("ignore", category=UserWarning)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
 
 
 def table_of(lib, rows=ROWS, dtype="float64"):
