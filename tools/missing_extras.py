@@ -4,8 +4,10 @@ import importlib
 
 import aiograd
 
+model = aiograd.nn.Linear(1, 1)
 FEATURES = {
     "safetensors": lambda: aiograd.save({"x": aiograd.ones(1)}, "unused.safetensors"),
+    "serving": lambda: aiograd.serving.Learner(model, aiograd.optim.SGD(model.parameters()), abs, checkpoint="unused"),
     "dask": lambda: importlib.import_module("aiograd.distributed"),
     "cuda": lambda: aiograd.ones(1).to("cuda"),
     "otel": lambda: importlib.import_module("aiograd.diagnostics.otel"),

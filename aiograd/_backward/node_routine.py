@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from aiograd._backward.backward_pass import Pass
 from aiograd._backward.state import DeviceState, PassState
@@ -17,9 +17,6 @@ from aiograd._kernels.copying import copied
 from aiograd._scheduler import NodeRun, tell
 from aiograd._values.dtypes import Array
 from aiograd._values.routines import Place, Routine, UserCall, place_for
-
-if TYPE_CHECKING:
-    pass
 
 _NO_EXTRAS = Extras()
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from aiograd._graph.base import TensorBase
@@ -11,9 +9,6 @@ from aiograd._graph.node import Edges, Gradients, Node, name_of
 from aiograd._kernels.row_sparse import stored
 from aiograd._values.dtypes import Array
 from aiograd._values.memory import current_for
-
-if TYPE_CHECKING:
-    pass
 
 
 def note_cause(node: Node, grads: Gradients, started: int) -> None:
