@@ -62,7 +62,8 @@ class Seen(NamedTuple):
     @classmethod
     def now(cls, tensor: Tensor) -> Seen:
         with LOCK:
-            return cls(tensor, tensor._data, tensor._writes, tensor._writes.settled())
+            writes = tensor._writes  # `tuple.__new__`, since a step makes five of these for each parameter
+            return tuple.__new__(cls, (tensor, tensor._data, writes, writes.begun and writes.settled()))
 
     def is_current(self) -> bool:
         tensor, array, writes, settled = self

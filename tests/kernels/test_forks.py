@@ -69,6 +69,7 @@ uvloop.run(main())
 
 @needs_fork
 def test_forks_and_subprocesses_during_training_do_not_hang():
+    pytest.importorskip("uvloop")
     run(TRAINING)
 
 

@@ -196,3 +196,9 @@ def test_a_clash_of_dtypes_names_each_operand():
         aiograd.nn.functional.linear(ones(2).double(), ones(3, 2), ones(3).half())
     with pytest.raises(RuntimeError, match="input is float16, bias is float64"):
         aiograd.nn.functional.layer_norm(ones(2).half(), [2], ones(2), ones(2).double())
+
+
+def test_a_kernels_error_is_not_hidden_by_a_dtype_among_its_arguments():
+    op = Op("widen", lambda x, dtype: x.reshape(7))
+    with pytest.raises(RuntimeError, match=r"widen: .*\(got float32 of shape \(2,\)\)"):
+        op(ag.ones(2), ag.float64)

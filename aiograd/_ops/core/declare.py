@@ -270,7 +270,7 @@ class Op:
     def kernel_error(self, error: Exception, values: Sequence[Any]) -> Exception:
         """NumPy's complaint, as the kind of error that PyTorch raises, with the op and its operands."""
         kind = next((kind for kind in (IndexError, TypeError) if isinstance(error, kind)), RuntimeError)
-        arrays = [f"{value.dtype} of shape {value.shape}" for value in values[:8] if hasattr(value, "flags")]
+        arrays = [f"{value.dtype} of shape {value.shape}" for value in values[:8] if hasattr(value, "strides")]
         message = f"{self.name}: {str(error).strip()} (got {' and '.join(arrays)})"
         return RuntimeError(message) if isinstance(error, ValueError) else kind(message)
 
