@@ -65,7 +65,8 @@ def squared_errors(predicted, stars):
 def make_learner(checkpoint, checkpoint_seconds):
     ag.manual_seed(0)
     model = BiasedFactors()
-    optimizer = ag.optim.Adagrad(model.parameters(), lr=0.3, initial_accumulator_value=0.01)
+    # The load sets the size of the batches. These values do well from 3 ratings a step to 32.
+    optimizer = ag.optim.Adagrad(model.parameters(), lr=0.2, initial_accumulator_value=0.01)
     checkpoint.parent.mkdir(parents=True, exist_ok=True)
     return Learner(model, optimizer, squared_errors, checkpoint=checkpoint, checkpoint_seconds=checkpoint_seconds)
 
