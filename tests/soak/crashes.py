@@ -18,9 +18,11 @@ from tests.helpers import PATIENCE
 from tests.soak.learning import AT_ONCE, LIMITS, Callers
 from tests.soak.tally import ROWS, SOUND, Tally
 
+BALLAST = 4_000_000  # numbers that make a save long enough for steps to land in the middle of it
+
 
 async def live(path, seed):
-    model = Tally()
+    model = Tally(BALLAST)
     async with model.learner(checkpoint=path, checkpoint_seconds=0.01, **LIMITS) as learner:
         callers, start = Callers(model, learner), max(learner.statistics().examples - 4 * AT_ONCE, 0)
         for number in range(start):
@@ -31,7 +33,7 @@ async def live(path, seed):
 
 async def checked_examples(path):
     """How many a Learner finds in a copy of the checkpoint."""
-    model = Tally()
+    model = Tally(BALLAST)
     with tempfile.TemporaryDirectory() as folder:
         async with model.learner(checkpoint=shutil.copy(path, folder)) as learner:
             counts = learner.statistics()
@@ -73,7 +75,7 @@ async def kill_in_a_save(path, rng, outcomes):
 async def soak(kills, seed=0):
     rng, outcomes, saved = random.Random(seed), Counter(), [0]
     with tempfile.TemporaryDirectory() as folder:
-        path, model = Path(folder, "tally"), Tally()
+        path, model = Path(folder, "tally"), Tally(BALLAST)
         for _ in range(kills):
             saved.append(await kill_in_a_save(path, rng, outcomes))
         assert saved == sorted(set(saved)) and outcomes["saves cut short"], (saved, outcomes)

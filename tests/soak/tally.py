@@ -24,13 +24,14 @@ def whole(tensor):
 class Tally(nn.Module):
     """In eval mode it gives the difference of two counts of the examples, which is 0 between any two steps."""
 
-    def __init__(self):
+    def __init__(self, ballast=0):
         super().__init__()
         self.counts, self.under_adagrad = (
             nn.Embedding.from_pretrained(ag.zeros(ROWS, 1), freeze=False, sparse=True) for _ in range(2)
         )
         self.examples, self.steps, self.under_adam = (nn.Parameter(ag.zeros(())) for _ in range(3))
         self.norm = nn.BatchNorm1d(1, affine=False)
+        self.register_buffer("ballast", ag.zeros(ballast))
         self.double()
         self.optimizers = [
             optim.SGD([self.counts.weight, self.examples, self.steps], lr=1),
