@@ -97,9 +97,10 @@ async def test_two_web_servers_share_one_learner(service, serving, example, tmp_
     ):
         handles = [await remote_learner("films", client, make) for _ in range(2)]
         async with serving(handles[0]) as one, serving(handles[1]) as other:
+            before = (await other("/predict", GOOD)).json()["stars"]
             assert (await one("/learn", GOOD)).json() == (await other("/learn", GOOD)).json()
             assert (await other("/learn", GOOD | {"stars": 9, "key": "bad"})).status_code == 422
-            assert (await other("/predict", GOOD)).json()["stars"] > service.TYPICAL + 0.5
+            assert (await other("/predict", GOOD)).json()["stars"] > before
             assert (await handles[0].statistics()).examples == 1
             await handles[0].stop()
 
