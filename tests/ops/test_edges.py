@@ -8,6 +8,7 @@ import pytest
 
 import aiograd
 from aiograd import ones, tensor
+from aiograd._ops.core.declare import Op
 from aiograd.autograd import forward_ad, grad
 
 GRID = np.concatenate([np.linspace(-30, 30, 6001) + 1e-3, np.geomspace(1e-30, 20, 500), [1, 2]])
@@ -201,4 +202,4 @@ def test_a_clash_of_dtypes_names_each_operand():
 def test_a_kernels_error_is_not_hidden_by_a_dtype_among_its_arguments():
     op = Op("widen", lambda x, dtype: x.reshape(7))
     with pytest.raises(RuntimeError, match=r"widen: .*\(got float32 of shape \(2,\)\)"):
-        op(ag.ones(2), ag.float64)
+        op(aiograd.ones(2), aiograd.float64)
