@@ -13,11 +13,10 @@ from aiograd._kernels.tiles import LONG, blocks, spans
 from aiograd._values.devices import Device
 from aiograd._values.dtypes import Array, DType, Shape, int64
 from aiograd._values.interrupt import this_thread
-from aiograd._values.memory import copy_to
+from aiograd._values.memory import copy_to, is_host
 
 # Elements. Rounding to a tiny float16 takes a tenth of a microsecond.
 _SLOW_PIECE = LONG // 8
-_LONG_FILL = 2 * LONG
 
 
 def _is_watched(x: Array) -> bool:
@@ -62,9 +61,13 @@ def flat(x: Array) -> Array:
 
 def zeros(like: Array, shape: Shape) -> Array:
     """Row-major, with the dtype of `like` and in the same kind of memory."""
-    if this_thread.watch is None or math.prod(shape) <= _LONG_FILL:
+    if this_thread.watch is None or not is_host(like) or math.prod(shape) <= LONG:
         return new_like(like, shape, zeroed=True)
-    return copy_into(new_like(like, shape), like.dtype.type(0))
+    result = new_like(like, shape)
+    memory = result.reshape(-1).view(np.uint8)  # bytes are filled quickest
+    for (part,) in blocks(memory.shape, LONG * like.itemsize):
+        memory[part] = 0
+    return result
 
 
 def counting(count: int, like: Array = None) -> Array:
