@@ -13,7 +13,7 @@ from contextvars import ContextVar
 from typing import NamedTuple, Protocol, Self
 
 from aiograd._atomic import LOCK
-from aiograd._scheduler.cancels import call_on, outlast_cancels, resolve, running_loop
+from aiograd._scheduler.cancels import call_on, outlast_cancels, raise_as_it_is, resolve, running_loop
 from aiograd._scheduler.instruments import Instrument
 from aiograd._scheduler.line import Line, Waiter
 from aiograd._scheduler.threads import Job, ThreadPool
@@ -169,13 +169,16 @@ class Engine:
             finally:
                 self._closers.discard(change)
 
+        interruption = None
         try:
             while not cancel and not self._is_idle():
                 await next_change()
+        except asyncio.CancelledError as arrived:
+            interruption = arrived
         finally:
             for work in list(self._active):
                 work.stop()
-            interruption = await outlast_cancels(self._is_idle, next_change)
+            interruption = await outlast_cancels(self._is_idle, next_change, interruption)
             for pool in list(self._pools.values()):
                 pool.close()
             if _default is self:
@@ -183,7 +186,7 @@ class Engine:
             if _installed is self:
                 _installed = _default
         if interruption is not None:
-            raise interruption
+            raise_as_it_is(interruption)
 
     def add_instrument(self, instrument: Instrument) -> None:
         """Report the passes that start from now on to `instrument`."""
