@@ -3,7 +3,7 @@ PYTHON ?= python3
 .PHONY: test test-debug test-pythons test-anyio interleavings released parity lint docs api install-check demo bench soak
 
 test: .venv/installed
-	.venv/bin/python -m pytest -q -n 2
+	.venv/bin/python -m pytest -q -n 2 --dist worksteal
 
 test-debug: .venv/installed
 	.venv/bin/python -m pytest -q -n 2 --asyncio-debug -k "asyncio or uvloop"

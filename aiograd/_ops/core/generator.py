@@ -120,7 +120,8 @@ def _after_fork_in_child() -> None:
     for generator in _generators:
         generator._lock = threading.RLock()
         if generator._source is not None:
-            generator._source = resumed(generator._source.bit_generator.state)
+            # Not a new source from its state, since newer NumPy takes the lock to read that.
+            generator._source.bit_generator.lock._at_fork_reinit()  # type: ignore[attr-defined]
 
 
 if hasattr(os, "register_at_fork"):
