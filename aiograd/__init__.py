@@ -301,6 +301,9 @@ if TYPE_CHECKING:
     from aiograd import serving as serving
     from aiograd import stochastic as stochastic
     from aiograd import utils as utils
+    from aiograd._capture import Captured as Captured
+    from aiograd._capture import CaptureStatistics as CaptureStatistics
+    from aiograd._capture import capture as capture
     from aiograd.serialization import load as load
     from aiograd.serialization import load_async as load_async
     from aiograd.serialization import save as save
@@ -312,7 +315,10 @@ else:
             "asgi", "cuda", "diagnostics", "distributed", "library", "linalg", "nn", "optim", "serialization",
             "serving", "stochastic", "utils",
         ],
-        members=dict.fromkeys(["load", "load_async", "save", "save_async"], "serialization"),
+        members={
+            **dict.fromkeys(["load", "load_async", "save", "save_async"], "serialization"),
+            **dict.fromkeys(["Captured", "CaptureStatistics", "capture"], "_capture"),
+        },
     )  # fmt: skip
 
 

@@ -71,9 +71,15 @@ def wrap(data: Array, device: Device, edge: Node | None = None, writes: Version 
     tensor = new(TensorBase._result_class)
     tensor._data = place(data, device) if device.is_cuda else data
     tensor._device = device
-    tensor._writes = writes or (INFERENCE if current_mode().inference else Version())
     tensor._edge = edge
     tensor._state = None
+    if writes is not None:
+        tensor._writes = writes
+        return tensor
+    mode = current_mode()
+    tensor._writes = INFERENCE if mode.inference else Version()
+    for interpreter in mode.interpreters:
+        interpreter.made(tensor, data)
     return tensor
 
 

@@ -19,7 +19,7 @@ from aiograd._kernels.row_sparse import RowSparse
 from aiograd._kernels.sums import column_sums, sums
 from aiograd._kernels.tiles import LONG, blockwise, spans
 from aiograd._values.devices import Device
-from aiograd._values.dtypes import Array
+from aiograd._values.dtypes import Array, DType, Shape
 from aiograd._values.memory import as_array, current
 
 if TYPE_CHECKING:
@@ -30,17 +30,24 @@ _WORTH_REUSING = 2048  # elements; below this a new array is quicker than findin
 
 def conform(grad: Array, edge: Node, producer: Node, index: int) -> Array:
     """Undo broadcasting and promotion, so that `grad` has the shape and dtype that `edge` takes."""
-    shape, dtype = edge._out_shape, edge._out_dtype
+    result = fitted(grad, edge._out_shape, edge._out_dtype)
+    if result is None:
+        raise RuntimeError(
+            f"{name_of(producer)} returned an invalid gradient at index {index}: its shape is {tuple(grad.shape)}, "
+            f"but that input has shape {edge._out_shape}. Return a gradient of the input's shape."
+        )
+    return result
+
+
+def fitted(grad: Array, shape: Shape | None, dtype: DType | None) -> Array | None:
+    """None if `shape` does not broadcast to that of `grad`."""
     if shape is not None and len(shape) == 1 and grad.shape[1:] == shape:  # as for a bias
         grad = column_sums(grad)
     elif shape is not None and grad.shape != shape:
         added = grad.ndim - len(shape)
         stretched = [axis for axis, size in enumerate(shape, added) if axis < 0 or size != grad.shape[axis]]
         if added < 0 or any([shape[axis - added] != 1 for axis in stretched]):
-            raise RuntimeError(
-                f"{name_of(producer)} returned an invalid gradient at index {index}: its shape is "
-                f"{tuple(grad.shape)}, but that input has shape {shape}. Return a gradient of the input's shape."
-            )
+            return None
         axes = (*range(added), *stretched)
         grad = (sums(grad, axes) if type(grad) is np.ndarray else grad.sum(axes)).reshape(shape)
     if dtype is not None and grad.dtype != dtype:

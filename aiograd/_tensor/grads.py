@@ -10,6 +10,7 @@ from aiograd._ops.core.inplace import check_writable, try_overwrite
 from aiograd._tensor.tensor import Tensor
 from aiograd._values.interpreters import Write
 from aiograd._values.interrupt import check_cancelled
+from aiograd._values.mode import announce
 
 
 def current_grads(tensors: Iterable[Tensor]) -> dict[Tensor, Tensor]:
@@ -20,6 +21,7 @@ def current_grads(tensors: Iterable[Tensor]) -> dict[Tensor, Tensor]:
 def clear_grads(parameters: Iterable[Tensor], set_to_none: bool) -> None:
     """Drop every `.grad`, or zero it."""
     check_cancelled()
+    announce("uses a .grad")
     tensors = list(parameters)
     with LOCK:
         grads = current_grads(tensors)  # also keeps their freeing out of the lock

@@ -30,7 +30,7 @@ from aiograd._tensor.requests import Endpoints, backward_request
 from aiograd._tensor.ties import note_parameter, version_beside
 from aiograd._values.dtypes import DType, DTypeLike, as_dtype
 from aiograd._values.interpreters import Write
-from aiograd._values.mode import current_mode
+from aiograd._values.mode import announce, current_mode
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
@@ -83,6 +83,7 @@ class Differentiable(TensorBase):
             raise RuntimeError(f"only floating point tensors can require grad, not {self._data.dtype}; use .float()")
         if requires_grad and self._writes is INFERENCE and not current_mode().inference:
             raise RuntimeError("an inference tensor cannot be made to require grad outside inference_mode; .clone() it")
+        announce("sets requires_grad")
         state_of(self).requires_grad = requires_grad
         return self
 
@@ -122,6 +123,7 @@ class Differentiable(TensorBase):
     @property
     def grad(self) -> Tensor | None:
         """The sum of the gradients of all committed passes."""
+        announce("uses a .grad")
         state = self._state
         if state is not None and (state.grad is not None or state.retains_grad):
             return state.grad
@@ -132,6 +134,7 @@ class Differentiable(TensorBase):
 
     @grad.setter
     def grad(self, grad: Tensor | None) -> None:
+        announce("uses a .grad")
         state = self._state or state_of(self)
         if grad is not None and grad is not state.grad:
             self._check_grad(grad)
@@ -188,9 +191,10 @@ class Differentiable(TensorBase):
         if history_of(self) is not None:
             raise RuntimeError(f"{op}: only a leaf tensor has this, and this one was computed from others")
 
-    def _require_grad(self, op: str) -> None:
+    def _prepare_to_observe(self, op: str) -> None:
         if not requires_grad(self):
             raise RuntimeError(f"{op}: this tensor does not require grad, so it gets none; call .requires_grad_()")
+        announce(f"calls {op}")
 
     @property
     def data(self) -> Tensor:
@@ -226,6 +230,7 @@ class Differentiable(TensorBase):
         """Drop the history, making this tensor a leaf that does not require grad."""
         if self._is_view():
             raise RuntimeError("detach_: a view cannot be detached in place; use .detach()")
+        announce("calls detach_")
         set_history(self, None)  # type: ignore[arg-type]
         state = state_of(self)
         state.requires_grad = state.retains_grad = False
@@ -239,7 +244,7 @@ class Differentiable(TensorBase):
 
     def retain_grad(self) -> None:
         """Let passes fill in `.grad` although this tensor is not a leaf."""
-        self._require_grad("retain_grad")
+        self._prepare_to_observe("retain_grad")
         edge = history_of(self)
         if edge is not None:
             state_of(self).retains_grad = True
@@ -247,7 +252,7 @@ class Differentiable(TensorBase):
 
     def register_hook(self, hook: Callable[[Tensor], Any]) -> RemovableHandle:
         """Call `hook(grad)`, a def or async def, on this tensor's gradient. It may return one to use instead."""
-        self._require_grad("register_hook")
+        self._prepare_to_observe("register_hook")
         edge = history_of(self)
         hooks = self._leaf_hooks() if edge is None else edge._ensure_extras().tensor_hooks
         return hooks.add(hook, "register_hook")
@@ -255,7 +260,7 @@ class Differentiable(TensorBase):
     def register_post_accumulate_grad_hook(self, hook: Callable[[Tensor], Any]) -> RemovableHandle:
         """Call `hook(leaf)`, a def or async def, after each pass that reached this leaf has committed."""
         op = "register_post_accumulate_grad_hook"
-        self._require_grad(op)
+        self._prepare_to_observe(op)
         self._require_leaf(op)
         self._leaf_hooks()  # gives the accumulator extras, by which the engine knows to look
         state = state_of(self)

@@ -11,6 +11,7 @@ from aiograd._ops.core.arguments import data_of
 from aiograd._ops.core.view_link import ViewLink
 from aiograd._tensor.tensor import Tensor
 from aiograd._tensor.ties import note_parameter
+from aiograd._values.mode import announce
 
 _UNSET = object()
 
@@ -25,6 +26,7 @@ def swap_tensors(t1: Tensor, t2: Tensor) -> None:
 
     A graph that was built on either as a leaf can no longer be run.
     """
+    announce("calls swap_tensors")
     for name, tensor in (("t1", t1), ("t2", t2)):
         data_of(tensor, "swap_tensors", name)
         if any(not isinstance(reference, OwnRef) for reference in weakref.getweakrefs(tensor)):

@@ -84,6 +84,15 @@ class Interpreter:
         """A pass starts, and asks where to add each leaf's gradient."""
         return proceed()
 
+    def made(self, tensor: Tensor, array: Array) -> None:
+        """A tensor has been made from values that no op computed, such as a list's or a draw's."""
+
+    def module(self, module: object) -> None:
+        """A module is about to be called."""
+
+    def effect(self, what: str) -> None:
+        """The task is about to use or change state that no other event shows. `what` starts with a verb."""
+
     def carries(self, tensor: Tensor) -> bool:
         """Whether it has attached something to the tensor."""
         return False

@@ -75,6 +75,12 @@ def change_mode(**changes: Any) -> dict[str, Any]:
     return {name: getattr(mode, name) for name in changes}
 
 
+def announce(effect: str) -> None:
+    """See `Interpreter.effect`."""
+    for interpreter in current_mode().interpreters:
+        interpreter.effect(effect)
+
+
 class changed_mode:
     """`change_mode` for one block."""
 

@@ -15,7 +15,7 @@ from aiograd._tensor.grads import clear_grads
 from aiograd._values.devices import CPU, DeviceLike
 from aiograd._values.dtypes import DTypeLike, float16, float32, float64
 from aiograd._values.interrupt import uninterrupted
-from aiograd._values.mode import current_mode
+from aiograd._values.mode import announce, current_mode
 from aiograd.nn._all_tensors import convert_tensors, copy_tensors
 from aiograd.nn._hooks import ForwardHook, add_hook, call_with_hooks, renumbered
 from aiograd.nn._loading import IncompatibleKeys, dotted, load_state, load_state_async
@@ -63,7 +63,10 @@ class Module:
     forward: Callable[..., Any] = _no_forward
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        for interpreter in current_mode().interpreters:
+            interpreter.module(self)
         if self._forward_hooks.by_key or self._forward_pre_hooks.by_key:
+            announce("calls a module that has hooks")
             return call_with_hooks(self, args, kwargs)
         return self.forward(*args, **kwargs)
 

@@ -324,7 +324,7 @@ async def test_a_dropped_module_lives_as_long_as_its_graphs(client):
     del y
     async with asyncio.timeout(PATIENCE):
         while any((await client.run(lambda dask_worker: key in dask_worker.state.actors)).values()):
-            pass
+            gc.collect()
 
 
 def test_the_example_learns_on_a_given_scheduler(cluster):

@@ -89,6 +89,7 @@ class Op:
     several = False
     is_view = False
     looks_up_rows = False  # its result is `first argument[second argument]`, and it saves no table
+    gives_rows = False  # the gradient of its first argument is a `RowSparse`
     # Of an elementwise op: how many of the first parameters are operands, and the cost of an element if that is all.
     operand_count = 0
     weight = 0

@@ -7,7 +7,7 @@ import os
 import threading
 import weakref
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from aiograd._ops.core.arguments import as_int, data_of
 from aiograd._values.devices import CPU, DeviceLike, as_device
 from aiograd._values.interpreters import Sampler
 from aiograd._values.interrupt import check_cancelled
-from aiograd._values.mode import current_mode
+from aiograd._values.mode import announce, current_mode
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 _LONG_DRAW = 1 << 18  # numbers
 _FAR_AHEAD = 0x9E3779B97F4A7C15F39CC0605CEDC835  # the golden ratio's share of the period, so that jumps stay apart
+_USES_STATE = "seeds a generator, or reads its state"
 _generators: weakref.WeakSet[Generator] = weakref.WeakSet()
 
 
@@ -49,9 +50,13 @@ class Generator:
 
     def manual_seed(self, seed: int) -> Self:
         """Restart the stream from a seed."""
-        self._seed = as_int(seed, "manual_seed", "seed") % 2**64
-        self._source = np.random.default_rng(self._seed)
+        announce(_USES_STATE)
+        self._restart(as_int(seed, "manual_seed", "seed"))
         return self
+
+    def _restart(self, seed: int) -> None:
+        self._seed = seed % 2**64
+        self._source = np.random.default_rng(self._seed)
 
     def seed(self) -> int:
         """Restart the stream from a seed that the operating system picks, and return it."""
@@ -63,6 +68,7 @@ class Generator:
 
     def get_state(self) -> Tensor:
         """The position in the stream, as a uint8 tensor for `set_state`."""
+        announce(_USES_STATE)
         with self._lock:
             text = repr(self._started().bit_generator.state)
         return wrap(np.frombuffer(text.encode(), np.uint8).copy(), CPU)
@@ -79,7 +85,7 @@ class Generator:
 
     def _started(self) -> np.random.Generator:
         if self._source is None:
-            self.seed()
+            self._restart(int.from_bytes(os.urandom(8)))
         assert self._source is not None
         return self._source
 
@@ -128,6 +134,17 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork_in_child)
 
 
+class Draw(NamedTuple):
+    """A sampler with the other arguments of `draw`, so that an interpreter can make the same draw again."""
+
+    generator: Generator
+    sample: Sampler[Any]
+    numbers: int
+
+    def __call__(self, source: np.random.Generator) -> Any:
+        return self.sample(source)
+
+
 def draw(generator: Generator | None, sample: Sampler[T], count: int) -> T:
     """Every random op takes its numbers through this: `count` of them."""
     if generator is None:
@@ -136,5 +153,5 @@ def draw(generator: Generator | None, sample: Sampler[T], count: int) -> T:
         raise TypeError(f"generator must be an aiograd.Generator, got {type(generator).__name__}")
     check_cancelled()
     carry_out = generator._draw_aside if count > _LONG_DRAW else generator._draw
-    drawn: T = current_mode().interpret("draw", carry_out, generator._started(), sample)
+    drawn: T = current_mode().interpret("draw", carry_out, generator._started(), Draw(generator, sample, count))
     return drawn

@@ -177,6 +177,16 @@ def update_together(op: str, targets: Sequence[Tensor], function: Callable[..., 
     submit(Write(op, targets, _update_together, function, *args))
 
 
+def is_by_ops(write: Write) -> bool:
+    """Whether it stores a `result` that ops have computed."""
+    return write.perform is _update or write.perform is _assign
+
+
+def is_by_kernel(write: Write) -> bool:
+    """Whether it is a `write_in_place`, whose `args` are the kernel, the check and their other arguments."""
+    return write.perform is _write_in_place
+
+
 def is_statistic(write: Write) -> bool:
     """Whether it is an `update_together`, which means the same when it is applied later, to later values."""
     return write.perform is _update_together

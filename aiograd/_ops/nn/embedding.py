@@ -80,7 +80,7 @@ def _rows_rule(g: Any, table_shape: Any, indices: Any, padding: int | None, by_f
 _sparse_lookup = LabelledOp(
     "embedding", _look_up, table=_rows_rule, cost=lambda table, indices, *_: 4 * indices.size * table.shape[1]
 )
-_lookup.looks_up_rows = _sparse_lookup.looks_up_rows = True
+_lookup.looks_up_rows = _sparse_lookup.looks_up_rows = _sparse_lookup.gives_rows = True
 
 
 def _limit_norms(table: Array, indices: Array, max_norm: float, norm_type: float) -> None:
