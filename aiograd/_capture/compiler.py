@@ -69,16 +69,15 @@ class Compiled:
 
     Args:
         forward: for a backward program, the one whose saved values it takes.
-        exact: round after each operation, as NumPy does.
     """
 
     native: NativeReplay | None = None
     why_numpy: str | None = "the program has not been compiled yet"
 
-    def __init__(self, program: Program, device: Device, forward: Compiled | None = None, exact: bool = False) -> None:
+    def __init__(self, program: Program, device: Device, forward: Compiled | None = None) -> None:
         self.program, self.device = program, device
         self.numpy = NumpyReplay(program)
-        self._forward, self._exact = forward, exact
+        self._forward = forward
         self._threads = current_engine().threads_per_device
         self._is_settled = False
         self._queued_in: int | None = None  # a process
@@ -112,7 +111,7 @@ class Compiled:
             return f"llvmlite is missing ({error}); from aiograd's folder, run: pip install '.[native]'"
         try:
             forward = self._forward and self._forward.native
-            self.native = native.compiled(self.program, forward, self._threads, self._exact)
+            self.native = native.NativeReplay(self.program, forward, self._threads)
         except (native.Unavailable, OSError, MemoryError) as error:
             return str(error)
         return None

@@ -61,6 +61,7 @@ def derived(part: Part, pattern: Pattern, saved: Sequence[Value], sources: Seque
             size = math.prod(grad.shape)
             function, args = add if size > WORTH_CUTTING else operator.add, (totals[edge], grad)
             grad = program.add(Instruction("add", function, args, (target(edge),), _COST_PER_CALL + size, is_total=True))
+            grad.is_sparse = all([arg.is_sparse for arg in args])
         totals[edge] = grad
 
     for root, is_given in zip(part.roots, pattern.given):
@@ -104,6 +105,7 @@ def _call_rules(
         if gives_many:
             call(rule, args, results[at:], True)
         elif result is not None and not op.operand_count:
+            result.is_sparse = op.gives_rows
             call(rule, args, [result], False)
         elif result is not None:
             is_large = math.prod(grad.shape) > WORTH_CUTTING

@@ -9,7 +9,7 @@ from aiograd._atomic import Version
 from aiograd._capture.compiler import Compiled
 from aiograd._capture.derivation import Pattern, derived, needed_nodes
 from aiograd._capture.graph import Part
-from aiograd._capture.program import Deviation, Executable, Value
+from aiograd._capture.program import Detour, Executable, Value
 from aiograd._graph.base import new
 from aiograd._graph.gradients import fitted
 from aiograd._graph.node import Edges, Gradients, Node, OutputSpec
@@ -107,9 +107,7 @@ class CapturedBackward(Node):
                         yield
                     run(slots)
                 break
-            except Deviation:
-                if executable is backward.numpy:
-                    raise
+            except Detour:
                 executable = None
             except Exception:  # which a write to a saved tensor may have caused
                 self._check_unmodified(backward.guarded)

@@ -14,13 +14,14 @@ Slots: TypeAlias = list[Any]
 class Value:
     """An array of a known shape and dtype, or with neither, whatever else a kernel hands to its rule."""
 
-    __slots__ = ("dtype", "number", "shape", "strides")
+    __slots__ = ("dtype", "is_sparse", "number", "shape", "strides")
 
     def __init__(self, number: int, shape: Any = None, dtype: Any = None, strides: Shape | None = None) -> None:
         self.number = number
         self.shape: Shape = shape
         self.dtype: DType = dtype
         self.strides = strides  # in bytes; None where any will do
+        self.is_sparse = False  # it may be a `RowSparse`
 
     def __repr__(self) -> str:
         return f"v{self.number}"
@@ -92,7 +93,11 @@ class Program:
 
 
 class Deviation(Exception):
-    """These values take a program off the path that it was made for. The message says how."""
+    """The program cannot stand for its function after all. The message says what that does."""
+
+
+class Detour(Exception):
+    """Native code has met values that it leaves to NumPy, such as an index out of range."""
 
 
 class Executable(Protocol):

@@ -10,7 +10,7 @@ import numpy as np
 from aiograd._atomic import INFERENCE, LOCK, Version
 from aiograd._capture.compiler import Compiled
 from aiograd._capture.node import Derivatives, attach
-from aiograd._capture.program import Executable, Slots
+from aiograd._capture.program import Detour, Executable, Slots
 from aiograd._capture.recorder import View
 from aiograd._capture.recording import Recording, layout_of
 from aiograd._capture.signature import rebuilt
@@ -116,7 +116,7 @@ class Replay:
             else:
                 slots = quiet().run(run_through, executable, [*arrays, *drawn])
         except Exception as error:
-            raise Unfit("met an error", drawn) from error
+            raise Unfit("met a bad index or NaN" if type(error) is Detour else "met an error", drawn) from error
         if counts is not None and counts != [version.begun for version in versions]:
             raise Unfit("overlapped a write that a snapshot must not see", drawn)
 

@@ -29,7 +29,7 @@ from aiograd._ops.core.transfer import move
 from aiograd._ops.core.view_link import ViewOp
 from aiograd._ops.views import view
 from aiograd._values.dtypes import Array, Shape, int64
-from aiograd._values.memory import is_host, write_array
+from aiograd._values.memory import is_gpu, is_host, write_array
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
@@ -74,7 +74,7 @@ def _gather(x: Array, pattern: tuple[bool, ...], *indices: Array) -> Array:
 
 
 def _gather_checked(x: Array, pattern: tuple[bool, ...], *indices: Array) -> Array:
-    if not is_host(x):  # NumPy checks index arrays itself, but on a GPU they would wrap around
+    if is_gpu(x):  # NumPy checks index arrays itself, but on a GPU they would wrap around
         Selection(x, _key(pattern, indices)).check_range()
     return _gather(x, pattern, *indices)
 

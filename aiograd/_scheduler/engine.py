@@ -8,7 +8,7 @@ import time
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import NamedTuple, Protocol, Self
 
@@ -295,6 +295,13 @@ class Engine:
         except RuntimeError:
             return False
         return True
+
+    def _help_out(self, device: Device, job: Callable[[], None]) -> None:
+        """Run a job that only speeds up somebody else's, if the device has a thread to spare. It holds up no work."""
+        pool = self._pool(device, Place.KERNEL_THREAD)
+        if pool.has_room() and pool.busy <= self.threads_per_device:  # the last such job may still be leaving
+            with suppress(RuntimeError):
+                pool.submit(Job(job), beyond_limit=True)
 
     def _free_aside(self, device: Device, pieces: Iterable[object]) -> None:
         """Go through `pieces`, which frees large arrays, off the loop."""

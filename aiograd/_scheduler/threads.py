@@ -52,6 +52,9 @@ class ThreadPool:
             self._start(job)
             self._free_slots -= job.has_slot
 
+    def has_room(self) -> bool:
+        return self._free_slots > 0 and not self._closed
+
     def withdraw(self, job: Job) -> bool:
         """True if the job had not started, and now never will."""
         with self._lock:

@@ -19,6 +19,12 @@ class HostArray:
     """The base of what stands for an array in host memory without being one of NumPy's."""
 
 
+class Symbolic:
+    """The base of an array without values, on which a kernel is traced. It takes a GPU array's paths, but for `is_gpu`."""
+
+    __slots__ = ()
+
+
 _HOST_TYPES = (np.ndarray, np.generic, HostArray)
 
 
@@ -78,6 +84,10 @@ def finish(device: Device) -> None:
 
 def is_host(array: Array) -> bool:
     return isinstance(array, _HOST_TYPES)
+
+
+def is_gpu(array: Array) -> bool:
+    return not isinstance(array, (*_HOST_TYPES, Symbolic))
 
 
 def as_array(result: Array) -> Array:
@@ -160,5 +170,7 @@ def address(array: Array) -> int:
 
 def strided(array: Array, shape: tuple[int, ...], byte_strides: Sequence[int]) -> Array:
     """`as_strided`, which NumPy does not dispatch."""
+    if isinstance(array, Symbolic):
+        return array.strided(shape, byte_strides)  # type: ignore[attr-defined]
     tricks = np.lib.stride_tricks if is_host(array) else _cupy().lib.stride_tricks
     return tricks.as_strided(array, shape, tuple(byte_strides))

@@ -25,6 +25,7 @@ from aiograd._ops.reductions import sum
 from aiograd._ops.softmax import log_softmax, softmax_op
 from aiograd._ops.views import reshape
 from aiograd._values.dtypes import Array, DType, Shape, int64
+from aiograd._values.memory import is_host
 from aiograd._values.mode import current_mode
 
 if TYPE_CHECKING:
@@ -48,7 +49,7 @@ def _as_int64(op: str, target: Tensor) -> Tensor:
 
 def _check_labels(target: Array, op: str, classes: int, ignore_index: int) -> Array:
     """The labels, with `_IGNORED` for those that do not count. `target` itself only if all do."""
-    if not 0 <= ignore_index < classes and all_below(target, classes):
+    if type(target) is np.ndarray and not 0 <= ignore_index < classes and all_below(target, classes):
         return target
     counted = blockwise(lambda target: np.where(target == ignore_index, 0, target), target)
     if not all_below(counted, classes) and (target != ignore_index).any():
@@ -65,8 +66,12 @@ def _own_labels(target: Array, op: str, classes: int, ignore_index: int) -> Arra
     return copied(labels) if labels is target else labels
 
 
+def _count_of(counts: Array, dtype: DType) -> Array:
+    return np.asarray(count_true(counts), dtype) if is_host(counts) else counts.sum().astype(dtype)
+
+
 def _count_labels(labels: Array, dtype: DType) -> Array:
-    return np.asarray(count_true(blockwise(np.not_equal, labels, _IGNORED)), dtype, like=labels)
+    return _count_of(blockwise(np.not_equal, labels, _IGNORED), dtype)
 
 
 _checked_labels = LabelledOp("nll_loss", _own_labels)
@@ -161,11 +166,12 @@ def _logit_loss(x: Array, target: Array, ignore_index: int, reduction: str) -> t
         rows, labelled, odds = 2 * BLOCK // classes, labels if labels is not target else copied(labels), None
         losses, peaks, totals = batchwise(lambda *part: _row_losses(*part)[:3], (count,), rows, x, labels)
     if counts is not None:
-        losses, count = blockwise(np.where, counts, losses, 0), count_true(counts)
+        losses, count = blockwise(np.where, counts, losses, 0), _count_of(counts, x.dtype)
     if reduction != "none":
         total = losses.sum() if losses.size <= LONG else sums(losses, (0,))
         losses = total / count if reduction == "mean" else total
-    return losses, (odds, peaks, totals, labelled, counts, 1 / max(count, 1) if reduction == "mean" else 1.0)
+    scale = 1.0 if reduction != "mean" else 1 / (count if counts is None else np.maximum(count, 1))
+    return losses, (odds, peaks, totals, labelled, counts, scale)
 
 
 def _logit_loss_rule(g: Any, x: Any, target: Any, ignore_index: int, reduction: str) -> Any:

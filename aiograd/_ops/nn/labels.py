@@ -22,7 +22,9 @@ class LabelledOp(Op):
 
 def all_below(labels: Array, count: int) -> bool:
     """For kernels: whether every int64 label is in `range(count)`. As unsigned, the negative ones are the largest."""
-    if type(labels) is not np.ndarray or labels.size > LONG:
-        return not labels.size or bool(range_of(labels.view(uint64))[1] < count)
+    if type(labels) is not np.ndarray:
+        return bool((labels.view(uint64) < count).all())
+    if labels.size > LONG:
+        return bool(range_of(labels.view(uint64))[1] < count)
     unsigned = labels.view(uint64).ravel()
     return not labels.size or int(unsigned[unsigned.argmax()]) < count  # `argmax` starts quicker than `max`

@@ -1,0 +1,209 @@
+"""A program as native code: runs of kernels, with the calls of what has no native form between them."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from aiograd._capture.native import loops, products
+from aiograd._capture.native.fusion import Loop, fused
+from aiograd._capture.native.jit import Launch, Unavailable, check_host, ensure_compiled
+from aiograd._capture.native.lowering import Held, arrays_in, in_row_order, lowered, mapped
+from aiograd._capture.native.memory_plan import ALIGNMENT, planned
+from aiograd._capture.native.simplify import simplified
+from aiograd._capture.native.statements import Buffer, Call, dense_steps
+from aiograd._capture.native.table import COST_PER_RUN, Run, cores, functions_in
+from aiograd._capture.native.traced import Traced
+from aiograd._capture.program import Deviation, Program, Slots
+from aiograd._kernels.blocks import SMALLEST, host_array
+from aiograd._values.dtypes import Array, DType, Shape, float16, uint8
+from aiograd._values.interrupt import check_cancelled
+from aiograd._values.memory import address
+from aiograd._values.quiet import quiet
+
+_COST_PER_CALL = 2_000
+
+
+class _Stage(NamedTuple):
+    """A run or a call, with the arrays that are made before it and those that are let go after it."""
+
+    made: list[tuple[int, Callable[[], Array]]]
+    run: Callable[[Slots], None]
+    dropped: list[int]
+
+    def __call__(self, slots: Slots) -> None:
+        for slot, make in self.made:
+            slots[slot] = make()
+        self.run(slots)
+        for slot in self.dropped:
+            slots[slot] = None
+
+
+def _maker(shape: Shape, dtype: DType) -> Callable[[], Array]:
+    return partial(host_array if math.prod(shape) * dtype.itemsize >= SMALLEST else np.empty, shape, dtype)
+
+
+def _view(slot: int, start: int | None, offset: int, shape: Shape, dtype: DType, strides: Shape, slots: Slots) -> Array:
+    memory = slots[slot]
+    if 0 in shape:
+        return np.empty(shape, dtype)
+    if start is not None:
+        offset += start + -address(memory) % ALIGNMENT
+    return np.ndarray(shape, dtype, memory, offset, strides)
+
+
+def _whole(slot: int, slots: Slots) -> Any:
+    return slots[slot]
+
+
+def _call(call: Call, fetch: Callable[[Slots], Any], slots: Slots) -> None:
+    returned = call.function(*fetch(slots))
+    if call.several and len(returned) != len(call.results):
+        raise Deviation("makes tensors whose number depends on values")
+    for result, value in zip(call.results, returned if call.several else (returned,)):
+        if result is not None:
+            slots[result[0].slot] = result[1](value)
+
+
+class NativeReplay:
+    """An `Executable`. Its slots are its inputs, and then its arenas and other arrays.
+
+    Args:
+        forward: for a backward program, the executable whose `kept` its inputs start with.
+        threads: how many it will probably get.
+    """
+
+    def __init__(self, program: Program, forward: NativeReplay | None, threads: int) -> None:
+        check_host()
+        values = itertools.chain(program.inputs, *[each.results for each in program.instructions])
+        if any(value is not None and value.dtype is not None and value.dtype == float16 for value in values):
+            raise Unavailable("native code is for float32 and float64, and the program has float16")
+        saved = [] if forward is None else forward._for_backward()
+        statements, inputs, outputs, self._saved = quiet().run(lowered, program, saved, cores() > threads)
+        results = [each.buffer for each in arrays_in([outputs, self._saved])]
+        steps = fused(simplified(statements, set(results)), results)
+        plan = planned(steps, results)
+        launches = {at: _launch_of(step) for at, step in enumerate(steps) if type(step) is not Call}
+        ensure_compiled([function for launch in launches.values() for function in functions_in(launch)])
+        self._labels = [launches[at].label if at in launches else f"call {step.name}" for at, step in enumerate(steps)]  # type: ignore[union-attr]
+
+        self._first_gradient = None if forward is None else len(forward._kept)
+        self._first = (self._first_gradient or 0) + len(inputs)
+        for slot, buffer in enumerate(inputs, self._first - len(inputs)):
+            buffer.slot = slot
+        self._rest: list[Any] = [None, None]
+        self._shapes: dict[Buffer, tuple[Shape, DType]] = {}  # of own arrays
+        for array in arrays_in([outputs, [step.args for step in steps if type(step) is Call]]):
+            if type(array) is Traced and array.buffer.given is None and _fills_in_row_order(array):
+                self._shapes.setdefault(array.buffer, (array.shape, array.dtype))
+        self.runs = self._stages(steps, launches, plan)
+        self._outputs = [None if each is None else self._fetcher(each) for each in outputs]
+        self._kept = list(dict.fromkeys(each.buffer.slot for each in arrays_in(self._saved)))
+
+    def _stages(self, steps: Sequence[Any], launches: dict[int, Launch], plan: Any) -> list[_Stage]:
+        for buffer in plan.lifetimes:
+            if buffer.offset is not None and buffer.given is None:
+                buffer.slot = self._first + buffer.is_saved
+            elif not hasattr(buffer, "slot"):
+                buffer.slot = self._first + len(self._rest)
+                self._rest.append(buffer.constant)
+        stages: list[_Stage] = []
+        spans: list[list[int]] = [[] for _ in range(len(steps) + 1)]  # the stages of each step
+        pending: list[tuple[Launch, int, int]] = []
+        self.cost = spent = 0.0
+
+        def end_run() -> None:
+            if pending:
+                stages.append(_Stage([], run := Run(pending), []))
+                self.cost += run.cost + _COST_PER_CALL
+                pending.clear()
+
+        for at, step in enumerate(steps):
+            check_cancelled()
+            if (launch := launches.get(at)) is None:
+                end_run()
+                spans[at].append(len(stages))
+                stages.append(_Stage([], partial(_call, step, self._fetcher(step.args)), []))
+                self.cost += step.cost + _COST_PER_CALL
+                continue
+            parts = min(launch.items, math.ceil(launch.cost / COST_PER_RUN))
+            for part in range(parts):
+                if pending and spent + launch.cost / parts > COST_PER_RUN:
+                    end_run()
+                spent = (spent if pending else 0) + launch.cost / parts
+                spans[at].append(len(stages))
+                pending.append((launch, launch.items * part // parts, launch.items * (part + 1) // parts))
+        end_run()
+        stages = stages or [_Stage([], len, [])]  # type: ignore[arg-type]
+        spans[-1].append(len(stages) - 1)
+
+        for slot, size in enumerate((plan.scratch_bytes, plan.saved_bytes), self._first):
+            stages[0].made.extend([(slot, _maker((size + ALIGNMENT,), uint8))] if size else [])
+        for buffer, (first, last) in plan.lifetimes.items():
+            if buffer.given is None and buffer.is_own:
+                shape = self._shapes.get(buffer, ((buffer.size * buffer.itemsize,), uint8))
+                stages[spans[first][0]].made.append((buffer.slot, _maker(*shape)))
+            if buffer.offset is None and buffer.slot >= self._first and last < len(steps):
+                stages[spans[last][-1]].dropped.append(buffer.slot)
+        return stages
+
+    def _fetcher(self, value: Any) -> Callable[[Slots], Any]:
+        """What gives `value` with real arrays in it."""
+        if type(value) in (tuple, list):
+            parts = list(map(self._fetcher, value))
+            return lambda slots: type(value)([part(slots) for part in parts])
+        if type(value) is not Traced:
+            return partial(_whole, value.buffer.slot) if type(value) is Held else lambda slots: value
+        buffer = value.buffer
+        is_given = buffer.given == (value.shape, value.steps, value.dtype) and buffer.offset is None
+        is_made = self._shapes.get(buffer) == (value.shape, value.dtype) and value.steps == dense_steps(value.shape)
+        if (is_given or is_made) and not value.offset:
+            return partial(_whole, buffer.slot)
+        offset = value.offset * value.itemsize
+        return partial(_view, buffer.slot, buffer.offset, offset, value.shape, value.dtype, value.strides)
+
+    def _for_backward(self) -> list[Any]:
+        """The saved values, on buffers that say where in `kept` they are."""
+        buffers: dict[Buffer, Buffer] = {}
+
+        def moved(array: Any) -> Any:
+            if (buffer := buffers.get(old := array.buffer)) is None:
+                buffer = buffers[old] = Buffer(old.size, old.itemsize)
+                buffer.slot, buffer.offset = self._kept.index(old.slot), old.offset
+                buffer.given = old.given or ((old.size,), (1,), None)
+            if type(array) is Held:
+                return Held(buffer)
+            return Traced(array.trace, buffer, array.offset, array.shape, array.steps, array.dtype)
+
+        return mapped(moved, self._saved)  # type: ignore[no-any-return]
+
+    def start(self, inputs: list[Any]) -> Slots:
+        if (first := self._first_gradient) is not None:
+            inputs[first:] = map(in_row_order, inputs[first:])
+        return inputs + self._rest
+
+    def outputs(self, slots: Slots) -> list[Array]:
+        return [fetch and fetch(slots) for fetch in self._outputs]
+
+    def kept(self, slots: Slots) -> list[Any]:
+        return [slots[slot] for slot in self._kept]
+
+    def saved(self, kept: list[Any]) -> list[Any]:
+        return self._fetcher(self._for_backward())(kept)  # type: ignore[no-any-return]
+
+    def lines(self) -> Iterator[str]:
+        return iter(self._labels)
+
+
+def _launch_of(step: Any) -> Launch:
+    check_cancelled()
+    return loops.launch_of(step) if type(step) is Loop else products.launch_of(step)
+
+
+def _fills_in_row_order(array: Traced) -> bool:
+    return array.size == array.buffer.size and not array.offset and array.steps == dense_steps(array.shape)
