@@ -8,6 +8,7 @@ from numpy import dtype, newaxis
 from aiograd import _former_modules, autograd  # noqa: F401
 from aiograd._backward import GraphTask
 from aiograd._graph.snapshot import snapshot
+from aiograd._kernels.blas_threads import blas_threads
 from aiograd._ops.arithmetic import (
     add,
     addcdiv,
@@ -363,7 +364,7 @@ __all__ = [
     "arctanh", "argmax", "argmin", "argsort", "argwhere", "as_strided", "as_tensor", "asarray", "asin", "asinh", "atan",
     "atan2", "atanh", "atleast_1d", "atleast_2d", "atleast_3d", "autograd", "baddbmm", "bernoulli", "bincount",
     "bitwise_and", "bitwise_left_shift", "bitwise_not", "bitwise_or", "bitwise_right_shift", "bitwise_xor",
-    "block_diag", "bmm", "bool", "broadcast_shapes", "broadcast_tensors", "broadcast_to", "bucketize", "can_cast",
+    "blas_threads", "block_diag", "bmm", "bool", "broadcast_shapes", "broadcast_tensors", "broadcast_to", "bucketize", "can_cast",
     "cat", "cdist", "ceil", "check_cancelled", "chunk", "clamp", "clamp_max", "clamp_min", "clip", "clone",
     "column_stack", "concat", "concatenate", "copysign", "corrcoef", "cos", "cosh", "count_nonzero", "cov", "cross",
     "cummax", "cummin", "cumprod", "cumsum", "current_engine", "default_generator", "deg2rad", "det", "detach",

@@ -36,6 +36,7 @@ def pytest_asyncio_loop_factories(config, item):
 
 def pytest_addoption(parser):
     parser.addoption("--every-line", action="store_true", help="interleave at every line, not at a sample of them")
+    parser.addoption("--every-kernel", action="store_true", help="compile every row of the op table, not a sample")
 
 
 def pytest_configure(config):

@@ -14,6 +14,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 
 import numpy as np
 
+from aiograd._capture.compiler import NOT_YET
 from aiograd._capture.program import Deviation
 from aiograd._capture.recorder import Abandoned, Recorder, Refusal
 from aiograd._capture.recording import Recording, finished
@@ -34,6 +35,7 @@ _MOST_ATTEMPTS = 4  # to get two recordings in a row that agree
 _RECORDINGS_ON_CREDIT = 16  # beyond so many that have led to no program, ever more calls pass before the next
 _MOST_REASONS = 32
 _RECORDING = "was being recorded"
+_DETOUR = "the values took a rare path of a kernel, as NaN does in max_pool"
 _clock = itertools.count()
 
 
@@ -97,6 +99,16 @@ def _hindrance(mode: Mode) -> str | None:
     return None
 
 
+def _why_numpy(replay: Replay) -> str:
+    """It also has the program compiled, if that is still to be done."""
+    if current_engine().deterministic:
+        return "the engine is deterministic"
+    reason = replay.forward.why_numpy or NOT_YET
+    for program in replay.programs():
+        program.compile_later()
+    return reason
+
+
 def _count(counter: Counter[str], reason: str) -> None:
     counter[reason if reason in counter or len(counter) < _MOST_REASONS else "other reasons"] += 1
 
@@ -127,33 +139,25 @@ class Captured(Generic[P, T]):
         variant, inputs = self._find(call)
         if variant is None or (replay := variant.replay) is None:
             return self._without_replay(call, variant)  # type: ignore[no-any-return]
-        forward, drawn = replay.forward, ()
+        engine = current_engine()
+        native = None if engine.deterministic else replay.forward.native
         try:
-            if forward.native is None or current_engine().deterministic:
-                return self._replay_in_numpy(replay, inputs, mode)  # type: ignore[no-any-return]
-            result = replay(inputs, mode, forward.native)
-            self._native_replays += 1
-            return result  # type: ignore[no-any-return]
+            result, executable = replay(inputs, mode, native or replay.forward.numpy, engine)
         except Unfit as unfit:
             reason, drawn = unfit.reason, unfit.drawn
             if type(unfit.__cause__) is Deviation:
                 variant.refusal = reason = str(unfit.__cause__)
                 variant.replay = variant.recording = None
+        else:
+            if executable is native:
+                self._native_replays += 1
+            else:
+                _count(self._numpy_reasons, _DETOUR if native else _why_numpy(replay))
+            return result  # type: ignore[no-any-return]
         del inputs
         _count(self._reasons, reason)
         with interpreting(SameDraws(drawn)):
             return self._function(*args, **kwargs)
-
-    def _replay_in_numpy(self, replay: Replay, inputs: Inputs, mode: Mode) -> Any:
-        if current_engine().deterministic:
-            reason = "the engine is deterministic"
-        else:
-            reason = replay.forward.why_numpy or "the program has not been compiled yet"
-            for program in replay.programs():
-                program.compile_later()
-        result = replay(inputs, mode, replay.forward.numpy)
-        _count(self._numpy_reasons, reason)
-        return result
 
     def _find(self, call: _Call) -> tuple[_Variant | None, Any]:
         tensors = call.parts.tensors

@@ -10,14 +10,16 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from aiograd._capture.numpy_replay import NumpyReplay
-from aiograd._capture.program import Program
-from aiograd._scheduler import current_engine
+from aiograd._capture.program import Detour, Executable, Program, Slots
+from aiograd._scheduler import Engine, current_engine
 from aiograd._values.devices import Device
 from aiograd._values.errors import Cancelled
-from aiograd._values.interrupt import Watch, check_cancelled, watching
+from aiograd._values.interrupt import Watch, check_cancelled, this_thread, watching
 
 if TYPE_CHECKING:
     from aiograd._capture.native import NativeReplay
+
+NOT_YET = "the program has not been compiled yet"
 
 
 class _Queue:
@@ -72,7 +74,7 @@ class Compiled:
     """
 
     native: NativeReplay | None = None
-    why_numpy: str | None = "the program has not been compiled yet"
+    why_numpy: str | None = NOT_YET
 
     def __init__(self, program: Program, device: Device, forward: Compiled | None = None) -> None:
         self.program, self.device = program, device
@@ -81,6 +83,18 @@ class Compiled:
         self._threads = current_engine().threads_per_device
         self._is_settled = False
         self._queued_in: int | None = None  # a process
+
+    def run(self, executable: Executable, inputs: list[Any], engine: Engine) -> tuple[Executable, Slots]:
+        """Of a forward program: all the runs of one of its executables, or after a detour, of NumPy's."""
+        slots = executable.start(inputs, engine)
+        try:
+            for run in executable.runs:
+                if this_thread.watch is not None:
+                    this_thread.watch.check()
+                run(slots)
+        except Detour:
+            return self.run(self.numpy, inputs, engine)
+        return executable, slots
 
     def compile_later(self) -> None:
         if not self._is_settled and self._queued_in != os.getpid():

@@ -14,6 +14,7 @@ from aiograd._graph.base import new
 from aiograd._graph.gradients import fitted
 from aiograd._graph.node import Edges, Gradients, Node, OutputSpec
 from aiograd._graph.saved import Freed, modified_error
+from aiograd._scheduler import Engine
 from aiograd._values.dtypes import Array
 from aiograd._values.interrupt import check_cancelled
 from aiograd._values.routines import HEAVY, Place, Routine, place_for
@@ -57,9 +58,10 @@ class Derivatives:
 class CapturedBackward(Node):
     """`_kept` is what the executable `_forward` kept. `_guards` has a version and its count for each guarded tensor."""
 
-    __slots__ = ("_derivatives", "_forward", "_outputs", "_ports")
+    __slots__ = ("_derivatives", "_engine", "_forward", "_outputs", "_ports")
     __module__ = "aiograd.autograd.functions"
     _derivatives: Derivatives
+    _engine: Engine
     _forward: Executable
 
     def _backward(self, grad: Array, needs: Edges) -> Gradients:
@@ -101,7 +103,7 @@ class CapturedBackward(Node):
             if executable is None:
                 executable, kept = backward.numpy, self._forward.saved(kept)
             try:
-                slots = executable.start(kept + given)
+                slots = executable.start(kept + given, self._engine)
                 for number, run in enumerate(executable.runs):
                     if number:
                         yield
@@ -166,13 +168,14 @@ class CapturedBackward(Node):
 
 
 def attach(
-    derivatives: Derivatives, forward: Executable, kept: list[Any], edges: list[Any], guards: list[Any]
+    derivatives: Derivatives, forward: Executable, engine: Engine, kept: list[Any], edges: list[Any], guards: list[Any]
 ) -> Sequence[Node | None]:
     """Make the node of a part, and return the edge of each of its results. `edges` is by the tensors' numbers."""
     node, backward, specs = new(CapturedBackward), derivatives.usual, derivatives.specs
     executable = (forward is derivatives.forward.native and backward.native) or backward.numpy
     node._link(tuple([edges[number] for number in derivatives.part.sources]), *specs[0], executable.cost)
     node._derivatives, node._forward, node._kept, node._outputs = derivatives, forward, kept, ()
+    node._engine = engine
     node._guards = guards if derivatives.frees else None
     if executable.cost > HEAVY and len(executable.runs) > 1:
         node._ensure_extras()  # so that it runs as a routine, which can pause and give way to other passes

@@ -8,11 +8,8 @@ from functools import partial
 from operator import itemgetter
 from typing import Any, TypeAlias
 
-import numpy as np
-
+from aiograd._capture.layouts import as_recorded, fit
 from aiograd._capture.program import Deviation, Instruction, Program, Slots, Value
-from aiograd._graph.gradients import fitted
-from aiograd._values.dtypes import Array, DType, Shape
 from aiograd._values.interrupt import check_cancelled
 
 # The function, what picks its arguments from the slots, and the slots for what it returns.
@@ -25,16 +22,6 @@ _WORTH_FREEING = 512  # elements; smaller values stay until the end
 def _run(steps: list[_Step], slots: Slots) -> None:
     for function, arguments, results in steps:
         slots[results] = function(*arguments(slots))
-
-
-def as_recorded(shape: Shape, array: Array) -> Array:
-    if array.shape != shape:
-        raise Deviation("makes a tensor whose shape depends on values")
-    return np.asarray(array) if isinstance(array, np.generic) else array
-
-
-def fit(shape: Shape, dtype: DType, grad: Array) -> Array:
-    return grad if grad.shape == shape and grad.dtype is dtype else fitted(grad, shape, dtype)
 
 
 def _nothing() -> None:
@@ -62,7 +49,7 @@ class NumpyReplay:
         self.kept = partial(_picked, [self._places[value] for value in program.saved])
         del self._places
 
-    def start(self, inputs: list[Any]) -> Slots:
+    def start(self, inputs: list[Any], engine: object) -> Slots:
         return inputs + self._rest
 
     def saved(self, kept: list[Any]) -> list[Any]:
@@ -109,7 +96,7 @@ class NumpyReplay:
             if instruction.fits:
                 steps.append((partial(fit, value.shape, value.dtype), _picker([place]), place))
             elif value.strides is not None and not (instruction.is_total and value.shape):
-                steps.append((partial(as_recorded, value.shape), _picker([place]), place))
+                steps.append((partial(as_recorded, value.shape, value.strides), _picker([place]), place))
         return steps
 
 

@@ -6,6 +6,7 @@ import reprlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
+from aiograd._scheduler import Engine
 from aiograd._values.dtypes import Array, DType, Shape
 
 Slots: TypeAlias = list[Any]
@@ -111,7 +112,8 @@ class Executable(Protocol):
     @property
     def runs(self) -> Sequence[Callable[[Slots], None]]: ...
 
-    def start(self, inputs: list[Any]) -> Slots: ...
+    def start(self, inputs: list[Any], engine: Engine) -> Slots:
+        """The engine lends its threads."""
 
     def outputs(self, slots: Slots) -> list[Array]: ...
 

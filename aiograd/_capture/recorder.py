@@ -254,8 +254,8 @@ class Recorder(Interpreter):
             window = window_of(storage.array, tensor._data)
         except RuntimeError:
             raise Refusal("writes to a tensor whose elements overlap") from None
-        if window.base_offset or not storage.array.size:
-            raise Refusal("writes to a tensor that is empty, or runs backward in memory")
+        if window.base_offset:
+            raise Refusal("writes to a tensor that runs backward in memory")
         return window
 
     def op(self, proceed: Callable[[OpCall], None], call: OpCall) -> None:

@@ -10,16 +10,16 @@ import numpy as np
 from aiograd._atomic import INFERENCE, LOCK, Version
 from aiograd._capture.compiler import Compiled
 from aiograd._capture.node import Derivatives, attach
-from aiograd._capture.program import Detour, Executable, Slots
+from aiograd._capture.program import Executable
 from aiograd._capture.recorder import View
 from aiograd._capture.recording import Recording, layout_of
 from aiograd._capture.signature import rebuilt
 from aiograd._graph.base import edge_of, memory_of, new, submit, wrap
 from aiograd._ops.core.generator import draw
 from aiograd._ops.core.inplace import check_writable
+from aiograd._scheduler import Engine
 from aiograd._values.dtypes import Array
 from aiograd._values.interpreters import Interpreter, Sampler, Write
-from aiograd._values.interrupt import check_cancelled
 from aiograd._values.memory import is_host, place, run_on
 from aiograd._values.mode import Mode, changed_mode, current_mode
 from aiograd._values.quiet import quiet
@@ -63,14 +63,6 @@ class Inputs:
         self.layouts = list(map(layout_of, tensors, arrays, edges))
 
 
-def run_through(executable: Executable, inputs: list[Any]) -> Slots:
-    slots = executable.start(inputs)
-    for run in executable.runs:
-        check_cancelled()
-        run(slots)
-    return slots
-
-
 def _viewed(tensor: Tensor, steps: Sequence[View]) -> Tensor:
     for step in steps:
         with changed_mode(grad=step.records):
@@ -97,8 +89,8 @@ class Replay:
         yield self.forward
         yield from (derivatives.usual for derivatives in self.derivatives)
 
-    def __call__(self, inputs: Inputs, mode: Mode, executable: Executable) -> Any:
-        """Raises `Unfit` for whatever only the eager call can get right, errors included."""
+    def __call__(self, inputs: Inputs, mode: Mode, executable: Executable, engine: Engine) -> tuple[Any, Executable]:
+        """The result, and what has run it. Raises `Unfit` for whatever only the eager call gets right, as errors."""
         recording, arrays, versions = self.recording, inputs.arrays, inputs.versions
         device = recording.device
         if mode.replaced:
@@ -110,13 +102,14 @@ class Replay:
         for each in recording.parts:  # read first, so that a write during the run is noticed too
             guards.append([(versions[n], versions[n].ended) if n < len(versions) else n for n in each.guarded])
         drawn = [draw(*each) for each in recording.draws] if recording.draws else ()
+        given = arrays + [place(each, device) for each in drawn] if drawn else arrays
         try:
             if device.is_cuda:
-                slots = run_on(device, quiet().run, run_through, executable, arrays + [place(x, device) for x in drawn])
+                executable, slots = run_on(device, quiet().run, self.forward.run, executable, given, engine)
             else:
-                slots = quiet().run(run_through, executable, [*arrays, *drawn])
+                executable, slots = quiet().run(self.forward.run, executable, given, engine)
         except Exception as error:
-            raise Unfit("met a bad index or NaN" if type(error) is Detour else "met an error", drawn) from error
+            raise Unfit("met an error", drawn) from error
         if counts is not None and counts != [version.begun for version in versions]:
             raise Unfit("overlapped a write that a snapshot must not see", drawn)
 
@@ -130,13 +123,14 @@ class Replay:
         kept = executable.kept(slots)
         for derivatives, guarded in zip(self.derivatives, guards):
             guarded = [(tensors[each]._writes, 0) if type(each) is int else each for each in guarded]
-            for number, edge in zip(derivatives.part.results, attach(derivatives, executable, kept, edges, guarded)):
+            for number, edge in zip(derivatives.part.results, attach(derivatives, executable, engine, kept, edges, guarded)):
                 tensors[number]._edge = edges[number] = edge
         if recording.rewrites:
             self._write_again(tensors, iter(outputs[len(recording.classes) :]))
         if self._is_simple:
-            return tensors[-1]
-        return rebuilt(recording.form, [_viewed(tensors[number], steps) for number, steps in recording.returned])
+            return tensors[-1], executable
+        returned = [_viewed(tensors[number], steps) for number, steps in recording.returned]
+        return rebuilt(recording.form, returned), executable
 
     def _read_snapshot(self, inputs: Inputs) -> None:
         for number, tensor in enumerate(inputs.tensors):

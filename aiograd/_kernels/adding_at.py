@@ -14,7 +14,7 @@ from aiograd._kernels.sums import sums
 from aiograd._kernels.tiles import blocks
 from aiograd._values.dtypes import Array
 from aiograd._values.interrupt import check_between_tiles, check_cancelled
-from aiograd._values.memory import Symbolic, gpu_ufunc, is_host
+from aiograd._values.memory import Symbolic, gpu_ufunc, is_gpu
 
 _WORTH_MOVING_ROWS = 1 << 16  # elements
 _NARROWEST_ROW = 16
@@ -25,7 +25,7 @@ _AT_ONCE = 1 << 15
 
 def combine_at(ufunc: np.ufunc, target: Array, key: Key, values: Any) -> None:
     """`ufunc.at`. The target must share no memory with the rest."""
-    if not is_host(target):
+    if is_gpu(target):
         # A GPU has no narrow atomics.
         wide = target if target.itemsize >= 4 else target.astype(np.float32 if target.dtype.kind == "f" else np.int32)
         gpu_ufunc(ufunc).at(wide, key, values)

@@ -79,10 +79,11 @@ def product(a: Array, b: Array) -> Array:
         most = TILE // 16  # as for a tile of attention, which would feel the cost of planning
     if results * inner <= most and results * a.itemsize <= SMALLEST and (inner > 1 or a.size <= 16):
         return a @ b if each <= _NEVER_SHARED else between_forks(np.matmul, a, b)
-    return _large_product(host_array((*batch, rows, columns), a.dtype), a, b)
+    return product_into(host_array((*batch, rows, columns), a.dtype), a, b)
 
 
-def _large_product(result: Array, a: Array, b: Array) -> Array:
+def product_into(result: Array, a: Array, b: Array) -> Array:
+    """For host arrays of one dtype."""
     (*batch, rows, columns), inner, is_watched = result.shape, a.shape[-1], this_thread.watch is not None
     effort, tile = _effort(rows, inner, columns, a.dtype), TILE
     total = effort * math.prod(batch)
@@ -96,7 +97,7 @@ def _large_product(result: Array, a: Array, b: Array) -> Array:
         return result
     a, b = np.broadcast_to(a, (*batch, rows, inner)), np.broadcast_to(b, (*batch, inner, columns))
     for block in blocks(tuple(batch), max(1, tile // effort)):
-        _product_into(result[block], a[block], b[block], tile)
+        _halving(result[block], a[block], b[block], tile)
     return result
 
 
@@ -152,7 +153,7 @@ def _tile_into(result: Array, a: Array, b: Array) -> None:
         between_forks(np.matmul, a, b, result)
 
 
-def _product_into(result: Array, a: Array, b: Array, tile: int) -> None:
+def _halving(result: Array, a: Array, b: Array, tile: int) -> None:
     """Halve the longest side until a piece is small enough, which keeps tiles near cubes, where BLAS is fastest."""
     rows, inner, columns = a.shape[-2], a.shape[-1], b.shape[-1]
     if _effort(rows, inner, columns, a.dtype) <= tile:
@@ -161,12 +162,12 @@ def _product_into(result: Array, a: Array, b: Array, tile: int) -> None:
     elif inner > 4 * max(rows, columns) and rows * columns <= _SMALL:
         half = inner // 2
         first, second = np.empty((2, *result.shape), float32 if result.dtype == float16 else result.dtype)
-        _product_into(first, a[..., :half], b[..., :half, :], tile)
-        _product_into(second, a[..., half:], b[..., half:, :], tile)
+        _halving(first, a[..., :half], b[..., :half, :], tile)
+        _halving(second, a[..., half:], b[..., half:, :], tile)
         np.add(first, second, result)
     elif rows >= columns:
         for part in (slice(rows // 2), slice(rows // 2, None)):
-            _product_into(result[..., part, :], a[..., part, :], b, tile)
+            _halving(result[..., part, :], a[..., part, :], b, tile)
     else:
         for part in (slice(columns // 2), slice(columns // 2, None)):
-            _product_into(result[..., part], a, b[..., part], tile)
+            _halving(result[..., part], a, b[..., part], tile)

@@ -48,7 +48,7 @@ def _checked_index(op: str, index: Tensor, size: int, error: type[Exception], *,
 
 
 def _counted_from_start(index: Array, size: int) -> Array:
-    return blockwise(np.remainder, index, size) if index.size and range_of(index)[0] < 0 else copied(index)
+    return blockwise(lambda index: index + (index < 0) * size, index)
 
 
 _from_start = Op("take_along_dim", _counted_from_start)

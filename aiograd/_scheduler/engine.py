@@ -296,12 +296,14 @@ class Engine:
             return False
         return True
 
-    def _help_out(self, device: Device, job: Callable[[], None]) -> None:
+    def _help_out(self, device: Device, job: Callable[[], None]) -> bool:
         """Run a job that only speeds up somebody else's, if the device has a thread to spare. It holds up no work."""
         pool = self._pool(device, Place.KERNEL_THREAD)
         if pool.has_room() and pool.busy <= self.threads_per_device:  # the last such job may still be leaving
             with suppress(RuntimeError):
                 pool.submit(Job(job), beyond_limit=True)
+                return True
+        return False
 
     def _free_aside(self, device: Device, pieces: Iterable[object]) -> None:
         """Go through `pieces`, which frees large arrays, off the loop."""

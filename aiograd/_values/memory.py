@@ -140,6 +140,8 @@ def extremes(array: Array) -> tuple[Any, Any]:
     """The least and the greatest element, as NumPy numbers. NaN if there is one."""
     if is_host(array):
         return array.min(), array.max()
+    if isinstance(array, Symbolic):
+        return array.extremes()  # type: ignore[attr-defined, no-any-return]
     with array.device:
         least, greatest = on_host(np.stack([array.min(), array.max()]))
     return least, greatest

@@ -13,10 +13,10 @@ from typing import NamedTuple
 from aiograd._capture.native.ir import ITEMS_OFFSET
 
 ENTRY_WORDS = 5
-# The ticket, and on cache lines of their own: the pieces done and whether one failed; the table, slots and the end.
-BOARD_WORDS = 32
+# On cache lines of their own: the ticket; the pieces done and whether one failed; the table and slots; the dismissal.
+BOARD_WORDS, DISMISSED = 32, 24
 _SPINS_BETWEEN_YIELDS = 1024
-_MOST_IDLE_SPINS = 1 << 22  # so that a helper goes even if the leader never comes
+_MOST_IDLE_SPINS = 1 << 20  # a millisecond or two, after which a helper goes unasked
 
 _WORK = """
 define internal i1 @NAME.work(ptr %board, i1 %leads) nounwind {
@@ -138,12 +138,6 @@ next:
   %goes = and i1 %left, %sound
   br i1 %goes, label %each, label %end
 end:
-  br i1 %alone, label %return, label %dismiss
-dismiss:
-  %over.at = getelementptr i64, ptr %board, i64 24
-  store atomic i64 1, ptr %over.at release, align 8
-  br label %return
-return:
   ret i32 %failed
 }
 """
@@ -151,7 +145,7 @@ return:
 _HELP = """
 define void @NAME(ptr %board, ptr %yield) nounwind {
 entry:
-  %over.at = getelementptr i64, ptr %board, i64 24
+  %over.at = getelementptr i64, ptr %board, i64 DISMISSED
   br label %work
 work:
   %spins = phi i64 [1, %entry], [1, %work], [%more, %idle]
@@ -177,6 +171,6 @@ class Driver(NamedTuple):
     def source(self, name: str) -> tuple[str, set[str]]:
         text = (_WORK + (_LEAD if self.leads else _HELP)).replace("UNPACK", _UNPACK).replace("NAME", name)
         numbers = dict(ITEMS_OFFSET=ITEMS_OFFSET, SPIN_MASK=_SPINS_BETWEEN_YIELDS - 1, MOST_IDLE=_MOST_IDLE_SPINS)
-        for word, number in numbers.items():
+        for word, number in {**numbers, "DISMISSED": DISMISSED}.items():
             text = text.replace(word, str(number))
         return text, {"%Entry = type {ptr, ptr, i64, i64, i64}"}

@@ -71,7 +71,7 @@ def _call(call: Call, fetch: Callable[[Slots], Any], slots: Slots) -> None:
 
 
 class NativeReplay:
-    """An `Executable`. Its slots are its inputs, and then its arenas and other arrays.
+    """An `Executable`. Its slots are its inputs, and then its arenas and other arrays, and last the engine.
 
     Args:
         forward: for a backward program, the executable whose `kept` its inputs start with.
@@ -99,7 +99,7 @@ class NativeReplay:
         self._rest: list[Any] = [None, None]
         self._shapes: dict[Buffer, tuple[Shape, DType]] = {}  # of own arrays
         for array in arrays_in([outputs, [step.args for step in steps if type(step) is Call]]):
-            if type(array) is Traced and array.buffer.given is None and _fills_in_row_order(array):
+            if type(array) is Traced and array.buffer.given is None and array.buffer.is_own and _fills_in_row_order(array):
                 self._shapes.setdefault(array.buffer, (array.shape, array.dtype))
         self.runs = self._stages(steps, launches, plan)
         self._outputs = [None if each is None else self._fetcher(each) for each in outputs]
@@ -139,6 +139,9 @@ class NativeReplay:
                 spans[at].append(len(stages))
                 pending.append((launch, launch.items * part // parts, launch.items * (part + 1) // parts))
         end_run()
+        for stage, following in itertools.pairwise(stages):
+            if isinstance(stage.run, Run) and isinstance(following.run, Run):
+                stage.run.keeps_helpers = following.run.is_shared
         stages = stages or [_Stage([], len, [])]  # type: ignore[arg-type]
         spans[-1].append(len(stages) - 1)
 
@@ -182,10 +185,10 @@ class NativeReplay:
 
         return mapped(moved, self._saved)  # type: ignore[no-any-return]
 
-    def start(self, inputs: list[Any]) -> Slots:
+    def start(self, inputs: list[Any], engine: object) -> Slots:
         if (first := self._first_gradient) is not None:
             inputs[first:] = map(in_row_order, inputs[first:])
-        return inputs + self._rest
+        return [*inputs, *self._rest, engine]
 
     def outputs(self, slots: Slots) -> list[Array]:
         return [fetch and fetch(slots) for fetch in self._outputs]

@@ -182,6 +182,10 @@ class Code:
             operands = [str(value), f"ptr {pointer}", "i32 1", str(mask)]
             self.call("void", f"llvm.masked.store.{self.suffix(value.dtype)}.p0", operands)
 
+    def prefetch(self, pointer: str, nearness: int = 3) -> None:
+        """Any address will do. 3 is the first level of the cache, 2 the second."""
+        self.call("void", "llvm.prefetch.p0", [f"ptr {pointer}", "i32 0", f"i32 {nearness}", "i32 1"])
+
     def _spread(self, pointer: str, offsets: Vector, mask: Vector | None) -> list[str]:
         pointers = self.let(f"getelementptr i8, ptr {pointer}, {offsets}")
         return [f"<{self.lanes} x ptr> {pointers}", "i32 1", str(mask or self.constant(1, bool_))]

@@ -9,19 +9,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from aiograd._capture.layouts import as_recorded, fit, lie_alike, relaid
 from aiograd._capture.native.statements import Buffer, Call, Statement, Untraceable, dense_steps
 from aiograd._capture.native.trace import Trace
 from aiograd._capture.native.traced import Traced
-from aiograd._capture.numpy_replay import as_recorded, fit
 from aiograd._capture.program import Instruction, Program, Value
-from aiograd._kernels.copying import copied, copy_into
+from aiograd._kernels.copying import copied
 from aiograd._values.dtypes import Array, DType, Shape
 from aiograd._values.interrupt import check_cancelled
-from aiograd._values.memory import strided
 
 importlib.import_module("aiograd._capture.native.numpy_functions")  # which fills in a table of `traced`
 
-_MOST_STATEMENTS = 2_000  # of one instruction
+_MOST_STATEMENTS = 20_000  # of one instruction
 
 
 class Held(NamedTuple):
@@ -56,25 +55,6 @@ def _steps_of(value: Value) -> Shape:
     if value.strides is None:
         return dense_steps(value.shape)
     return tuple([step // value.dtype.itemsize for step in value.strides])
-
-
-def _lie_alike(shape: Shape, one: Shape, other: Shape) -> bool:
-    return one == other or 0 in shape or all([size == 1 or a == b for size, a, b in zip(shape, one, other)])
-
-
-def _relaid(array: Array, shape: Shape, strides: Shape) -> Array:
-    """A copy with these strides, of a real or a traced array."""
-    reaches = [(size - 1) * step // array.itemsize for size, step in zip(shape, strides)]
-    memory = np.empty_like(array, shape=(sum(map(abs, reaches)) + 1,))
-    result = strided(memory[-sum([reach for reach in reaches if reach < 0]) :], shape, strides)
-    once = tuple([slice(None) if step else slice(1) for step in strides])
-    copy_into(result[(*once, ...)], array[(*once, ...)])
-    return result
-
-
-def _recorded_result(shape: Shape, strides: Shape, array: Array) -> Array:
-    array = as_recorded(shape, array)
-    return array if _lie_alike(shape, array.strides, strides) else _relaid(array, shape, strides)
 
 
 def in_row_order(array: Array) -> Array:
@@ -118,16 +98,16 @@ class _Lowering:
         """A traced result, with the layout that the recording had: later views were made for that."""
         if value.shape is None:
             return _checked_keep(result)
-        if type(result) is not Traced:
+        if type(result) is not Traced or not result.size:
             raise Untraceable
         result = fit(value.shape, value.dtype, result) if fits else result
         if result.shape != value.shape or result.dtype != value.dtype:
             raise Untraceable
         if value.strides is None or result.steps == (steps := _steps_of(value)):
             return result
-        if _lie_alike(value.shape, result.steps, steps):
+        if lie_alike(value.shape, result.steps, steps):
             return result.seen_as(value.shape, steps)
-        return _relaid(result, value.shape, value.strides)
+        return relaid(result, value.shape, value.strides)
 
     def _call(self, instruction: Instruction, args: list[Any]) -> dict[Value, Any]:
         args, results, made = mapped(self.for_python, args), [], dict[Value, Any]()
@@ -143,25 +123,16 @@ class _Lowering:
                 made[value] = self.given(value)
                 settle = partial(_dense_gradient, value.shape, value.dtype)
                 if value.strides is not None:
-                    settle = partial(_recorded_result, value.shape, value.strides)
+                    settle = partial(as_recorded, value.shape, value.strides)
             results.append((made[value].buffer, settle))
         used = [each.buffer for each in arrays_in(args)]
         name, function, _, _, cost, several, _, is_total = instruction
         self.trace.statements.append(Call(name, function, tuple(args), used, results, several, cost, is_total))
         return made
 
-    def viewable(self, array: Any) -> Any:
-        """The same values, in a place of which Python can make an array."""
-        if type(array) is Held or not (given := array.buffer.given):
-            return array
-        if (given == (array.shape, array.steps, array.dtype) and not array.offset) or not array.size:
-            return array
-        shape, steps, _ = given
-        return array if _lie_alike(shape, steps, dense_steps(shape)) else _relaid(array, array.shape, array.strides)
-
     def for_python(self, array: Any) -> Any:
-        """`viewable`, in memory that no later statement uses for something else."""
-        array = self.viewable(array)
+        """The same values, in memory that no later statement uses for something else."""
+        array = self.trace.viewable(array)
         array.buffer.is_own = True
         return array
 
@@ -190,7 +161,7 @@ def lowered(program: Program, saved: Sequence[Any], leaves_large_products: bool)
         check_cancelled()
         lowering.add(instruction)
     outputs = [None if value is None else lowering.for_python(lowering.values[value]) for value in program.outputs]
-    kept = [mapped(lowering.viewable, lowering.values[value]) for value in program.saved]
+    kept = [mapped(trace.viewable, lowering.values[value]) for value in program.saved]
     for array in arrays_in(kept):
         array.buffer.is_saved = True
     return Lowered(trace.statements, [each.buffer for each in inputs], outputs, kept)

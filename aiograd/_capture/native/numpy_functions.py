@@ -96,6 +96,11 @@ def _einsum(trace: Trace, *args: Any) -> Any:
     return product.sum(tuple([at - len(first) for at, name in enumerate(first) if name not in kept]))
 
 
+def _triangle(function: Callable[..., Any], trace: Trace, x: Traced, offset: int = 0) -> Any:
+    rows, columns = (_made_now(np.arange, trace, size) for size in x.shape[-2:])
+    return _where(trace, function(columns, rows[:, None] + offset), x, x.dtype.type(0))
+
+
 def _with_value(value: int, trace: Trace, x: Traced, *args: Any, **kwargs: Any) -> Any:
     return _full_like(trace, x, value, *args, **kwargs)
 
@@ -113,6 +118,8 @@ FUNCTIONS.update(
         np.result_type: _result_type,
         np.shape: lambda trace, x: x.shape,
         np.stack: _stack,
+        np.tril: partial(_triangle, np.less_equal),
+        np.triu: partial(_triangle, np.greater_equal),
         np.where: _where,
         np.zeros_like: partial(_with_value, 0),
     }

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
-from aiograd._capture.native.ir import KERNEL_PARAMETERS, Code
+from aiograd._capture.native.ir import KERNEL_PARAMETERS, Code, element_type
 from aiograd._capture.native.jit import Launch, Place, host
 from aiograd._capture.native.statements import Product
 from aiograd._capture.native.trace import MOST_BATCH_DIMS
@@ -17,6 +17,9 @@ from aiograd._values.dtypes import DType
 _PANEL_BYTES = 32 << 10  # it stays in the first level of the cache
 _BLOCK_BYTES = 512 << 10  # the rows of the left operand that one panel meets stay in the second
 _FEWEST_ROWS = 128  # with fewer, packing takes a share of the time that shows
+_ITEMS_AT_ONCE = 8  # they go through the inner dimension together, and meet the same part of the left operand
+_UNROLLED = 4
+_AHEAD = 96  # bytes; in a transposed left operand, that is where later tiles will read
 _WORTH_SHARING = 1 << 18  # multiply-adds
 
 _PACK_PARAMETERS = "ptr %panel, ptr %b, i64 %step, i64 %depth, i64 %width"
@@ -80,14 +83,24 @@ class Tile(NamedTuple):
         places = [(row, at) for row in range(self.rows) for at in range(self.vectors)]
         sums = [code.constant(0, dtype)] * len(places)
         starts = [code.moved("%a", (row, "%a_row")) for row in range(self.rows)]
-        with code.loop(0, "%depth", 1, sums) as k:
+
+        def add_products(k: str) -> None:
             line = code.moved("%panel", (k, self.vectors * size))
             panel = [code.load(code.moved(line, (at, size)), dtype) for at in range(self.vectors)]
             for row, start in enumerate(starts):
-                kind = "float" if dtype.itemsize == 4 else "double"
-                factor = code.splat(code.let(f"load {kind}, ptr {code.moved(start, (k, '%a_step'))}, align 1"), dtype)
+                element = code.let(f"load {element_type(dtype)}, ptr {code.moved(start, (k, '%a_step'))}, align 1")
                 for at, vector in enumerate(panel, row * self.vectors):
-                    sums[at] = factor.intrinsic("fmuladd", vector, sums[at])
+                    sums[at] = code.splat(element, dtype).intrinsic("fmuladd", vector, sums[at])
+
+        for row, at in places:
+            code.prefetch(code.moved("%out", (row, "%out_row"), (at, size)))
+        whole = code.math("and", "%depth", -_UNROLLED)
+        with code.loop(0, whole, _UNROLLED, sums) as first:
+            for more in range(_UNROLLED):
+                add_products(k := code.math("add", first, more))
+                code.prefetch(code.moved("%a", (k, "%a_step"), (1, _AHEAD)), 2)
+        with code.loop(whole, "%depth", 1, sums) as k:
+            add_products(k)
         masks = [code.first_lanes(code.math("sub", "%width", at * code.lanes)) for at in range(self.vectors)]
         with code.when(code.let("icmp ne ptr %add, null"), sums):
             for number, (row, at) in enumerate(places):
@@ -112,7 +125,11 @@ class ProductKernel(NamedTuple):
         counts = [code.word() for _ in range(MOST_BATCH_DIMS + 1)]  # all but the outermost, innermost first
         b_step = code.word()
         operands = [(code.operand(), [code.word() for _ in range(MOST_BATCH_DIMS + 2)]) for _ in range(4)]
-        with code.loop("%start", "%stop") as item:
+        with (
+            code.loop("%start", "%stop", _ITEMS_AT_ONCE) as first,
+            code.loop(0, inner, depth) as k,
+            code.loop(first, code.math("smin", code.math("add", first, _ITEMS_AT_ONCE), "%stop")) as item,
+        ):
             coordinates = []
             for count in counts:
                 coordinates.append(code.math("urem", item, count))
@@ -123,25 +140,24 @@ class ProductKernel(NamedTuple):
             own_width = code.math("smin", code.math("sub", columns, column), width)
             out, a, b, add = [code.moved(start, *zip(batch, steps)) for start, steps in operands]
             (out_row, size), (a_row, a_step), (b_row, b_column), (add_row, _) = [steps[-2:] for _, steps in operands]
-            with code.loop(0, inner, depth) as k:
-                own_depth = code.math("smin", code.math("sub", inner, k), depth)
-                source = code.moved(b, (k, b_row), (column, b_column))
-                code.do(f"call void {pack}(ptr {panel}, ptr {source}, i64 {b_step}, i64 {own_depth}, i64 {own_width})")
-                is_first = code.math("icmp eq", k, 0)
-                earlier_row = code.let(f"select i1 {is_first}, i64 {add_row}, i64 {out_row}")
-                earlier = code.let(f"select i1 {is_first}, ptr {add}, ptr {out}")
-                adds = code.math("icmp ne", code.math("or", k, has_addend), 0)
-                with code.loop(first_row, end, tile_rows) as row:
-                    is_whole = code.math("icmp sle", code.math("add", row, tile_rows), end)
-                    function = code.let(f"select i1 {is_whole}, ptr {tile}, ptr {last_tile}")
-                    addend = code.moved(earlier, (row, earlier_row), (column, size))
-                    addend = code.let(f"select i1 {adds}, ptr {addend}, ptr null")
-                    code.do(
-                        f"call void {function}(ptr {code.moved(a, (row, a_row), (k, a_step))}, i64 {a_row}, "
-                        f"i64 {a_step}, ptr {panel}, i64 {own_depth}, "
-                        f"ptr {code.moved(out, (row, out_row), (column, size))}, i64 {out_row}, "
-                        f"ptr {addend}, i64 {earlier_row}, i64 {own_width})"
-                    )
+            own_depth = code.math("smin", code.math("sub", inner, k), depth)
+            source = code.moved(b, (k, b_row), (column, b_column))
+            code.do(f"call void {pack}(ptr {panel}, ptr {source}, i64 {b_step}, i64 {own_depth}, i64 {own_width})")
+            is_first = code.math("icmp eq", k, 0)
+            earlier_row = code.let(f"select i1 {is_first}, i64 {add_row}, i64 {out_row}")
+            earlier = code.let(f"select i1 {is_first}, ptr {add}, ptr {out}")
+            adds = code.math("icmp ne", code.math("or", k, has_addend), 0)
+            with code.loop(first_row, end, tile_rows) as row:
+                is_whole = code.math("icmp sle", code.math("add", row, tile_rows), end)
+                function = code.let(f"select i1 {is_whole}, ptr {tile}, ptr {last_tile}")
+                addend = code.moved(earlier, (row, earlier_row), (column, size))
+                addend = code.let(f"select i1 {adds}, ptr {addend}, ptr null")
+                code.do(
+                    f"call void {function}(ptr {code.moved(a, (row, a_row), (k, a_step))}, i64 {a_row}, "
+                    f"i64 {a_step}, ptr {panel}, i64 {own_depth}, "
+                    f"ptr {code.moved(out, (row, out_row), (column, size))}, i64 {out_row}, "
+                    f"ptr {addend}, i64 {earlier_row}, i64 {own_width})"
+                )
         code.do("ret i32 0")
         return code.function(name, "i32", KERNEL_PARAMETERS), code.declarations
 

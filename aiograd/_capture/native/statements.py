@@ -115,12 +115,13 @@ class Call(NamedTuple):
     several: bool
     cost: float
     is_total: bool
+    filled: Buffer | None = None  # one among `args` that it writes its result to
 
     def reads(self) -> list[Buffer]:
         return self.used
 
     def writes(self) -> list[Buffer]:
-        return [result[0] for result in self.results if result is not None]
+        return [self.filled] if self.filled else [result[0] for result in self.results if result is not None]
 
     def fills(self) -> bool:
         return True

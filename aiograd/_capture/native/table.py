@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from aiograd._capture.native.driver import BOARD_WORDS, Driver
+from aiograd._capture.native.driver import BOARD_WORDS, DISMISSED, Driver
 from aiograd._capture.native.jit import Launch, Place, address_of, ensure_compiled
 from aiograd._capture.native.memory_plan import ALIGNMENT
 from aiograd._capture.program import Detour, Slots
-from aiograd._scheduler import current_engine
+from aiograd._scheduler import Engine
 from aiograd._values.devices import CPU
 from aiograd._values.dtypes import int64
 from aiograd._values.memory import address
@@ -66,8 +66,32 @@ def _packed(launch: Launch) -> list[int]:
     return words
 
 
+class _Team:
+    """The helpers of one call. They wait between its runs, since waking a thread takes as long as a small product."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.board = (ctypes.c_int64 * BOARD_WORDS)()
+        self._present: list[None] = []
+
+    def fill(self) -> None:
+        for _ in range(min(self.engine.threads_per_device, cores()) - 1 - len(self._present)):
+            self._present.append(None)
+            if not self.engine._help_out(CPU, self._help):
+                self._present.pop()
+
+    def _help(self) -> None:
+        _drivers()[2](self.board, _yield_address())
+        self._present.pop()
+
+
 class Run:
-    """Some launches, each for a range of its items. It raises `Detour` if one of them finds a check broken."""
+    """Some launches, each for a range of its items. It raises `Detour` if one of them finds a check broken.
+
+    The last slot has the engine, or the team that an earlier run has got from it.
+    """
+
+    keeps_helpers = False  # for the next run
 
     def __init__(self, ranges: Sequence[tuple[Launch, int, int]]) -> None:
         words, entries, self.cost, shared = [], [], 0.0, 0.0  # type: ignore[var-annotated]
@@ -80,20 +104,21 @@ class Run:
             shared += cost * (pieces > 1)
         self._words, self._entries = np.array(words, int64), np.array(entries, int64)
         self._entries[:, 1] += address(self._words)
-        self._is_shared = shared > _WORTH_A_HELPER
-        with_gil, without_gil, self._help = _drivers()
+        self.is_shared = shared > _WORTH_A_HELPER
+        with_gil, without_gil, _ = _drivers()
         # Whoever lets go of the GIL may wait 5 ms to get it back.
         lead = without_gil if self.cost > HEAVY else with_gil
         self._lead = partial(lead, _POINTER(address(self._entries)), ctypes.c_int64(len(entries)))
 
     def __call__(self, slots: Slots) -> None:
-        if self._with_helpers(slots) if self._is_shared else self._lead(slots, None, None):
+        if self._with_helpers(slots) if self.is_shared else self._lead(slots, None, None):
             raise Detour
 
     def _with_helpers(self, slots: Slots) -> int:
-        engine, board = current_engine(), (ctypes.c_int64 * BOARD_WORDS)()
-        if (helpers := min(engine.threads_per_device, cores()) - 1) < 1:
-            return self._lead(slots, None, None)
-        for _ in range(helpers):
-            engine._help_out(CPU, partial(self._help, board, _yield_address()))
-        return self._lead(slots, board, _yield_address())
+        if type(team := slots[-1]) is not _Team:
+            team = slots[-1] = _Team(team)
+        team.fill()
+        failed = self._lead(slots, team.board, _yield_address())
+        if failed or not self.keeps_helpers:
+            team.board[DISMISSED], slots[-1] = 1, team.engine
+        return failed

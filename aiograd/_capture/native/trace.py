@@ -9,10 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from aiograd._capture.layouts import lie_alike, relaid
 from aiograd._capture.native.arithmetic import SUPPORTED, supports
 from aiograd._capture.native.statements import (
     Access,
     Buffer,
+    Call,
     Map,
     Matrices,
     Product,
@@ -23,6 +25,7 @@ from aiograd._capture.native.statements import (
     memory_order,
     merged,
 )
+from aiograd._kernels.blas import matrix_product_cost, product_into
 from aiograd._values.dtypes import Array, DType, Shape, bool_
 from aiograd._values.memory import Symbolic
 
@@ -92,6 +95,15 @@ class Trace:
         made.buffer.constant = array
         return made
 
+    def viewable(self, view: Any) -> Any:
+        """The same values, in a place of which Python can make an array."""
+        if not (given := view.buffer.given) or not view.size:
+            return view
+        if given == (view.shape, view.steps, view.dtype) and not view.offset:
+            return view
+        shape, steps, _ = given
+        return view if lie_alike(shape, steps, dense_steps(shape)) else relaid(view, view.shape, view.strides)
+
     def operand(self, value: Any) -> Any:
         """A view, or a number."""
         if isinstance(value, View | int | float | np.generic):
@@ -113,9 +125,10 @@ class Trace:
                     access = self.copy(arg).access(shape, order)  # NumPy reads all before it writes
                 arg = access
             accesses.append(arg)
-        if 0 in shape or (target is not None and (target.buffer.given or target.dtype not in SUPPORTED)):
+        if target is not None and (target.buffer.given or target.dtype not in SUPPORTED):
             raise Untraceable
-        self.statements.append(Map(op, math.prod(shape), target, tuple(accesses), row))
+        if 0 not in shape:
+            self.statements.append(Map(op, math.prod(shape), target, tuple(accesses), row))
 
     def cast(self, value: Any, dtype: DType) -> Any:
         if not isinstance(value, View):
@@ -217,7 +230,10 @@ class Trace:
         if a.dtype.char not in "fd" or inner != b.shape[-2] or len(batch) > MOST_BATCH_DIMS or not work:
             raise Untraceable
         if (self._leaves_large_products and rows * inner * columns > _WORTH_BLAS) or inner > _MOST_INNER:
-            raise Untraceable
+            result, a, b = self.empty((*batch, rows, columns), a.dtype), self.viewable(a), self.viewable(b)
+            used, cost = [a.buffer, b.buffer], matrix_product_cost(a, b)
+            self.statements.append(Call("BLAS", product_into, (result, a, b), used, (), False, cost, True, result.buffer))
+            return result
         if columns == 1 < rows:  # a vector is quicker as a row
             result = self.product(_transposed(b), _transposed(a))
             return result.seen_as(shape := (*batch, rows, 1), dense_steps(shape))

@@ -31,6 +31,7 @@ _POWERS: dict[float, Callable[[Any], Any]] = {
     2: lambda x: x * x,
     3: lambda x: x * x * x,
     -1: lambda x: 1 / x,
+    -2: lambda x: 1 / (x * x),
     0.5: np.sqrt,
 }
 
@@ -50,7 +51,36 @@ class _Guess:
         return self._answer
 
 
+class _Extreme:
+    """An array's least or greatest element, which is taken to be inside whatever range a kernel compares it with."""
+
+    def __init__(self, array: Traced, is_least: bool) -> None:
+        self._array, self._is_least = array, is_least
+
+    def _holds(self, relation: np.ufunc, opposite: np.ufunc, other: Any) -> _Guess:
+        is_usual = self._is_least == (relation in (np.greater, np.greater_equal))
+        return _Guess((relation if is_usual else opposite)(self._array, other), is_usual)
+
+    def __lt__(self, other: Any) -> _Guess:
+        return self._holds(np.less, np.greater_equal, other)
+
+    def __le__(self, other: Any) -> _Guess:
+        if type(other) is _Extreme and other._array is self._array and self._is_least:
+            return _Guess(self._array == self._array, True)
+        return self._holds(np.less_equal, np.greater, other)
+
+    def __gt__(self, other: Any) -> _Guess:
+        return self._holds(np.greater, np.less_equal, other)
+
+    def __ge__(self, other: Any) -> _Guess:
+        return self._holds(np.greater_equal, np.less, other)
+
+    __eq__ = __bool__ = _refuse
+
+
 class Traced(View, NDArrayOperatorsMixin):
+    """The part of NumPy's array that kernels and rules use."""
+
     __slots__ = ()
     __array__ = __bool__ = __index__ = __int__ = __float__ = _refuse
 
@@ -158,9 +188,10 @@ class Traced(View, NDArrayOperatorsMixin):
         result = self.trace.reduce(op, self, axes)
         return result if keepdims else result.squeeze(axes)
 
-    def sum(self, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
+    def sum(self, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: bool = False) -> Any:
         wide = np.zeros(1, self.dtype).sum().dtype if dtype is None else dtype
-        return self.astype(wide, copy=False)._reduce("sum", axis, keepdims)
+        total = self.astype(wide, copy=False)._reduce("sum", axis, keepdims)
+        return total if out is None else self.trace.assign(out, total)
 
     def mean(self, axis: Any = None, *, keepdims: bool = False) -> Any:
         total = self.sum(axis, keepdims=keepdims)
@@ -177,6 +208,9 @@ class Traced(View, NDArrayOperatorsMixin):
 
     def all(self) -> _Guess:
         return _Guess(self.astype(bool_, copy=False), True)
+
+    def extremes(self) -> tuple[_Extreme, _Extreme]:
+        return _Extreme(self, True), _Extreme(self, False)
 
     def take(self, indices: Any, axis: int | None = None) -> Any:
         if axis is None:
@@ -211,7 +245,7 @@ class Traced(View, NDArrayOperatorsMixin):
         offsets: Any = None
         for axis in axes:
             index, size = self.trace.operand(key[axis]), self.shape[axis]
-            if type(index) is not Traced or index.dtype.kind != "i" or not size:
+            if type(index) is not Traced or index.dtype.kind == "b" or not np.can_cast(index.dtype, int64) or not size:
                 raise Untraceable
             index = index.astype(int64, "C")  # a copy, so that what is checked is what is used
             self.trace.require(is_inside := (index >= -size) & (index < size))

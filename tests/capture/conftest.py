@@ -1,0 +1,23 @@
+import importlib.util
+import sys
+
+import pytest
+
+import aiograd as ag
+
+needs_llvmlite = pytest.mark.skipif(not importlib.util.find_spec("llvmlite"), reason="llvmlite is not installed")
+
+
+@pytest.fixture(params=["numpy", pytest.param("native", marks=needs_llvmlite)])
+def backend(request, monkeypatch):
+    """How replays run. With "numpy", llvmlite cannot be imported."""
+    if request.param == "numpy":
+        monkeypatch.setitem(sys.modules, "aiograd._capture.native", None)
+    return request.param
+
+
+def ready(function, *args, **kwargs):
+    """`warm_up`, for tests without a loop."""
+    fast = ag.capture(function)
+    fast._warm_up(args, kwargs)
+    return fast
