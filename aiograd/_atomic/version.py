@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from operator import attrgetter, is_
 from threading import get_ident
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
@@ -13,6 +14,9 @@ from aiograd._values.dtypes import Array
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
+
+
+array_of, version_of, _begun_of = attrgetter("_data"), attrgetter("_writes"), attrgetter("begun")
 
 
 class Version:
@@ -62,8 +66,8 @@ class Seen(NamedTuple):
     @classmethod
     def now(cls, tensor: Tensor) -> Seen:
         with LOCK:
-            writes = tensor._writes  # `tuple.__new__`, since a step makes five of these for each parameter
-            return tuple.__new__(cls, (tensor, tensor._data, writes, writes.begun and writes.settled()))
+            writes = tensor._writes
+            return cls(tensor, tensor._data, writes, writes.begun and writes.settled())
 
     def is_current(self) -> bool:
         tensor, array, writes, settled = self
@@ -71,6 +75,34 @@ class Seen(NamedTuple):
 
     def is_unwritten(self) -> bool:
         return self.writes.begun == self.settled
+
+
+class AllSeen:
+    """`Seen` for many tensors, in columns: a step reads five for each parameter, and here no Python runs for each."""
+
+    __slots__ = ("arrays", "counts", "tensors", "versions")
+
+    def __init__(self) -> None:
+        self.tensors: list[Tensor] = []
+        self.arrays: list[Array] = []
+        self.versions: list[Version] = []
+        self.counts: list[int] = []
+
+    def add(self, tensors: Collection[Tensor]) -> list[Array]:
+        with LOCK:
+            arrays, versions = [*map(array_of, tensors)], [*map(version_of, tensors)]
+            self.counts += map(Version.settled if open_writes else _begun_of, versions)
+        self.tensors += tensors
+        self.arrays += arrays
+        self.versions += versions
+        return arrays
+
+    def are_current(self) -> bool:
+        is_same = all(map(is_, map(array_of, self.tensors), self.arrays))
+        return is_same and [*map(version_of, self.tensors)] == self.versions and self.are_unwritten()
+
+    def are_unwritten(self) -> bool:
+        return [*map(_begun_of, self.versions)] == self.counts
 
 
 def _tally(versions: Iterable[Version]) -> dict[Version, int]:

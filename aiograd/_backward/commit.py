@@ -200,8 +200,8 @@ class Commit:
         """Whether a first gradient's array can become `.grad` as it is."""
         if not is_sole_holder(self._staged, key):
             return False
-        grad, data = self._staged[key], tensor._data
-        if grad.shape != data.shape or grad.dtype is not grad_dtype_of(tensor):
+        grad, data, state = self._staged[key], tensor._data, tensor._state
+        if grad.shape != data.shape or grad.dtype is not data.dtype or (state is not None and state.has_grad_dtype):
             return False
         return grad.strides == data.strides or (grad.flags.c_contiguous and data.flags.c_contiguous)  # type: ignore[no-any-return]
 

@@ -9,6 +9,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from operator import attrgetter
 from types import MethodType
 from typing import Any, Generic, ParamSpec, TypeVar
 
@@ -36,6 +37,7 @@ _RECORDINGS_ON_CREDIT = 16  # beyond so many that have led to no program, ever m
 _MOST_REASONS = 32
 _RECORDING = "was being recorded"
 _DETOUR = "the values took a rare path of a kernel, as NaN does in max_pool"
+_shape_of = attrgetter("_data.shape", "_data.dtype")
 _clock = itertools.count()
 
 
@@ -86,9 +88,8 @@ class _Call:
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], mode: Mode) -> None:
         self.args, self.kwargs, self.mode = args, kwargs, mode
         parts = self.parts = Parts()
-        form = parts.form_of((args, kwargs) if kwargs else args) if args or kwargs else None
-        shapes = [(each._data.shape, each._data.dtype) for each in parts.tensors]
-        self.key = form, bool(kwargs), *shapes, mode.grad, mode.inference, mode.evaluating, get_default_dtype()
+        form = tuple(map(parts.form_of, args)), parts.form_of(kwargs) if kwargs else None
+        self.key = form, *map(_shape_of, parts.tensors), mode.grad, mode.inference, mode.evaluating, get_default_dtype()
 
 
 def _hindrance(mode: Mode) -> str | None:

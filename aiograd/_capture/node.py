@@ -118,8 +118,9 @@ class CapturedBackward(Node):
         results += executable.outputs(slots)
 
     def _check_unmodified(self, used: set[int]) -> None:
-        for number, (version, expected) in enumerate(self._guards or ()):
-            if version.begun != expected and number in used:
+        for number in used:
+            version, expected = self._guards[number]
+            if version.begun != expected:
                 value, derivatives = self._derivatives.guarded[number], self._derivatives
                 is_input = derivatives.part.guarded[number] < len(derivatives.forward.program.inputs)
                 what = f"{'an input' if is_input else 'its output'} (a {value.dtype} tensor of shape {value.shape})"
@@ -168,15 +169,22 @@ class CapturedBackward(Node):
 
 
 def attach(
-    derivatives: Derivatives, forward: Executable, engine: Engine, kept: list[Any], edges: list[Any], guards: list[Any]
-) -> Sequence[Node | None]:
-    """Make the node of a part, and return the edge of each of its results. `edges` is by the tensors' numbers."""
-    node, backward, specs = new(CapturedBackward), derivatives.usual, derivatives.specs
+    derivatives: Derivatives,
+    forward: Executable,
+    engine: Engine,
+    kept: list[Any],
+    tensors: list[Any],
+    edges: list[Any],
+    guards: dict[int, tuple[Version, int]],
+) -> None:
+    """Give the results of a part their node. The last three are by the tensors' numbers, and `edges` is filled in."""
+    node, part, backward, specs = new(CapturedBackward), derivatives.part, derivatives.usual, derivatives.specs
     executable = (forward is derivatives.forward.native and backward.native) or backward.numpy
-    node._link(tuple([edges[number] for number in derivatives.part.sources]), *specs[0], executable.cost)
-    node._derivatives, node._forward, node._kept, node._outputs = derivatives, forward, kept, ()
-    node._engine = engine
-    node._guards = guards if derivatives.frees else None
+    shape, dtype, device = specs[0]
+    node._link(tuple(map(edges.__getitem__, part.sources)), shape, dtype, device, executable.cost)
+    node._derivatives, node._forward, node._engine, node._kept, node._outputs = derivatives, forward, engine, kept, ()
+    node._guards = [*map(guards.__getitem__, part.guarded)] if derivatives.frees else None
     if executable.cost > HEAVY and len(executable.runs) > 1:
         node._ensure_extras()  # so that it runs as a routine, which can pause and give way to other passes
-    return node._declare_outputs(specs) if len(specs) > 1 else (node,)
+    for number, edge in zip(part.results, node._declare_outputs(specs) if len(specs) > 1 else (node,)):
+        tensors[number]._edge = edges[number] = edge

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from aiograd._capture.agreement import agree
@@ -46,10 +46,12 @@ class Recording(NamedTuple):
         return agree(self[1:], other[1:]) and agree(list(vars(ours).values()), list(vars(theirs).values()))
 
 
-def layout_of(tensor: Tensor, array: Any, edge: Node | None) -> tuple[Any, ...]:
-    """All about a tensor that decides which ops a call makes of it."""
-    leaf = edge and edge._takes_rows
-    return type(tensor), tensor._device, type(array), array.shape, array.dtype, array.strides, leaf
+def layouts_of(inputs: Iterable[tuple[Tensor, Any, Node | None]]) -> list[tuple[Any, ...]]:
+    """From tensors with their arrays and edges: all that decides which ops a call makes of them."""
+    return [
+        (type(tensor), tensor._device, type(array), array.shape, array.dtype, array.strides, edge and edge._takes_rows)
+        for tensor, array, edge in inputs
+    ]
 
 
 def finished(recorder: Recorder, argument_count: int, result: object) -> Recording:
@@ -94,7 +96,7 @@ def finished(recorder: Recorder, argument_count: int, result: object) -> Recordi
         program,
         recorder.device or CPU,
         [each.tensor for each in inputs[argument_count:]],
-        [layout_of(each.tensor, each.storage.array, each.edge) for each in inputs],
+        layouts_of((each.tensor, each.storage.array, each.edge) for each in inputs),
         [draw for draw, _ in recorder.draws],
         [type(each) if each is not None else type(parts.tensors[0]) for each in results],
         returned,

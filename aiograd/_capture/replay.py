@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from aiograd._atomic import INFERENCE, LOCK, Version
+from aiograd._atomic import INFERENCE, LOCK, Version, array_of, version_of
 from aiograd._capture.compiler import Compiled
 from aiograd._capture.node import Derivatives, attach
 from aiograd._capture.program import Executable
 from aiograd._capture.recorder import View
-from aiograd._capture.recording import Recording, layout_of
+from aiograd._capture.recording import Recording, layouts_of
 from aiograd._capture.signature import rebuilt
 from aiograd._graph.base import edge_of, memory_of, new, submit, wrap
 from aiograd._ops.core.generator import draw
@@ -57,10 +57,9 @@ class Inputs:
     def __init__(self, tensors: list[Tensor]) -> None:
         self.tensors = tensors
         with LOCK:
-            self.arrays = arrays = [tensor._data for tensor in tensors]
-            self.versions = [tensor._writes for tensor in tensors]
-        self.edges = edges = [tensor._edge if tensor._state is None else edge_of(tensor) for tensor in tensors]
-        self.layouts = list(map(layout_of, tensors, arrays, edges))
+            self.arrays, self.versions = [*map(array_of, tensors)], [*map(version_of, tensors)]
+        self.edges = [tensor._edge if tensor._state is None else edge_of(tensor) for tensor in tensors]
+        self.layouts = layouts_of(zip(tensors, self.arrays, self.edges))
 
 
 def _viewed(tensor: Tensor, steps: Sequence[View]) -> Tensor:
@@ -83,6 +82,11 @@ class Replay:
         self._written = {number for rewrite in recording.rewrites for number, _ in rewrite.targets}
         lookups = {each.args[0] for each in program.instructions if each.name.startswith("embedding")}
         self._tables = {number for number, value in enumerate(program.inputs) if value in lookups}
+        count = len(recording.layouts)
+        self._guarded_inputs = {number for part in recording.parts for number in part.guarded if number < count}
+        # Their nodes are kept from one call to the next, since making them anew takes a tenth of a small step.
+        self._reached_leaves = [n for n in range(count - len(recording.reached), count) if recording.layouts[n][-1]]
+        self._leaves: list[object] = []
         self._is_simple = recording.form == 0 and recording.returned == [(len(recording.layouts), [])]
 
     def programs(self) -> Iterator[Compiled]:
@@ -98,9 +102,8 @@ class Replay:
         if self._written:
             self._check_apart(inputs)
         counts = None if mode.replaced is None else [version.begun for version in versions]
-        guards = []
-        for each in recording.parts:  # read first, so that a write during the run is noticed too
-            guards.append([(versions[n], versions[n].ended) if n < len(versions) else n for n in each.guarded])
+        # Read first, so that a write during the run is noticed too.
+        guards = {number: (versions[number], versions[number].ended) for number in self._guarded_inputs}
         drawn = [draw(*each) for each in recording.draws] if recording.draws else ()
         given = arrays + [place(each, device) for each in drawn] if drawn else arrays
         try:
@@ -118,13 +121,13 @@ class Replay:
             result = new(kind)
             result._data, result._device, result._edge, result._state = array, device, None, None
             result._writes = INFERENCE if mode.inference else Version()
+            guards[len(tensors)] = result._writes, 0
             tensors.append(result)
             edges.append(None)
         kept = executable.kept(slots)
-        for derivatives, guarded in zip(self.derivatives, guards):
-            guarded = [(tensors[each]._writes, 0) if type(each) is int else each for each in guarded]
-            for number, edge in zip(derivatives.part.results, attach(derivatives, executable, engine, kept, edges, guarded)):
-                tensors[number]._edge = edges[number] = edge
+        for derivatives in self.derivatives:
+            attach(derivatives, executable, engine, kept, tensors, edges, guards)
+        self._leaves = [*map(edges.__getitem__, self._reached_leaves)]
         if recording.rewrites:
             self._write_again(tensors, iter(outputs[len(recording.classes) :]))
         if self._is_simple:
@@ -137,7 +140,7 @@ class Replay:
             if number in self._tables and id(tensor) in current_mode().replaced:  # type: ignore[operator]
                 raise Unfit("looks up rows of a table that has changed since the snapshot")
             inputs.arrays[number], inputs.versions[number] = memory_of(tensor)
-        if list(map(layout_of, inputs.tensors, inputs.arrays, inputs.edges)) != inputs.layouts:
+        if layouts_of(zip(inputs.tensors, inputs.arrays, inputs.edges)) != inputs.layouts:
             raise Unfit("reads a tensor whose layout has changed since the snapshot")
 
     def _check_apart(self, inputs: Inputs) -> None:

@@ -1,7 +1,8 @@
 """The Python state that a function can reach, noted so that a replay can tell in microseconds that it is unchanged.
 
 The walk goes through closures, containers and modules in full. Of globals, classes and other objects it takes only the
-names that some code on the way mentions. It does not enter aiograd's code, NumPy's or the standard library's.
+names that some code on the way mentions. It reads no code of the standard library, and of installed packages only those
+that the function itself or one of its modules comes from.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ import sys
 from argparse import Namespace
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 from contextvars import ContextVar
 from functools import cached_property, partial
 from itertools import chain
@@ -34,8 +36,12 @@ MOST_ARRAY_BYTES = 1 << 16  # unless the function makes tensors from arrays, a l
 _MISSING = object()
 
 
-def _is_known(module_name: object) -> bool:
-    return isinstance(module_name, str) and module_name.partition(".")[0] in _KNOWN_PACKAGES
+def _package_of(module_name: object) -> str:
+    return module_name.partition(".")[0] if isinstance(module_name, str) else ""
+
+
+def _is_installed(package: str) -> bool:
+    return "-packages" in (getattr(sys.modules.get(package), "__file__", None) or "")
 
 
 def _names_in(code: CodeType) -> Iterator[str]:
@@ -95,8 +101,11 @@ class Surroundings:
 
     def hold(self) -> bool:
         """Whether nothing has changed."""
-        found = [*map(call, self._readers), *chain.from_iterable(self._views)]
-        if not all(map(is_, found, self._expected)) or list(map(len, self._sized)) != self._sizes:
+        try:
+            found = [*map(call, self._readers), *chain.from_iterable(self._views)]
+        except ValueError:  # a variable of a closure has been deleted
+            return False
+        if not all(map(is_, found, self._expected)) or [*map(len, self._sized)] != self._sizes:
             return False
         return not self._arrays or all([array.tobytes() == content for array, content in self._arrays])
 
@@ -106,8 +115,10 @@ class Surroundings:
     def change(self) -> str | None:
         """What has changed that is no mere log. The logs that it finds are added to those known."""
         for name, read, value in zip(self._reader_names, self._readers, self._values):
-            if read() is not value:
-                return name
+            with suppress(ValueError):
+                if read() is value:
+                    continue
+            return name
         for container, items in self._containers:
             now = _items_of(container)
             if len(now) == len(items) and all(map(is_, now, items)):
@@ -122,7 +133,9 @@ class Surroundings:
 
     def _walk(self, roots: Iterable[object]) -> None:
         self._unvisited = deque(roots)
+        self._unvisited.extend([part for root in self._unvisited for part in _wrapped_by(root)])
         self._names = set(_IMPLIED_NAMES)
+        self._own_packages = {_package_of(getattr(root, "__module__", None)) for root in self._unvisited}
         self._spaces: list[tuple[Any, set[str]]] = []  # objects' attributes, and those of them not yet watched
         while self._unvisited and len(self.reached) < MOST_OBJECTS:
             while self._unvisited and len(self.reached) < MOST_OBJECTS:
@@ -142,6 +155,10 @@ class Surroundings:
         self._readers.append(read)
         self._values.append(value := read())
         self._unvisited.append(value)
+
+    def _reads_code_of(self, module_name: object) -> bool:
+        package = _package_of(module_name)
+        return package not in _KNOWN_PACKAGES and (package in self._own_packages or not _is_installed(package))
 
     def _visit(self, value: Any) -> None:
         if isinstance(value, TensorBase):
@@ -180,7 +197,7 @@ class Surroundings:
 
     def _visit_function(self, function: FunctionType) -> None:
         self._unvisited.append(vars(function).get("__wrapped__"))
-        if _is_known(function.__globals__.get("__name__")):  # a decorator's wrapper still leads to the user's code
+        if not self._reads_code_of(function.__globals__.get("__name__")):  # a decorator still leads to the user's
             self._unvisited.extend(filter(callable, map(_contents, function.__closure__ or ())))
             return
         names = set(_names_in(function.__code__))
@@ -188,12 +205,13 @@ class Surroundings:
         for name in names & function.__globals__.keys():
             self._watch(name, partial(function.__globals__.get, name, _MISSING))
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
-            self._watch(name, partial(_contents, cell))
+            is_empty = _contents(cell) is _MISSING
+            self._watch(name, partial(_contents, cell) if is_empty else partial(getattr, cell, "cell_contents"))
         self._spaces.append((vars(function).get, set(vars(function))))
         self._unvisited.extend([*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()])
 
     def _visit_namespace(self, space: ModuleType | type) -> None:
-        if not _is_known(space.__module__ if isinstance(space, type) else vars(space).get("__name__")):
+        if self._reads_code_of(space.__module__ if isinstance(space, type) else vars(space).get("__name__")):
             self._spaces.append((vars(space).get, set(vars(space))))
             self._unvisited.extend(space.__bases__ if isinstance(space, type) else ())
 
@@ -202,11 +220,12 @@ class Surroundings:
         if "_modules" in attributes:
             hooks = [each.by_key for each in attributes.values() if isinstance(each, Hooks)]
             self._tables.update(map(id, [attributes, *hooks, *map(attributes.get, _MODULE_TABLES)]))
+            self._own_packages.add(_package_of(kind.__module__))
             self._unvisited.extend([attributes, *hooks, kind])
-        elif kind in (SimpleNamespace, Namespace) or not _is_known(kind.__module__):
+        elif kind in (SimpleNamespace, Namespace) or _package_of(kind.__module__) not in _KNOWN_PACKAGES:
             self._sized.append(attributes)
             self._spaces.append((attributes.get, set(attributes)))
-            members = (each for base in kind.__mro__ for each in vars(base).items())
+            members = (each for base in kind.__mro__ if "__slots__" in vars(base) for each in vars(base).items())
             slots = {name for name, member in members if isinstance(member, MemberDescriptorType)}
             self._spaces.append((partial(getattr, value), slots))
             self._unvisited.append(kind)

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import operator
 import weakref
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from aiograd._atomic import (
+    INFERENCE,
     LOCK,
     Action,
+    AllSeen,
     Before,
     Seen,
     Version,
@@ -22,6 +24,7 @@ from aiograd._atomic import (
     publish,
     replacing,
     tell_witnesses,
+    version_of,
     witnesses,
 )
 from aiograd._graph.base import submit
@@ -72,27 +75,34 @@ class NewValues:
         self._rows: dict[Tensor, _Rows] = {}
         self._puts: dict[Tensor, Array] = {}  # the new values of those rows
         self._rows_in_copies: dict[Tensor, Array] = {}
+        self._read = AllSeen()
+        self._copies: dict[Tensor, Array] = {}
         with LOCK:
             self._tied = list(tied_sets(tensors))
-            self._read = {tensor: Seen.now(tensor) for tied in self._tied for tensor in tied}
-        self._in_place = {*tensors, *self._read} if in_place else set()
-        self._copies: dict[Tensor, Array] = {}
-        for tied in self._tied:
+            arrays = [*map(self._read.add, self._tied)]
+        self._in_place = {*tensors, *self._read.tensors} if in_place else set()
+        for tied, old in zip(self._tied, arrays):
             with current(tied[0]._device):
-                self._copies.update(zip(tied, copied_together([self._read[each].array for each in tied])))
+                self._copies.update(zip(tied, copied_together(old)))
+        self.tied = frozenset(self._copies)
 
     def read(self, tensor: Tensor) -> Array:
-        if self._copies and tensor in self._copies:
-            return self._copies[tensor]
-        seen = self._read[tensor] = Seen.now(tensor)
-        return seen.array
+        return self.read_all((tensor,))[0]
+
+    def read_all(self, tensors: Sequence[Tensor]) -> list[Array]:
+        if self._copies:
+            return [self._copies[each] if each in self._copies else self._read.add((each,))[0] for each in tensors]
+        return self._read.add(tensors)
 
     def set(self, tensor: Tensor, array: Array) -> None:
         """`array` must be nobody else's."""
-        if self._copies and tensor in self._copies:
-            self._copies[tensor][...] = array
-            array = self._copies[tensor]
-        self._new[tensor] = as_array(array)
+        self.set_all((tensor,), (as_array(array),))
+
+    def set_all(self, tensors: Sequence[Tensor], arrays: Sequence[Array]) -> None:
+        self._new.update(zip(tensors, arrays))
+        for tensor in self._copies.keys() & tensors if self._copies else ():
+            self._copies[tensor][...] = self._new[tensor]
+            self._new[tensor] = self._copies[tensor]
 
     def read_rows(self, tensor: Tensor, rows: Array) -> Routine[Array]:
         """`rows` ascend, and none comes twice."""
@@ -112,7 +122,7 @@ class NewValues:
         if tensor in self._copies:
             self._copies[tensor][rows] = values
             self._new[tensor] = self._copies[tensor]
-            if not any(tensor is each for tied in self._tied for each in tied):
+            if tensor not in self.tied:
                 self._rows_in_copies[tensor] = rows
         else:
             self._puts[tensor] = values
@@ -122,12 +132,12 @@ class NewValues:
         for tensor, (_, _, version, settled) in self._rows.items():
             if version() is not tensor._writes or tensor._writes.begun != settled:
                 return False
-        if not all(map(Seen.is_current, self._read.values())):
+        if not self._read.are_current():
             return False
         if witnesses:
             tell_witnesses({id(before.tensor): before for before in self._changes()})
         # Only now: a reader that takes hold of an array after this check then finds that its snapshot has been told.
-        return not any([_is_shared(tensor) for tensor in self._puts if tensor not in self._in_place])
+        return not self._puts or not any([_is_shared(tensor) for tensor in self._puts if tensor not in self._in_place])
 
     def _changes(self) -> Iterator[Before]:
         for tensor in self._new | self._copies:
@@ -143,37 +153,32 @@ class NewValues:
         submit(Write(op, [*self._new, *self._puts], self._publish, also))
 
     def _publish(self, write: Write, also: list[Action]) -> None:
-        in_place = self._in_place
-        overwritten = [(each, array) for each, array in self._new.items() if each in in_place]
-        actions = overwriting(overwritten) if overwritten else []
-        actions += self._replacing(
-            {each: new for each, new in (self._new | self._copies).items() if each not in in_place}
-        )
+        in_place, whole = self._in_place, self._new | self._copies
+        overwritten = {each: array for each, array in self._new.items() if each in in_place} if in_place else {}
+        actions = overwriting([*overwritten.items()]) if overwritten else []
+        actions += self._replacing({each: whole[each] for each in whole if each not in in_place} if in_place else whole)
         if self._puts:
             puts = [(operator.setitem, each._data, self._rows[each].rows, self._puts[each]) for each in self._puts]
             actions += counting_writes(puts, [each._writes for each in self._puts])
             actions += [(setattr, each._writes, "aliased", False) for each in self._puts if each not in in_place]
-        write.counted += [each._writes for each in (*dict(overwritten), *self._puts)]
+        write.counted += map(version_of, (*overwritten, *self._puts))
         publish(actions + also)
 
     def _replacing(self, whole: Mapping[Tensor, Array]) -> list[Action]:
         actions: list[Action] = []
-        versions = {
-            tensor: version
-            for tied in self._tied
-            if tied[0] in whole
-            for version in [version_for(tied)]
-            for tensor in tied
-        }
+        versions: dict[Tensor, Version] = {}
+        for tied in self._tied:
+            versions.update(dict.fromkeys(tied, version_for(tied)))
         for tensor, array in whole.items():
-            actions.append((setattr, tensor._writes, "stepped", not tensor.is_inference()))
+            actions.append((setattr, tensor._writes, "stepped", tensor._writes is not INFERENCE))
             actions += replacing(tensor, array, versions.get(tensor) or version_for((tensor,)))
         return actions
 
     def let_go(self) -> Iterator[None]:
         """Of the old arrays, one at a time."""
-        while self._read:
-            self._read.popitem()
+        while self._read.arrays:
+            self._read.arrays.pop()
+            self._read.tensors.pop()
             yield
 
 

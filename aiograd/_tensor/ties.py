@@ -7,6 +7,7 @@ may be out of date, or on another part of the memory, so addresses decide.
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
+from operator import attrgetter
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -18,6 +19,9 @@ from aiograd._values.memory import address, is_host, strided
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
+
+
+_is_parameter = attrgetter("_is_parameter")
 
 
 def _parameters_on(version: Version) -> list[OwnRef]:
@@ -72,6 +76,8 @@ def _owner(tensor: Tensor) -> object:
 
 def tied_sets(tensors: Collection[Tensor]) -> Iterator[list[Tensor]]:
     """The sets of two or more that overlap in memory, among these and the Parameters that are on their memory."""
+    if not [each for each in tensors if each._writes.aliased or each._data.base is not None]:  # as after a step
+        return
     candidates = dict.fromkeys(tensors)
     for listed in {id(each._writes.parameters): each._writes.parameters for each in tensors}.values():
         if listed:
@@ -117,5 +123,5 @@ def version_for(tensors: Sequence[Tensor]) -> Version:
     version = Version()
     version.begun = version.ended = tensors[0]._writes.begun + 1
     version.aliased = len(tensors) > 1
-    version.parameters = [OwnRef(tensor) for tensor in tensors if tensor._is_parameter]
+    version.parameters = [*map(OwnRef, filter(_is_parameter, tensors))]
     return version

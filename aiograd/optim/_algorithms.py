@@ -1,4 +1,7 @@
-"""The optimizers. Each update rule is written once, on bare arrays, and serves `step` and `step_async`."""
+"""The optimizers. Each update rule is written once, on bare arrays, for `step`, `step_async` and `fused=True`.
+
+`foreach` is accepted and changes nothing.
+"""
 
 from __future__ import annotations
 
@@ -7,11 +10,14 @@ from typing import Any
 
 import numpy as np
 
+from aiograd._kernels.masking import dropped
 from aiograd._kernels.row_sparse import RowSparse
 from aiograd._ops.factories import full_like, zeros, zeros_like
 from aiograd._values.dtypes import Array, float32
+from aiograd.optim._fused import Factors, State
 from aiograd.optim._optimizer import Optimizer, Params
-from aiograd.optim._update import Group, State, state_device
+from aiograd.optim._state import state_device
+from aiograd.optim._update import Group
 
 _STEPS_BETWEEN_FLUSHES = 32
 
@@ -35,36 +41,53 @@ def _refuse_weight_decay(optimizer: Optimizer, op: str, group: Group) -> None:
         )
 
 
-def _descent(parameter: Array, grad: Array, group: Group, decay: float) -> Array:
+def _if_fused(fused: bool | None) -> Group:
+    return {"fused": True} if fused else {}
+
+
+def _common_factors(group: Group) -> Factors:
+    decay = float(group.get("weight_decay", 0))
+    return {"rate": float(group["lr"]), "maximize": bool(group["maximize"]), "decay": decay or None}
+
+
+def _descent(parameter: Array, grad: Array, factors: Factors) -> Array:
     """The gradient of what is minimised, with an L2 penalty."""
-    grad = -grad if group["maximize"] else grad
-    return grad + decay * parameter if decay else grad
+    grad = -grad if factors["maximize"] else grad
+    return grad if factors["decay"] is None else grad + factors["decay"] * parameter
 
 
-def _moving_average(state: State, name: str, value: Array, keep: float) -> Array:
+def _shares(keep: float, name: str) -> Factors:
+    """Of the old average and of the new value. The second is computed here, where it has all its digits."""
+    return {name: keep, f"1-{name}": 1 - keep}
+
+
+def _moving_average(state: State, name: str, value: Array, keep: Any, share: Any) -> Array:
     """Starts from zero."""
-    average = (1 - keep) * value
+    average = share * value
     if name in state:
         average += keep * state[name]
     return average
 
 
-def _flush_subnormals(average: Array) -> None:
+def _without_subnormals(average: Array) -> Array:
     """An average of zero gradients sinks below the normal floats, and rounding keeps it there for good.
 
     Such numbers are too small to move a weight, and CPUs take several times as long over them.
     """
-    if type(average) is np.ndarray and average.itemsize > 2:  # float16's subnormals are large enough to matter
-        average[np.abs(average) < np.finfo(average.dtype).smallest_normal] = 0
+    if average.itemsize == 2:  # float16's subnormals are large enough to matter
+        return average
+    return dropped(average, np.abs(average) < np.finfo(average.dtype).smallest_normal)
 
 
-def _next_step(state: State) -> Array:
-    """The step count, which PyTorch's state dicts hold as a 0-d float32."""
-    return state["step"] + 1 if "step" in state else np.ones((), float32)
+def _adam_averages(state: State, grad: Array, factors: Factors) -> State:
+    return {
+        "exp_avg": _moving_average(state, "exp_avg", grad, factors["beta1"], factors["1-beta1"]),
+        "exp_avg_sq": _moving_average(state, "exp_avg_sq", grad * grad, factors["beta2"], factors["1-beta2"]),
+    }
 
 
 class SGD(Optimizer):
-    """Stochastic gradient descent, with optional momentum. `foreach` and `fused` are accepted and change nothing."""
+    """Stochastic gradient descent, with optional momentum."""
 
     _numpy_calls = 4
     _state_names = frozenset({"momentum_buffer"})
@@ -83,7 +106,7 @@ class SGD(Optimizer):
         fused: bool | None = None,
     ) -> None:
         settings = dict(lr=lr, momentum=momentum, dampening=dampening, weight_decay=weight_decay, nesterov=nesterov)
-        super().__init__(params, {**settings, "maximize": maximize})
+        super().__init__(params, {**settings, "maximize": maximize, **_if_fused(fused)})
 
     def _check_settings(self, group: Group) -> None:
         _check_not_negative(self, group, "lr", "momentum", "weight_decay")
@@ -97,22 +120,26 @@ class SGD(Optimizer):
         _refuse_weight_decay(self, op, group)
         return not group["momentum"]  # which goes on moving every row that has ever had a gradient
 
-    def _update(self, parameter: Array, grad: Array, state: State, group: Group) -> tuple[Array, State]:
-        rate, momentum, dampening = float(group["lr"]), float(group["momentum"]), float(group["dampening"])
-        direction = _descent(parameter, grad, group, float(group["weight_decay"]))
-        if not momentum:
+    def _factors(self, step: float, group: Group) -> Factors:
+        momentum, dampening = float(group["momentum"]), float(group["dampening"])
+        own = {"momentum": momentum or None, "share": 1 - dampening if dampening else None}
+        return {**_common_factors(group), **own, "nesterov": bool(group["nesterov"])}
+
+    def _update(self, parameter: Array, grad: Array, state: State, factors: Factors) -> tuple[Array, State]:
+        direction, rate, momentum = _descent(parameter, grad, factors), factors["rate"], factors["momentum"]
+        if momentum is None:
             return parameter - rate * direction, {}
         if "momentum_buffer" in state:
             velocity = momentum * state["momentum_buffer"]
-            velocity += (1 - dampening) * direction if dampening else direction
+            velocity += direction if factors["share"] is None else factors["share"] * direction
         else:
             velocity = direction.copy()
-        direction = direction + momentum * velocity if group["nesterov"] else velocity
+        direction = direction + momentum * velocity if factors["nesterov"] else velocity
         return parameter - rate * direction, {"momentum_buffer": velocity}
 
 
 class Adam(Optimizer):
-    """Adam (Kingma and Ba), or AMSGrad (Reddi et al.). `foreach` and `fused` are accepted and change nothing."""
+    """Adam (Kingma and Ba), or AMSGrad (Reddi et al.)."""
 
     _numpy_calls = 14
     _state_names = frozenset({"step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq"})
@@ -132,33 +159,42 @@ class Adam(Optimizer):
         fused: bool | None = None,
     ) -> None:
         settings = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad, maximize=maximize)
-        super().__init__(params, {**settings, "decoupled_weight_decay": decoupled_weight_decay})
+        super().__init__(params, {**settings, "decoupled_weight_decay": decoupled_weight_decay, **_if_fused(fused)})
 
     def _check_settings(self, group: Group) -> None:
         _check_not_negative(self, group, "lr", "eps", "weight_decay")
         _check_betas(self, group)
 
-    def _update(self, parameter: Array, grad: Array, state: State, group: Group) -> tuple[Array, State]:
-        rate, decay, (beta1, beta2) = float(group["lr"]), float(group["weight_decay"]), map(float, group["betas"])
-        if decay and group["decoupled_weight_decay"]:
-            parameter, decay = parameter * (1 - rate * decay), 0
-        grad = _descent(parameter, grad, group, decay)
-        new = {
-            "step": _next_step(state),
-            "exp_avg": _moving_average(state, "exp_avg", grad, beta1),
-            "exp_avg_sq": _moving_average(state, "exp_avg_sq", grad * grad, beta2),
+    def _factors(self, step: float, group: Group) -> Factors:
+        factors, (beta1, beta2) = _common_factors(group), map(float, group["betas"])
+        shrinks = factors["decay"] is not None and group["decoupled_weight_decay"]
+        return {
+            **factors,
+            **_shares(beta1, "beta1"),
+            **_shares(beta2, "beta2"),
+            "rate": factors["rate"] / (1 - beta1**step),
+            "root_correction": math.sqrt(1 - beta2**step),
+            "eps": float(group["eps"]),
+            "decay": None if shrinks else factors["decay"],
+            "shrink": 1 - factors["rate"] * factors["decay"] if shrinks else None,
+            "amsgrad": bool(group["amsgrad"]),
+            "flushes": bool(group.get("fused")) or not step % _STEPS_BETWEEN_FLUSHES,  # which is free in a fused loop
         }
+
+    def _update(self, parameter: Array, grad: Array, state: State, factors: Factors) -> tuple[Array, State]:
+        if factors["shrink"] is not None:
+            parameter = parameter * factors["shrink"]
+        new = _adam_averages(state, _descent(parameter, grad, factors), factors)
         square = new["exp_avg_sq"]
-        if group["amsgrad"]:
+        if factors["amsgrad"]:
             square = new["max_exp_avg_sq"] = np.maximum(square, state.get("max_exp_avg_sq", 0))
-        step = float(new["step"])
-        if not step % _STEPS_BETWEEN_FLUSHES:
-            _flush_subnormals(new["exp_avg"])
+        if factors["flushes"]:
+            new["exp_avg"] = _without_subnormals(new["exp_avg"])
         scale = np.sqrt(square)
-        scale /= math.sqrt(1 - beta2**step)
-        scale += float(group["eps"])
+        scale /= factors["root_correction"]
+        scale += factors["eps"]
         change = new["exp_avg"] / scale
-        change *= rate / (1 - beta1**step)
+        change *= factors["rate"]
         return parameter - change, new
 
 
@@ -183,7 +219,7 @@ class AdamW(Adam):
 
 
 class RMSprop(Optimizer):
-    """Divides the gradient by its running root mean square. `foreach` is accepted and changes nothing."""
+    """Divides the gradient by its running root mean square."""
 
     _numpy_calls = 12
     _state_names = frozenset({"step", "square_avg", "momentum_buffer", "grad_avg"})
@@ -200,26 +236,30 @@ class RMSprop(Optimizer):
         *,
         maximize: bool = False,
         foreach: bool | None = None,
+        fused: bool | None = None,
     ) -> None:
         settings = dict(lr=lr, momentum=momentum, alpha=alpha, eps=eps, centered=centered, weight_decay=weight_decay)
-        super().__init__(params, {**settings, "maximize": maximize})
+        super().__init__(params, {**settings, "maximize": maximize, **_if_fused(fused)})
 
     def _check_settings(self, group: Group) -> None:
         _check_not_negative(self, group, "lr", "eps", "momentum", "weight_decay", "alpha")
 
-    def _update(self, parameter: Array, grad: Array, state: State, group: Group) -> tuple[Array, State]:
-        rate, alpha, momentum = float(group["lr"]), float(group["alpha"]), float(group["momentum"])
-        grad = _descent(parameter, grad, group, float(group["weight_decay"]))
-        square = _moving_average(state, "square_avg", grad * grad, alpha)
-        new = {"step": _next_step(state), "square_avg": square}
-        if group["centered"]:
-            mean = new["grad_avg"] = _moving_average(state, "grad_avg", grad, alpha)
+    def _factors(self, step: float, group: Group) -> Factors:
+        own = {"eps": float(group["eps"]), "momentum": float(group["momentum"]) or None}
+        return {**_common_factors(group), **_shares(float(group["alpha"]), "alpha"), **own, "centered": bool(group["centered"])}
+
+    def _update(self, parameter: Array, grad: Array, state: State, factors: Factors) -> tuple[Array, State]:
+        grad, shares = _descent(parameter, grad, factors), (factors["alpha"], factors["1-alpha"])
+        square = _moving_average(state, "square_avg", grad * grad, *shares)
+        new = {"square_avg": square}
+        if factors["centered"]:
+            mean = new["grad_avg"] = _moving_average(state, "grad_avg", grad, *shares)
             square = square - mean * mean
-        direction = grad / (np.sqrt(square) + float(group["eps"]))
-        if momentum:
-            direction += momentum * state.get("momentum_buffer", 0)
+        direction = grad / (np.sqrt(square) + factors["eps"])
+        if factors["momentum"] is not None:
+            direction += factors["momentum"] * state.get("momentum_buffer", 0)
             new["momentum_buffer"] = direction
-        return parameter - rate * direction, new
+        return parameter - factors["rate"] * direction, new
 
 
 class Adagrad(Optimizer):
@@ -242,7 +282,7 @@ class Adagrad(Optimizer):
         fused: bool | None = None,
     ) -> None:
         settings = dict(lr=lr, lr_decay=lr_decay, eps=eps, weight_decay=weight_decay, maximize=maximize)
-        super().__init__(params, {**settings, "initial_accumulator_value": initial_accumulator_value})
+        super().__init__(params, {**settings, "initial_accumulator_value": initial_accumulator_value, **_if_fused(fused)})
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Optimize further parameters, with settings of their own. As in PyTorch, their state is made at once."""
@@ -262,11 +302,15 @@ class Adagrad(Optimizer):
         _refuse_weight_decay(self, op, group)
         return True
 
-    def _update(self, parameter: Array, grad: Array, state: State, group: Group) -> tuple[Array, State]:
-        grad, step = _descent(parameter, grad, group, float(group["weight_decay"])), _next_step(state)
-        rate = float(group["lr"]) / (1 + (float(step) - 1) * float(group["lr_decay"]))
-        total = grad * grad + state.get("sum", float(group["initial_accumulator_value"]))
-        return parameter - rate * (grad / (np.sqrt(total) + float(group["eps"]))), {"step": step, "sum": total}
+    def _factors(self, step: float, group: Group) -> Factors:
+        rate = float(group["lr"]) / (1 + (step - 1) * float(group["lr_decay"]))
+        own = {"rate": rate, "eps": float(group["eps"]), "start": float(group["initial_accumulator_value"])}
+        return _common_factors(group) | own
+
+    def _update(self, parameter: Array, grad: Array, state: State, factors: Factors) -> tuple[Array, State]:
+        grad = _descent(parameter, grad, factors)
+        total = grad * grad + state.get("sum", factors["start"])
+        return parameter - factors["rate"] * (grad / (np.sqrt(total) + factors["eps"])), {"sum": total}
 
 
 class SparseAdam(Optimizer):
@@ -282,8 +326,10 @@ class SparseAdam(Optimizer):
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         maximize: bool = False,
+        *,
+        fused: bool | None = None,
     ) -> None:
-        super().__init__(params, dict(lr=lr, betas=betas, eps=eps, maximize=maximize))
+        super().__init__(params, dict(lr=lr, betas=betas, eps=eps, maximize=maximize, **_if_fused(fused)))
 
     def _check_settings(self, group: Group) -> None:
         _check_not_negative(self, group, "lr", "eps")
@@ -299,10 +345,11 @@ class SparseAdam(Optimizer):
     def _steps_on_rows(self, op: str, group: Group) -> bool:
         return True
 
-    def _update(self, parameter: Array, grad: Array, state: State, group: Group) -> tuple[Array, State]:
-        (beta1, beta2), grad, count = map(float, group["betas"]), _descent(parameter, grad, group, 0), _next_step(state)
-        mean = _moving_average(state, "exp_avg", grad, beta1)
-        square = _moving_average(state, "exp_avg_sq", grad * grad, beta2)
-        rate = float(group["lr"]) * math.sqrt(1 - beta2 ** float(count)) / (1 - beta1 ** float(count))
-        new = {"step": count, "exp_avg": mean, "exp_avg_sq": square}
-        return parameter - rate * (mean / (np.sqrt(square) + float(group["eps"]))), new
+    def _factors(self, step: float, group: Group) -> Factors:
+        beta1, beta2 = map(float, group["betas"])
+        own = {"rate": float(group["lr"]) * math.sqrt(1 - beta2**step) / (1 - beta1**step), "eps": float(group["eps"])}
+        return {**_common_factors(group), **_shares(beta1, "beta1"), **_shares(beta2, "beta2"), **own, "decay": None}
+
+    def _update(self, parameter: Array, grad: Array, state: State, factors: Factors) -> tuple[Array, State]:
+        new = _adam_averages(state, _descent(parameter, grad, factors), factors)
+        return parameter - factors["rate"] * (new["exp_avg"] / (np.sqrt(new["exp_avg_sq"]) + factors["eps"])), new

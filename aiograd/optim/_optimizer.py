@@ -23,7 +23,9 @@ from aiograd._values.routines import is_async
 from aiograd.autograd.grad_mode import enable_grad
 from aiograd.optim._pieces import in_pieces
 from aiograd.optim._step import AwaitedStep, step_in_place
-from aiograd.optim._update import Group, Guard, State, Update, state_device
+from aiograd.optim._fused import Factors, State
+from aiograd.optim._state import state_device
+from aiograd.optim._update import Group, Guard, Update
 
 T = TypeVar("T")
 Params: TypeAlias = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
@@ -67,11 +69,15 @@ class Optimizer:
     def _check_settings(self, group: Group) -> None:
         """Raise ValueError for settings that the algorithm cannot work with."""
 
-    def _update(self, parameter: Array, grad: Array, state: State, group: Group) -> tuple[Array, State]:
-        """The new parameter and the state entries that change. Elementwise, and it writes to no argument.
+    def _factors(self, step: float, group: Group) -> Factors:
+        """All that `_update` needs of the settings, for the step with that number.
 
-        Read each setting through `float`: it may be a Tensor, or a NumPy float64 that would widen the parameter.
+        Read each through `float`: it may be a Tensor, or a NumPy float64 that would widen the parameter.
         """
+        return {}
+
+    def _update(self, parameter: Array, grad: Array, state: State, factors: Factors) -> tuple[Array, State]:
+        """The new parameter and the state entries that change. Elementwise, and it writes to no argument."""
         raise NotImplementedError(f"{self._name} has no update rule; override step(), or use SGD, Adam or RMSprop")
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -120,15 +126,12 @@ class Optimizer:
             "give that table to SparseAdam, Adagrad or SGD, or make it with sparse=False"
         )
 
-    def _rule(self, parameter: Array, grad: Array, state: State, group: Group) -> tuple[Array, State]:
+    def _rule(self, parameter: Array, grad: Array, state: State, factors: Factors) -> tuple[Array, State]:
         """`_update` in the parameter's dtype, which `Module.to` may have changed since the state was made."""
         dtype = parameter.dtype
-        state = {
-            name: array if name == "step" else array.astype(dtype, copy=False)
-            for name, array in state.items()
-            if name in self._state_names
-        }
-        return in_pieces(self._update, parameter, grad.astype(dtype, copy=False), state, group)
+        if any([array.dtype is not dtype for array in (grad, *state.values())]):
+            grad, state = grad.astype(dtype), {name: array.astype(dtype) for name, array in state.items()}
+        return in_pieces(self._update, parameter, grad, state, factors)
 
     def step(self, closure: Callable[[], T] | None = None) -> T | None:
         """Apply each `.grad`, in place and to all parameters or none. Calls `closure` first, and returns its result."""
@@ -250,12 +253,13 @@ class Optimizer:
                 publish([*actions, *removals, (self.state.clear,), (self.state.update, state)])
 
     def _loaded_group(self, op: str, own: Group, saved: Group) -> Group:
-        if missing := self.defaults.keys() - saved.keys() - {"maximize", "decoupled_weight_decay"}:
+        if missing := self.defaults.keys() - saved.keys() - {"maximize", "decoupled_weight_decay", "fused"}:
             raise ValueError(
                 f"{op}: the saved groups lack {sorted(missing)}; load them into the same kind of optimizer"
             )
         kept = {key: own[key] for key in own.keys() & {*self.defaults, "param_names"}}
         group = {**kept, **copy.deepcopy(dict(saved)), "params": own["params"]}
+        group |= {"fused": True} if own.get("fused") else {}  # how to compute is this optimizer's own choice
         self._check_settings(group)
         return group
 

@@ -3,37 +3,36 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Iterator, Mapping, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
-from aiograd._atomic import LOCK, Action, Seen, Version
-from aiograd._graph.base import wrap
+from aiograd._atomic import LOCK, Action, AllSeen
 from aiograd._kernels.row_sparse import RowSparse, densified, stored
 from aiograd._kernels.sums import sum_of_squares
+from aiograd._scheduler import current_engine
 from aiograd._tensor import Tensor
 from aiograd._tensor.new_values import NewValues
-from aiograd._values.devices import CPU, Device
+from aiograd._values.devices import Device
 from aiograd._values.dtypes import Array
 from aiograd._values.errors import NonFiniteError
-from aiograd._values.memory import as_array, current, finish
+from aiograd._values.memory import as_array, current, finish, run_on
 from aiograd._values.quiet import quiet
 from aiograd._values.routines import Place, Routine, place_for, run_here
+from aiograd.optim._fused import Columns, Factors, State, fused_results
+from aiograd.optim._state import NewState
 
 Group: TypeAlias = dict[str, Any]
-State: TypeAlias = dict[str, Array]
+
 
 # One NumPy call on a tiny array, in elements.
 _COST_PER_CALL = 1_000
 # Of an op's cost, for each element: a rule's calls find their operands in the cache.
 _COST_PER_ELEMENT = 0.5
-
-
-def state_device(parameter: Tensor, name: str) -> Device:
-    """Rules read the step count as a number, which on a GPU would mean a wait for each parameter."""
-    return CPU if name == "step" and parameter._device.is_cuda else parameter._device
+_MOST_AT_ONCE = 32  # parameters that are read without a break
+_size_of, _fit_of = attrgetter("size"), attrgetter("shape", "dtype")
 
 
 class Algorithm(Protocol):
@@ -46,7 +45,12 @@ class Algorithm(Protocol):
     @property
     def _numpy_calls(self) -> int: ...
 
-    def _rule(self, parameter: Array, grad: Array, state: State, group: Group) -> tuple[Array, State]:
+    @property
+    def _state_names(self) -> frozenset[str]: ...
+
+    def _factors(self, step: float, group: Group) -> Factors: ...
+
+    def _rule(self, parameter: Array, grad: Array, state: State, factors: Factors) -> tuple[Array, State]:
         """A new parameter array and the state entries that change. Elementwise, and it writes to nothing."""
 
     def _check_gradient(self, op: str, grad: Array) -> None: ...
@@ -62,28 +66,16 @@ class Guard(NamedTuple):
     error_if_nonfinite: bool = False
 
 
-class _NewState:
-    """The entries of one parameter's optimizer state that are to change, and those that this is computed from."""
+_NO_GUARD = Guard()
 
-    def __init__(self, states: dict[Tensor, dict[str, Any]], parameter: Tensor) -> None:
-        self._states, self._parameter = states, parameter
-        with LOCK:
-            self.entries = states.get(parameter, {}).copy()
-        self.new: dict[str, Tensor] = {}
 
-    def set(self, name: str, array: Array) -> None:
-        self.new[name] = wrap(as_array(array), state_device(self._parameter, name), writes=Version())
+def _place_for_all(calls: int, sizes: Sequence[int]) -> tuple[float, Place]:
+    """The cost of a rule on arrays of these sizes, and where it runs.
 
-    def actions(self) -> list[Action] | None:
-        """None if the entries are others by now."""
-        entries = self._states.get(self._parameter)
-        if entries is None:
-            made = [(operator.setitem, self._states, self._parameter, self.new)] if self.new else []
-            return None if self.entries else made
-        is_same = entries.keys() == self.entries.keys() and all(
-            map(operator.is_, map(entries.get, self.entries), self.entries.values())
-        )
-        return [(entries.update, self.new)] if is_same else None
+    There is a break after each parameter, so the largest decides; unless all together would take many slices.
+    """
+    cost = calls * (_COST_PER_ELEMENT * sum(sizes) + _COST_PER_CALL * len(sizes))
+    return cost, place_for(max(cost / 8, calls * _COST_PER_ELEMENT * max(sizes, default=0)))
 
 
 class Update:
@@ -100,48 +92,112 @@ class Update:
     def __init__(self, op: str, optimizers: Sequence[Algorithm], guard: Guard, *, in_place: bool = False) -> None:
         self.op = op
         self.optimizers = optimizers
-        self.owners = {p: (each, group) for each in optimizers for group in each.param_groups for p in group["params"]}
+        self.owners: dict[Tensor, tuple[Algorithm, Group]] = {}
+        self._calls = 1  # that a rule takes as long as
+        for each in optimizers:
+            for group in each.param_groups:
+                self.owners.update(dict.fromkeys(group["params"], (each, group)))
+                if not group.get("fused") and each._numpy_calls > self._calls:
+                    self._calls = each._numpy_calls
+        self._engine = current_engine()
         self._guard = guard
         self._in_place = in_place
 
     def use(self, grads: dict[Tensor, Tensor]) -> None:
-        self.grads = {parameter: Seen.now(grad) for parameter, grad in grads.items()}
-        self._gpus = {parameter._device for parameter in grads if parameter._device.is_cuda}
-        costs = [self._cost_of(parameter, grad._data) for parameter, grad in grads.items()]
-        self.cost = sum(costs)
-        # There is a break after each parameter, so the largest decides; unless all together would take many slices.
-        self._place = Place.KERNEL_THREAD if self._gpus else place_for(max([self.cost / 8, *costs]))
-
-    def _cost_of(self, parameter: Tensor, grad: Array) -> float:
-        optimizer, group = self.owners[parameter]
-        is_rows = type(grad) is RowSparse and optimizer._steps_on_rows(self.op, group)
-        size: int = grad.values.size if is_rows else grad.size
-        return optimizer._numpy_calls * (_COST_PER_ELEMENT * size + _COST_PER_CALL)
+        self._parameters, self._grads = [*grads], AllSeen()
+        arrays = self._grads.add(grads.values())
+        sizes = [*map(_size_of, arrays)]
+        self._gpus: set[Device] = set()
+        self._has_rows = False
+        for at, (parameter, grad) in enumerate(zip(grads, arrays)):
+            if parameter._device.is_cuda:
+                self._gpus.add(parameter._device)
+            if type(grad) is RowSparse:
+                optimizer, group = self.owners[parameter]
+                sizes[at] = grad.values.size if optimizer._steps_on_rows(self.op, group) else grad.size
+                self._has_rows = True
+        self.cost, place = _place_for_all(self._calls, sizes)
+        self._place = Place.KERNEL_THREAD if self._gpus else place
 
     def compute(self) -> Routine[None]:
         yield self._place
         with LOCK:  # copies, so that a schedule which moves meanwhile cannot give one group two rates in one step
-            settings = {id(group): group.copy() for each in self.optimizers for group in each.param_groups}
-        grads = {p: g.array.coalesced() if type(g.array) is RowSparse else g.array for p, g in self.grads.items()}
-        scale = (yield from self._checking(grads)) if self._guard != Guard() else 1
-        self._states: list[_NewState] = []
+            self._settings = {id(group): group.copy() for each in self.optimizers for group in each.param_groups}
+        grads = dict(zip(self._parameters, self._grads.arrays))
+        if self._has_rows:
+            grads = {p: grad.coalesced() if type(grad) is RowSparse else grad for p, grad in grads.items()}
+        scale = (yield from self._checking(grads)) if self._guard != _NO_GUARD else 1
+        self._states: list[NewState] = []
         self.values = NewValues(grads, in_place=self._in_place)
-        for tensor, grad in grads.items():
-            optimizer, group = self.owners[tensor]
-            self._check_fit(tensor._data, grad)
-            optimizer._check_gradient(self.op, grad)
-            group, state = settings.get(id(group), group), _NewState(optimizer.state, tensor)
-            if type(grad) is RowSparse and optimizer._steps_on_rows(self.op, group):
-                yield from self._computing_rows(optimizer, tensor, grad if scale >= 1 else grad * scale, state, group)
-            else:
-                with current(tensor._device):
-                    self._compute_whole(
-                        optimizer, tensor, densified(grad if scale >= 1 else grad * scale), state, group
-                    )
-            self._states.append(state)
-            yield self._place
+        for start in range(0, len(grads), _MOST_AT_ONCE):
+            for state, factors in self._alike(self._parameters[start : start + _MOST_AT_ONCE], grads):
+                self._states.append(state)
+                yield from self._computing(state, [*map(grads.__getitem__, state.parameters)], scale, factors)
         for device in self._gpus:  # so that a step which fails there has changed nothing
             finish(device)
+
+    def _alike(self, parameters: list[Tensor], grads: dict[Tensor, Array]) -> list[tuple[NewState, Factors]]:
+        """The parameters in sets that one rule serves with the same factors. The step is counted here."""
+        sets: dict[tuple[Any, ...], list[Tensor]] = {}
+        found = []
+        with LOCK:
+            for parameter in parameters:
+                optimizer, group = self.owners[parameter]
+                entries = optimizer.state.get(parameter) or {}
+                count = float(step._data) if isinstance(step := entries.get("step"), Tensor) else 0.0
+                alone = (type(grads[parameter]) is RowSparse or parameter in self.values.tied) and id(parameter)
+                kind = count, id(group), parameter._device, alone, *entries, *map(type, entries.values())
+                sets.setdefault(kind, []).append(parameter)
+            for (count, *_), members in sets.items():
+                optimizer, group = self.owners[members[0]]
+                state = NewState(optimizer.state, members, optimizer._state_names)
+                self.values.read_all(state.old.pop("step", ()))
+                found.append((state, optimizer, self._settings.get(id(group), group), count + 1))
+        for state, optimizer, _, step in found:
+            if "step" in optimizer._state_names:
+                state.set_count(step)
+        return [(state, optimizer._factors(step, settings)) for state, optimizer, settings, step in found]
+
+    def _computing(self, state: NewState, grads: list[Array], scale: float, factors: Factors) -> Routine[None]:
+        parameters, values = state.parameters, self.values
+        (optimizer, group), device = self.owners[parameters[0]], parameters[0]._device
+        optimizer._check_gradient(self.op, grads[0])
+        if type(grads[0]) is RowSparse and optimizer._steps_on_rows(self.op, group):
+            self._check_fit(parameters[0]._data, grads[0])
+            return (yield from self._computing_rows(state, grads[0] if scale >= 1 else grads[0] * scale, factors))
+        arrays = values.read_all(parameters)
+        if [*map(_fit_of, arrays)] != [*map(_fit_of, grads)] or arrays[0].dtype.kind != "f":
+            for pair in zip(arrays, grads):
+                self._check_fit(*pair)
+        for at in range(len(grads)) if scale < 1 or self._has_rows else ():
+            with current(device):
+                grads[at] = densified(grads[at] if scale >= 1 else grads[at] * scale)
+            yield self._place
+        old = dict(zip(state.old, map(values.read_all, state.old.values())))
+        new, entries = yield from self._applying(optimizer, group, device, Columns(arrays, grads, old, factors))
+        values.set_all(parameters, new)
+        for name in entries:
+            state.set(name, entries[name])
+
+    def _applying(
+        self, optimizer: Algorithm, group: Group, device: Device, columns: Columns
+    ) -> Routine[tuple[list[Array], dict[str, list[Array]]]]:
+        """The rule's results, in columns too."""
+        place, is_fused = self._place, group.get("fused") and not device.is_cuda
+        if is_fused and (results := (yield from fused_results(optimizer, columns, self._engine))) is not None:
+            return results
+        if is_fused:
+            place = _place_for_all(optimizer._numpy_calls, [*map(_size_of, columns.grads)])[1]
+        arrays, entries = list[Array](), dict[str, list[Array]]()
+        for parameter, grad, *old in zip(columns.parameters, columns.grads, *columns.state.values()):
+            yield place
+            operands = parameter, grad, dict(zip(columns.state, old)), columns.factors
+            array, new = run_on(device, optimizer._rule, *operands) if device.is_cuda else optimizer._rule(*operands)
+            arrays.append(as_array(array))
+            for name, entry in new.items():
+                entries.setdefault(name, []).append(entry if parameter.ndim else as_array(entry))
+        yield place
+        return arrays, entries
 
     def place_with(self, device: Device) -> Place:
         """For further work of this step on a device."""
@@ -154,8 +210,8 @@ class Update:
         """The factor that clips the gradients."""
         total = 0.0
         for tensor, grad in grads.items():
-            with current(tensor._device):
-                total += sum_of_squares(stored(grad))
+            device = tensor._device
+            total += run_on(device, sum_of_squares, grad) if device.is_cuda else sum_of_squares(stored(grad))
             if self._guard.error_if_nonfinite and not math.isfinite(total):
                 raise NonFiniteError(
                     f"{self.op}: the gradient of {self._describe(tensor)} is NaN, infinite or too large to square, so "
@@ -180,38 +236,28 @@ class Update:
                 f"{parameter.dtype} of shape {parameter.shape}; give each parameter a float gradient of its own shape"
             )
 
-    def _compute_whole(self, optimizer: Algorithm, tensor: Tensor, grad: Array, state: _NewState, group: Group) -> None:
-        read = self.values.read
-        old = {name: read(entry) for name, entry in state.entries.items() if isinstance(entry, Tensor)}
-        array, entries = optimizer._rule(read(tensor), grad, old, group)
-        self.values.set(tensor, array)
-        for name in entries:
-            state.set(name, entries[name])
-
-    def _computing_rows(
-        self, optimizer: Algorithm, tensor: Tensor, grad: RowSparse, state: _NewState, group: Group
-    ) -> Routine[None]:
+    def _computing_rows(self, state: NewState, grad: RowSparse, factors: Factors) -> Routine[None]:
         """The same rule, on just the gradient's rows of the parameter and of its state."""
-        values, rows, old = self.values, grad.rows, {}
-        for name, entry in state.entries.items():
-            if isinstance(entry, Tensor):
-                old[name] = (yield from values.read_rows(entry, rows)) if entry.ndim else values.read(entry)
-        array, entries = optimizer._rule((yield from values.read_rows(tensor, rows)), grad.values, old, group)
+        (tensor,), values, rows, old = state.parameters, self.values, grad.rows, {}
+        for name, (entry,) in state.old.items():
+            old[name] = [(yield from values.read_rows(entry, rows))]
+        columns = Columns([(yield from values.read_rows(tensor, rows))], [grad.values], old, factors)
+        (array,), entries = yield from self._applying(*self.owners[tensor], tensor._device, columns)
         values.set_rows(tensor, rows, array)
-        for name, new in entries.items():
-            if new.ndim and name in old:
-                values.set_rows(state.entries[name], rows, new)
-            elif new.ndim:
+        for name, (new,) in entries.items():
+            if name in old:
+                values.set_rows(state.old[name][0], rows, new)
+            else:
                 yield Place.KERNEL_THREAD
                 table = np.zeros(tensor._data.shape, new.dtype)  # whose pages the system provides as they are touched
                 table[rows] = new
-                state.set(name, table)
-            else:
-                state.set(name, new)
+                state.set(name, [table])
 
     def written_grad(self) -> Array | None:
         """A gradient that has been modified since it was given, if there is one."""
-        return next((grad.array for grad in self.grads.values() if not grad.is_unwritten()), None)
+        if (grads := self._grads).are_unwritten():
+            return None
+        return next(array for array, *seen in zip(grads.arrays, grads.versions, grads.counts) if seen[0].begun != seen[1])
 
     def actions(self) -> list[Action] | None:
         """What to publish with `values`; None if something that was read has moved. Do both under the lock."""
@@ -224,8 +270,9 @@ class Update:
 
     def let_go(self) -> Iterator[None]:
         """Of the old arrays and the gradients, a few at a time."""
+        self._states.clear()
         yield from self.values.let_go()
-        while self._states:
-            self._states.pop()
-            self.grads.popitem()
+        while self._grads.arrays:
+            self._grads.arrays.pop()
+            self._grads.tensors.pop()
             yield

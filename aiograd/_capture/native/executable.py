@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from operator import call, itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,11 +37,12 @@ class _Stage(NamedTuple):
     run: Callable[[Slots], None]
     dropped: list[int]
 
-    def __call__(self, slots: Slots) -> None:
-        for slot, make in self.made:
+    def carry_out(self, slots: Slots) -> None:
+        made, run, dropped = self
+        for slot, make in made:
             slots[slot] = make()
-        self.run(slots)
-        for slot in self.dropped:
+        run(slots)
+        for slot in dropped:
             slots[slot] = None
 
 
@@ -57,15 +59,11 @@ def _view(slot: int, start: int | None, offset: int, shape: Shape, dtype: DType,
     return np.ndarray(shape, dtype, memory, offset, strides)
 
 
-def _whole(slot: int, slots: Slots) -> Any:
-    return slots[slot]
-
-
-def _call(call: Call, fetch: Callable[[Slots], Any], slots: Slots) -> None:
-    returned = call.function(*fetch(slots))
-    if call.several and len(returned) != len(call.results):
+def _call(statement: Call, fetch: Callable[[Slots], Any], slots: Slots) -> None:
+    returned = statement.function(*fetch(slots))
+    if statement.several and len(returned) != len(statement.results):
         raise Deviation("makes tensors whose number depends on values")
-    for result, value in zip(call.results, returned if call.several else (returned,)):
+    for result, value in zip(statement.results, returned if statement.several else (returned,)):
         if result is not None:
             slots[result[0].slot] = result[1](value)
 
@@ -101,8 +99,8 @@ class NativeReplay:
         for array in arrays_in([outputs, [step.args for step in steps if type(step) is Call]]):
             if type(array) is Traced and array.buffer.given is None and array.buffer.is_own and _fills_in_row_order(array):
                 self._shapes.setdefault(array.buffer, (array.shape, array.dtype))
-        self.runs = self._stages(steps, launches, plan)
-        self._outputs = [None if each is None else self._fetcher(each) for each in outputs]
+        self.runs = [stage.carry_out for stage in self._stages(steps, launches, plan)]
+        self._outputs = list(map(self._fetcher, outputs))
         self._kept = list(dict.fromkeys(each.buffer.slot for each in arrays_in(self._saved)))
 
     def _stages(self, steps: Sequence[Any], launches: dict[int, Launch], plan: Any) -> list[_Stage]:
@@ -161,12 +159,12 @@ class NativeReplay:
             parts = list(map(self._fetcher, value))
             return lambda slots: type(value)([part(slots) for part in parts])
         if type(value) is not Traced:
-            return partial(_whole, value.buffer.slot) if type(value) is Held else lambda slots: value
+            return itemgetter(value.buffer.slot) if type(value) is Held else lambda slots: value
         buffer = value.buffer
         is_given = buffer.given == (value.shape, value.steps, value.dtype) and buffer.offset is None
         is_made = self._shapes.get(buffer) == (value.shape, value.dtype) and value.steps == dense_steps(value.shape)
         if (is_given or is_made) and not value.offset:
-            return partial(_whole, buffer.slot)
+            return itemgetter(buffer.slot)
         offset = value.offset * value.itemsize
         return partial(_view, buffer.slot, buffer.offset, offset, value.shape, value.dtype, value.strides)
 
@@ -191,10 +189,10 @@ class NativeReplay:
         return [*inputs, *self._rest, engine]
 
     def outputs(self, slots: Slots) -> list[Array]:
-        return [fetch and fetch(slots) for fetch in self._outputs]
+        return [*map(call, self._outputs, itertools.repeat(slots))]
 
     def kept(self, slots: Slots) -> list[Any]:
-        return [slots[slot] for slot in self._kept]
+        return [*map(slots.__getitem__, self._kept)]
 
     def saved(self, kept: list[Any]) -> list[Any]:
         return self._fetcher(self._for_backward())(kept)  # type: ignore[no-any-return]
