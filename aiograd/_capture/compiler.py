@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from aiograd._capture.numpy_replay import NumpyReplay
 from aiograd._capture.program import Detour, Executable, Program, Slots
+from aiograd._kernels.blocks import let_go_of_unused_blocks
 from aiograd._scheduler import Engine, current_engine
 from aiograd._values.devices import Device
 from aiograd._values.errors import Cancelled
@@ -123,6 +124,7 @@ class Compiled:
             native: Any = importlib.import_module("aiograd._capture.native")
         except ImportError as error:
             return f"llvmlite is missing ({error}); from aiograd's folder, run: pip install '.[native]'"
+        let_go_of_unused_blocks(0)  # which are the eager calls', and would leave no room for native code's
         try:
             forward = self._forward and self._forward.native
             self.native = native.NativeReplay(self.program, forward, self._threads)

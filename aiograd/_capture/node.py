@@ -17,7 +17,7 @@ from aiograd._graph.saved import Freed, modified_error
 from aiograd._scheduler import Engine
 from aiograd._values.dtypes import Array
 from aiograd._values.interrupt import check_cancelled
-from aiograd._values.routines import HEAVY, Place, Routine, place_for
+from aiograd._values.routines import HEAVY, Routine, place_for
 
 _MOST_PATTERNS = 16
 _COST_TO_DERIVE = 30_000  # for each node
@@ -80,7 +80,7 @@ class CapturedBackward(Node):
         is_new = self._pattern(self._split(grad), needs) not in self._derivatives.by_pattern
         yield place_for(self._cost + is_new * _COST_TO_DERIVE * len(self._derivatives.part.nodes))
         for _ in self._running(grad, needs, grads):
-            yield Place.LOOP
+            yield place_for(self._cost)
         return grads
 
     def _unfreed(self) -> list[Any]:

@@ -123,10 +123,10 @@ def new_like(like: Array, shape: tuple[int, ...], *, zeroed: bool = False) -> Ar
     return (np.zeros_like if zeroed else np.empty_like)(like, shape=shape, order="C")
 
 
-def let_go_of_unused_blocks() -> None:
-    """Stop keeping the blocks that have not been asked for lately."""
+def let_go_of_unused_blocks(seconds: float | None = None) -> None:
+    """Stop keeping the blocks that have not been asked for lately, or for so long."""
     with _shelves.lock:
-        _shelves.let_go(monotonic() - _STALE_SECONDS)
+        _shelves.let_go(monotonic() - (_STALE_SECONDS if seconds is None else seconds))
 
 
 def owns_its_memory(array: Array) -> bool:

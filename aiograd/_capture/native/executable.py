@@ -129,7 +129,7 @@ class NativeReplay:
                 stages.append(_Stage([], partial(_call, step, self._fetcher(step.args)), []))
                 self.cost += step.cost + _COST_PER_CALL
                 continue
-            parts = min(launch.items, math.ceil(launch.cost / COST_PER_RUN))
+            parts = min(launch.items, max(1, round(launch.cost / COST_PER_RUN)))
             for part in range(parts):
                 if pending and spent + launch.cost / parts > COST_PER_RUN:
                     end_run()
