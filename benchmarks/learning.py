@@ -5,6 +5,7 @@
 
 examples      microseconds an example, with 64 callers that each bring one at a time; PyTorch has a hand-written
               batcher, a thread and fused Adam
+examples_captured   the same, with capture=True
 rows          ms for a SparseAdam step on 256 pairs from two tables of 1,000,000 x 16
 rows_growth   that time with tables ten times larger, over that time
 rows_memory   MB that such a step allocates at its peak, with the larger tables; PyTorch's allocations are not traced
@@ -66,17 +67,17 @@ class Batcher:
         return losses.tolist()
 
 
-async def examples(lib):
+async def examples(lib, capture=False):
     nn, is_torch = lib.nn, lib.__name__ == "torch"
     model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 10))
-    optimizer = lib.optim.Adam(model.parameters(), **({"fused": True} if is_torch else {}))
+    optimizer = lib.optim.Adam(model.parameters(), **({"fused": True} if is_torch or capture else {}))
     parts, points, losses = (
         (model, optimizer, nn.CrossEntropyLoss(reduction="none")),
         RANDOM.random((640, 64), "f4"),
         [],
     )
     labels = points[:, :10].argmax(1).tolist()
-    learner = Batcher(lib, *parts) if is_torch else lib.serving.Learner(*parts)
+    learner = Batcher(lib, *parts) if is_torch else lib.serving.Learner(*parts, capture=capture)
 
     async def caller(first, end):
         while time.perf_counter() < end:
@@ -89,6 +90,10 @@ async def examples(lib):
             await asyncio.gather(*(caller(first, start + seconds) for first in range(0, 640, 10)))
     assert np.mean(losses[-640:]) < 1, "it has not learned"
     return (time.perf_counter() - start) / len(losses) * 1e6
+
+
+async def examples_captured(lib):
+    return await examples(lib, capture=True)
 
 
 async def row_steps(lib, size):
@@ -150,7 +155,7 @@ async def busy_turns(lib):
     return np.median(counts)
 
 
-FIGURES = {f.__name__: f for f in (examples, rows, rows_growth, rows_memory, busy_turns)}
+FIGURES = {f.__name__: f for f in (examples, examples_captured, rows, rows_growth, rows_memory, busy_turns)}
 
 
 def best_of_two(library, name):

@@ -25,7 +25,7 @@ from aiograd._capture.surroundings import Logs, Surroundings
 from aiograd._scheduler import current_engine, offload
 from aiograd._values.dtypes import get_default_dtype
 from aiograd._values.mode import Mode, current_mode, interpreting
-from aiograd._values.routines import abandon, is_async
+from aiograd._values.routines import HEAVY, abandon, is_async
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -138,12 +138,24 @@ class Captured(Generic[P, T]):
             return self._function(*args, **kwargs)
         call = _Call(args, kwargs, mode)
         variant, inputs = self._find(call)
-        if variant is None or (replay := variant.replay) is None:
+        if variant is None or variant.replay is None:
             return self._without_replay(call, variant)  # type: ignore[no-any-return]
+        return self._replay(call, variant, variant.replay, inputs)  # type: ignore[no-any-return]
+
+    def _if_quick(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], T] | None:
+        """The call, to be made at once, if it is a replay that is short enough for the loop."""
+        variant, inputs = self._find(call := _Call(args, kwargs, current_mode()))
+        if variant is None or (replay := variant.replay) is None or not call.mode.plain:
+            return None
+        executable = replay.forward.numpy if current_engine().deterministic else replay.forward.native
+        is_quick = (executable or replay.forward.numpy).cost <= HEAVY and not replay.recording.device.is_cuda
+        return functools.partial(self._replay, call, variant, replay, inputs) if is_quick else None
+
+    def _replay(self, call: _Call, variant: _Variant, replay: Replay, inputs: Inputs) -> Any:
         engine = current_engine()
         native = None if engine.deterministic else replay.forward.native
         try:
-            result, executable = replay(inputs, mode, native or replay.forward.numpy, engine)
+            result, executable = replay(inputs, call.mode, native or replay.forward.numpy, engine)
         except Unfit as unfit:
             reason, drawn = unfit.reason, unfit.drawn
             if type(unfit.__cause__) is Deviation:
@@ -154,11 +166,10 @@ class Captured(Generic[P, T]):
                 self._native_replays += 1
             else:
                 _count(self._numpy_reasons, _DETOUR if native else _why_numpy(replay))
-            return result  # type: ignore[no-any-return]
-        del inputs
+            return result
         _count(self._reasons, reason)
         with interpreting(SameDraws(drawn)):
-            return self._function(*args, **kwargs)
+            return self._function(*call.args, **call.kwargs)
 
     def _find(self, call: _Call) -> tuple[_Variant | None, Any]:
         tensors = call.parts.tensors

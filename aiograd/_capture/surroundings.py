@@ -237,7 +237,7 @@ def _wrapped_by(value: object) -> Iterable[object]:
     if isinstance(value, MethodType):
         return value.__func__, value.__self__
     if isinstance(value, partial):
-        return value.func, value.args, value.keywords
+        return value.func, *value.args, value.keywords
     if isinstance(value, staticmethod | classmethod):
         return (value.__func__,)
     if isinstance(value, cached_property):

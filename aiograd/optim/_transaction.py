@@ -132,6 +132,7 @@ class Transaction:
 
     grad_norm = math.nan
     staleness = 0
+    _fuses = False  # whatever the optimizers' own `fused` says
     _names: Mapping[Tensor, str] = {}  # of parameters and buffers, for errors
     _last_check: Callable[[], object] = tuple  # it may raise, under the lock, just before the publishing
 
@@ -146,7 +147,7 @@ class Transaction:
         if self._snapshot is not None:
             raise RuntimeError(f"{_OP}: this one has already been entered; call optim.transaction for each step")
         self.loop, self._engine = running_loop(_OP), current_engine()
-        self._update = Update(_OP, self._optimizers, self._guard)
+        self._update = Update(_OP, self._optimizers, self._guard, fuses=self._fuses)
         self._update.names = self._names
         self._engine._enter_step(self, _OP)
         self._snapshot, self._staging = snapshot(), _Staging(self._update.owners)

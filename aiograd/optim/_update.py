@@ -84,12 +84,13 @@ class Update:
     Args:
         op: the public name, for errors.
         in_place: write to the parameters' own memory.
+        fuses: as if every group had `fused=True`.
     """
 
     grad_norm: float | None = None  # before clipping; known once computed, if the guard needs it
     names: Mapping[Tensor, str] = {}  # of parameters, where the optimizers have none
 
-    def __init__(self, op: str, optimizers: Sequence[Algorithm], guard: Guard, *, in_place: bool = False) -> None:
+    def __init__(self, op: str, optimizers: Sequence[Algorithm], guard: Guard, *, in_place: bool = False, fuses: bool = False) -> None:
         self.op = op
         self.optimizers = optimizers
         self.owners: dict[Tensor, tuple[Algorithm, Group]] = {}
@@ -97,11 +98,12 @@ class Update:
         for each in optimizers:
             for group in each.param_groups:
                 self.owners.update(dict.fromkeys(group["params"], (each, group)))
-                if not group.get("fused") and each._numpy_calls > self._calls:
+                if not (fuses or group.get("fused")) and each._numpy_calls > self._calls:
                     self._calls = each._numpy_calls
         self._engine = current_engine()
         self._guard = guard
         self._in_place = in_place
+        self._overrides = {"fused": True} if fuses else {}
 
     def use(self, grads: dict[Tensor, Tensor]) -> None:
         self._parameters, self._grads = [*grads], AllSeen()
@@ -122,7 +124,7 @@ class Update:
     def compute(self) -> Routine[None]:
         yield self._place
         with LOCK:  # copies, so that a schedule which moves meanwhile cannot give one group two rates in one step
-            self._settings = {id(group): group.copy() for each in self.optimizers for group in each.param_groups}
+            self._settings = {id(group): group | self._overrides for each in self.optimizers for group in each.param_groups}
         grads = dict(zip(self._parameters, self._grads.arrays))
         if self._has_rows:
             grads = {p: grad.coalesced() if type(grad) is RowSparse else grad for p, grad in grads.items()}
@@ -183,7 +185,7 @@ class Update:
         self, optimizer: Algorithm, group: Group, device: Device, columns: Columns
     ) -> Routine[tuple[list[Array], dict[str, list[Array]]]]:
         """The rule's results, in columns too."""
-        place, is_fused = self._place, group.get("fused") and not device.is_cuda
+        place, is_fused = self._place, (self._overrides or group).get("fused") and not device.is_cuda
         if is_fused and (results := (yield from fused_results(optimizer, columns, self._engine))) is not None:
             return results
         if is_fused:

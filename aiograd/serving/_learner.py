@@ -13,6 +13,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
+from aiograd._capture import CaptureStatistics
 from aiograd._scheduler import outlast_cancels, run_to_end, running_loop
 from aiograd.nn import Module
 from aiograd.optim import Optimizer
@@ -71,7 +72,7 @@ class Learner:
         max_norm: clip each step's gradients to this joint norm.
         schedules: stepped with each step.
         checkpoint: a file that is loaded on entry, and saved every `checkpoint_seconds` and on exit.
-        capture: must be False; there is no captured form of a step.
+        capture: run the model and the loss through `aiograd.capture`, and the update as with `fused=True`.
     """
 
     def __init__(
@@ -102,13 +103,11 @@ class Learner:
             )
         if not isinstance(checkpoint_seconds, int | float) or not checkpoint_seconds > 0:
             raise ValueError(f"Learner: checkpoint_seconds must be above 0, got {checkpoint_seconds!r}")
-        if capture:
-            raise NotImplementedError("Learner: there is no captured form of a step; leave capture=False")
         given = list(optimizers) if isinstance(optimizers, Iterable) else [optimizers]
         schedules, max_norm = checked_schedules("Learner", given, schedules), check_max_norm("Learner", max_norm)
         self.model, self.collate = model, collate
         self.max_batch, self.min_batch, self.max_waiting = max_batch, min_batch, max_waiting
-        self._teacher = Teacher(model, given, loss, collate, max_norm, schedules, self._on_learned, self._on_rejected)
+        self._teacher = Teacher(model, given, loss, collate, max_norm, schedules, max_batch if capture else 0, self._on_learned, self._on_rejected)
         self._checkpoint: Checkpoint | None = None
         if checkpoint is not None:  # its module needs an extra
             files = importlib.import_module("aiograd.serving._checkpoint")
@@ -153,6 +152,11 @@ class Learner:
         """The counts so far."""
         return LearnerStatistics(self._steps, self._examples, self._rejected, len(self._waiting), self._recent_loss)
 
+    def capture_statistics(self) -> CaptureStatistics | None:
+        """How the forward passes of its steps have run; None without `capture`."""
+        captured = self._teacher.caller.captured
+        return None if captured is None else captured.statistics()
+
     def _check_running(self, method: str) -> None:
         if self._loop is None:
             raise RuntimeError(f"Learner.{method}: this Learner is not running; call it inside `async with learner:`")
@@ -192,7 +196,8 @@ class Learner:
             self._release()
             raise
         self._waiting = Waiting("Learner.learn", self.max_waiting)
-        self._predictor = Predictor("Learner.predict", self.model, self.collate, self.max_batch, self.max_waiting)
+        captures = self._teacher.caller.captured is not None
+        self._predictor = Predictor("Learner.predict", self.model, self.collate, self.max_batch, self.max_waiting, captures)
         self._saving: asyncio.Task[None] | None = None
         self._is_save_due = False
         self._saved_counts = self._steps, self._rejected

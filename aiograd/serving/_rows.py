@@ -14,6 +14,7 @@ from aiograd.autograd._nested import leaves_of, replace_leaves
 from aiograd.nn import Module
 
 Collate: TypeAlias = Callable[[list[Any]], Any]
+Arguments: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 def stacked(values: Sequence[Any], device: Device, what: str) -> Any:
@@ -41,12 +42,11 @@ def device_of(model: Module) -> Device:
     return next((parameter.device for parameter in model.parameters()), CPU)
 
 
-def call_on_batch(model: Module, inputs: list[Any], collate: Collate | None) -> Any:
-    """The model's output, which is still to be awaited if its `forward` is async."""
-    batch = stacked(inputs, device_of(model), "inputs") if collate is None else collate(inputs)
+def arguments_for(inputs: list[Any], collate: Collate | None, device: Device) -> Arguments:
+    batch = stacked(inputs, device, "inputs") if collate is None else collate(inputs)
     if isinstance(batch, Mapping):
-        return model(**batch)
-    return model(*batch) if isinstance(batch, tuple) else model(batch)
+        return (), dict(batch)
+    return batch if isinstance(batch, tuple) else (batch,), {}
 
 
 def rows_of(output: Any, count: int) -> list[Any]:

@@ -5,20 +5,22 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from aiograd._graph.base import values_of
-from aiograd._scheduler import offload
 from aiograd._tensor import Tensor
+from aiograd._values.devices import Device
 from aiograd._values.errors import NonFiniteError, Overloaded
 from aiograd._values.memory import on_host
 from aiograd.nn import Module
 from aiograd.optim import Optimizer, transaction
 from aiograd.optim.lr_scheduler import LRScheduler
+from aiograd.serving._batch_caller import BatchCaller
 from aiograd.serving._calls import Call, as_users_error
-from aiograd.serving._rows import Collate, call_on_batch, device_of, stacked
+from aiograd.serving._rows import Arguments, Collate, arguments_for, device_of, stacked
 
 
 class _NotApplied(Exception):
@@ -35,11 +37,13 @@ class Teacher:
     collate: Collate | None
     max_norm: float | None
     schedules: Sequence[LRScheduler]
+    captured_sizes: int  # 0 for no capture
     on_learned: Callable[[list[Call], list[float]], None]  # in the same turn of the loop as the commit
     on_rejected: Callable[[Call, Exception], None]
 
     def __post_init__(self) -> None:
         self._names = {each: name for name, each in (*self.model.named_parameters(), *self.model.named_buffers())}
+        self.caller = BatchCaller("forward", partial(_losses, self.model, self.loss), self.captured_sizes, self.collate is not None)
 
     async def teach(self, batch: list[Call], least: int) -> list[Call]:
         """Returns the examples that have to wait again, because fewer than `least` were left."""
@@ -90,10 +94,11 @@ class Teacher:
     async def _error_of(self, batch: list[Call], last_check: Callable[[], None]) -> Exception | None:
         """Make a step on the batch, unless `last_check` raises. Returns what was wrong with the examples."""
         step = transaction(*self.optimizers, max_norm=self.max_norm, schedules=self.schedules)
-        step._names, step._last_check = self._names, last_check
+        step._names, step._last_check, step._fuses = self._names, last_check, bool(self.captured_sizes)
+        device = device_of(self.model)
         try:
             async with step:
-                mean, losses = await offload(self._forward, batch, device=device_of(self.model))
+                mean, losses = await self.caller(partial(self._arguments, batch, device), _checked, device)
                 await mean.backward_async()
                 del mean  # a graph that has saved a table would make the step copy it
         except (_NotApplied, Overloaded):
@@ -103,31 +108,41 @@ class Teacher:
         self.on_learned(batch, losses)
         return None
 
-    def _forward(self, batch: list[Call]) -> Any:
-        target = stacked([call.target for call in batch], device_of(self.model), "targets")
-        output = call_on_batch(self.model, [call.inputs for call in batch], self.collate)
-
-        async def once_awaited() -> tuple[Tensor, list[float]]:
-            losses = self.loss(await output, target) if losses_now is None else losses_now
-            return _checked(await losses if inspect.isawaitable(losses) else losses, len(batch))
-
-        losses_now = None if inspect.isawaitable(output) else self.loss(output, target)
-        is_pending = inspect.isawaitable(output) or inspect.isawaitable(losses_now)
-        return once_awaited() if is_pending else _checked(losses_now, len(batch))
+    def _arguments(self, batch: list[Call], device: Device) -> Arguments:
+        target = stacked([call.target for call in batch], device, "targets")
+        args, kwargs = arguments_for([call.inputs for call in batch], self.collate, device)
+        return (len(batch), target, *args), kwargs
 
 
-def _checked(losses: Any, count: int) -> tuple[Tensor, list[float]]:
-    """Their mean, and each as a number."""
+def _losses(model: Module, loss: Callable[[Any, Any], Any], count: int, target: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Their mean, and themselves without history; to be awaited, if the model or the loss is."""
+    output = model(*args, **kwargs)
+
+    async def once_awaited() -> tuple[Tensor, Tensor]:
+        losses = loss(await output, target) if losses_now is None else losses_now
+        return _with_mean(await losses if inspect.isawaitable(losses) else losses, count)
+
+    losses_now = None if inspect.isawaitable(output) else loss(output, target)
+    is_pending = inspect.isawaitable(output) or inspect.isawaitable(losses_now)
+    return once_awaited() if is_pending else _with_mean(losses_now, count)
+
+
+def _with_mean(losses: Any, count: int) -> tuple[Tensor, Tensor]:
     if not isinstance(losses, Tensor) or losses.shape not in ((count,), (count, 1)):
         found = f"shape {tuple(losses.shape)}" if isinstance(losses, Tensor) else f"a {type(losses).__name__}"
         raise RuntimeError(
             f"Learner.learn: for {count} examples the loss gave {found}, and not one value for each; "
             "use reduction='none', reduce over any further dimensions, and check that no broadcast has widened it"
         )
-    values = on_host(values_of(losses)).reshape(-1)
+    return losses.mean(), losses.detach()
+
+
+def _checked(result: tuple[Tensor, Tensor]) -> tuple[Tensor, list[float]]:
+    """The mean, and each loss as a number."""
+    values = on_host(values_of(result[1])).reshape(-1)
     if not np.isfinite(values).all():
         raise NonFiniteError(
             f"Learner.learn: the loss is {values[~np.isfinite(values)][0]}, so nothing was learned; "
             "look for NaN, infinite or very large values in the example"
         )
-    return losses.mean(), values.tolist()
+    return result[0], values.tolist()
