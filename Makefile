@@ -1,6 +1,6 @@
 PYTHON ?= python3
 
-.PHONY: test test-debug test-pythons test-anyio interleavings released parity lint docs api install-check demo bench soak
+.PHONY: test test-debug test-pythons test-anyio test-kernels interleavings released parity lint docs api install-check demo bench soak
 
 test: .venv/installed
 	.venv/bin/python -m pytest -q -n 2 --dist worksteal
@@ -18,6 +18,9 @@ test-anyio: .venv/installed
 		PYTHONPATH=.venv/anyio-$$version .venv/bin/python -m pytest -q -n 2 -k "cancel or anyio or deadline" \
 			tests/scheduler tests/backward tests/optim tests/serialization || exit 1; \
 	done
+
+test-kernels: .venv/installed
+	.venv/bin/python -m pytest -q -n 2 --dist worksteal --every-kernel tests/capture
 
 interleavings: .venv/installed
 	.venv/bin/python -m pytest -q -n 2 --every-line tests/atomic/test_interleavings.py
@@ -54,6 +57,8 @@ soak: .venv/installed
 
 bench: .venv-parity/installed
 	.venv-parity/bin/python benchmarks/speed.py
+	.venv-parity/bin/python benchmarks/speed.py --ours captured
+	.venv-parity/bin/python benchmarks/speed.py --ours captured --adam
 	.venv-parity/bin/python benchmarks/floor.py
 	.venv-parity/bin/python benchmarks/service.py
 	.venv-parity/bin/python benchmarks/learning.py

@@ -111,6 +111,10 @@ def mlp_small():
     return classifier(32, [64, 128, 128, 10])
 
 
+def one_sample():
+    return classifier(1, [20, 32, 4])
+
+
 def mlp_wide():
     return classifier(256, [784, 1024, 1024, 10])
 

@@ -1,4 +1,4 @@
-"""Each workload's time over PyTorch's: in aiograd, by hand in NumPy (the floor), and in HIPS autograd.
+"""Each workload's time over PyTorch's: eager, captured, by hand in NumPy, and in HIPS autograd.
 
     python floor.py [--rounds N] [NAME ...]
 
@@ -26,26 +26,27 @@ def measure(peer, name):
         return None
     gradients, times, end = make(), [], time.perf_counter() + 1.0
     while len(times) < 5 or time.perf_counter() < end:
-        grads = None
         start = time.perf_counter()
-        grads = gradients()
+        gradients()
         times.append(time.perf_counter() - start)
-    return statistics.median(times[2:]), None, list(grads)
+    for tensor in workloads.Data.made:  # as speed.py does before it compares
+        tensor[...] = speed.other_values(tensor)
+    return statistics.median(times[2:]), list(gradients())
 
 
 def in_process(side, name):
     if side not in PEERS:
-        return speed.in_process(side, name, 1, "cpu")
+        return speed.in_process(side, name, argparse.Namespace(scale=1, adam=False, device="cpu", patience=240))
     command = [sys.executable, __file__, name, "--child", side]
     return pickle.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
 
 
 def compare(name, rounds):
-    sides = ("torch", "aiograd", *PEERS)
+    sides = ("torch", "eager", "captured", *PEERS)
     runs = dict(zip(sides, zip(*([in_process(side, name) for side in sides] for _ in range(rounds)))))
     best = {side: min(run[0] for run in results) for side, results in runs.items() if results[0] is not None}
     for side in best:
-        for ours, theirs in zip(runs[side][0][2], runs["torch"][0][2], strict=True):
+        for ours, theirs in zip(runs[side][0][-1], runs["torch"][0][-1], strict=True):
             if not np.linalg.norm(ours - theirs) < 2e-3 * np.linalg.norm(theirs):
                 sys.exit(f"{name}: the gradients of {side} differ from PyTorch's")
     ratios = "   ".join(f"{side} {best[side] / best['torch']:.2f}" for side in sides[1:] if side in best)

@@ -144,6 +144,8 @@ async def drive(url):
         await teach(client, lessons, rng)
         after = await accuracy(client, held_out)
         print(f"Accuracy on {len(held_out)} held-out digits: {before:.1%} before, {after:.1%} after")
+        calls = (await client.get("/capture")).raise_for_status().json()
+        print(f"Steps that ran as native code: {calls['native_replays']} of {calls['replays'] + calls['eager_calls']}")
 
         print("\nHealth checks during a long backward pass:")
         await check_health_during_long_pass(client, blocking=True)

@@ -16,6 +16,8 @@ import aiograd as ag
 from aiograd import nn
 from aiograd.asgi import CancelOnDisconnect
 
+USUAL_BATCH = 32
+
 Image = Annotated[list[Annotated[float, Field(ge=0, le=16, strict=True)]], Field(min_length=64, max_length=64)]
 Label = Annotated[int, Field(ge=0, le=9, strict=True)]
 
@@ -38,15 +40,21 @@ def centred(pixels):
     return ag.tensor(pixels) / 8 - 1
 
 
-@asynccontextmanager
-async def lifespan(app):
-    async with ag.Engine(max_steps=256):
-        yield
-
-
 def create_app():
     model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
-    optimizer = ag.optim.Adam(model.parameters(), lr=2e-3)
+    optimizer = ag.optim.Adam(model.parameters(), lr=2e-3, fused=True)
+
+    @ag.capture
+    def loss_of(images, labels):
+        return nn.functional.cross_entropy(model(images), labels)
+
+    @asynccontextmanager
+    async def lifespan(app):
+        async with ag.Engine(max_steps=256):
+            # Optional. Any other size of batch is compiled in the background, once it has come a few times.
+            await loss_of.warm_up(ag.zeros(USUAL_BATCH, 64), ag.zeros(USUAL_BATCH, dtype=ag.int64))
+            yield
+
     app = FastAPI(lifespan=lifespan)
     app.add_middleware(CancelOnDisconnect)
     app.state.model = model
@@ -57,7 +65,7 @@ def create_app():
         labels = ag.tensor([example.label for example in batch.examples])
         # A request is one step, whole or not at all: the timeout, like a disconnect, leaves the model as it was.
         async with asyncio.timeout(10), ag.optim.transaction(optimizer):
-            loss = nn.functional.cross_entropy(model(images), labels)
+            loss = loss_of(images, labels)
             await loss.backward_async()
         return {"loss": loss.item()}
 
@@ -71,6 +79,10 @@ def create_app():
     async def health():
         load = ag.current_engine().statistics()
         return {"steps": load.steps, "running": load.running, "finished": load.finished}
+
+    @app.get("/capture")
+    async def capture():
+        return loss_of.statistics()
 
     @app.exception_handler(ag.Overloaded)
     @app.exception_handler(TimeoutError)

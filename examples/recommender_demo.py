@@ -189,6 +189,8 @@ async def run_demo(options):
     median, p99 = np.percentile(driver.prediction_seconds, [50, 99]) * 1e3
     shares = [f"{count:,}" for process, count in driver.answers_by_process.items() if process != "killed"]
     print(f"The server has learned {counts['examples']:,} ratings, each once, in {counts['steps']:,} steps")
+    native, calls = counts["capture"]["native_replays"], counts["capture"]["replays"] + counts["capture"]["eager_calls"]
+    print(f"Forward and backward passes that ran as native code, since the restart: {native:,} of {calls:,}")
     print("Mixed in: {poisoned:,} poisoned requests (refused) and {disconnects:,} disconnects".format_map(driver.sent))
     print(f"Answers by web process, since the restart: {' and '.join(shares)}")
     print(f"Progressive RMSE {math.sqrt(squared_errors.mean()):.3f} (the ratings' own deviation is {stars.std():.3f})")

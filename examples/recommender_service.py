@@ -5,6 +5,7 @@ python examples/recommender_service.py --workers 2    the same, with one model b
 python examples/recommender_service.py --serve --checkpoint recommender.safetensors    only the service
 """
 
+import math
 import os
 import zlib
 from contextlib import asynccontextmanager
@@ -56,10 +57,9 @@ class BiasedFactors(nn.Module):
 
 
 def squared_errors(predicted, stars):
-    # Checked here, the scale binds every process that shares the Learner. It finds the culprit and learns the rest.
-    if not all(LOWEST <= each <= HIGHEST for each in stars.tolist()):
-        raise ValueError(f"stars must be from {LOWEST} to {HIGHEST}")
-    return (predicted - stars).square()
+    # Checked here, the scale binds every process that shares the Learner, which refuses an example whose loss is NaN
+    # and learns the rest. An `if` on the values would keep the step from being captured.
+    return ag.where((stars >= LOWEST) & (stars <= HIGHEST), (predicted - stars).square(), math.nan)
 
 
 def make_learner(checkpoint, checkpoint_seconds):
@@ -68,7 +68,9 @@ def make_learner(checkpoint, checkpoint_seconds):
     # The load sets the size of the batches. These values do well from 3 ratings a step to 32.
     optimizer = ag.optim.Adagrad(model.parameters(), lr=0.2, initial_accumulator_value=0.01)
     checkpoint.parent.mkdir(parents=True, exist_ok=True)
-    return Learner(model, optimizer, squared_errors, checkpoint=checkpoint, checkpoint_seconds=checkpoint_seconds)
+    return Learner(
+        model, optimizer, squared_errors, checkpoint=checkpoint, checkpoint_seconds=checkpoint_seconds, capture=True
+    )
 
 
 def create_app(learner, unavailable=()):
@@ -95,8 +97,10 @@ def create_app(learner, unavailable=()):
 
     @app.get("/statistics")
     async def statistics():
-        counts = learner.statistics() if isinstance(learner, Learner) else await learner.statistics()
-        return counts._asdict()
+        counts, calls = learner.statistics(), learner.capture_statistics()
+        if not isinstance(learner, Learner):
+            counts, calls = await counts, await calls
+        return {**counts._asdict(), "capture": calls}
 
     async def try_later(request, error):
         return JSONResponse({"detail": "try again, with the same key"}, 503, headers={"Retry-After": "1"})
@@ -104,9 +108,10 @@ def create_app(learner, unavailable=()):
     for kind in ag.Overloaded, *unavailable:
         app.add_exception_handler(kind, try_later)
 
-    @app.exception_handler(ValueError)
+    @app.exception_handler(ag.NonFiniteError)
     async def off_the_scale(request, error):
-        return JSONResponse({"detail": [{"loc": ["body", "stars"], "msg": str(error)}]}, 422)
+        message = f"stars must be from {LOWEST} to {HIGHEST}"
+        return JSONResponse({"detail": [{"loc": ["body", "stars"], "msg": message}]}, 422)
 
     @app.exception_handler(RequestValidationError)
     async def invalid(request, error):

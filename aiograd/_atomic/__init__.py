@@ -8,10 +8,10 @@ from aiograd._atomic.joint_writes import overwriting, replacing
 from aiograd._atomic.lock import LOCK
 from aiograd._atomic.publishing import Action, attempts, keep_trying, publish
 from aiograd._atomic.telling import Before, Witness, tell_witnesses, witnesses
-from aiograd._atomic.version import INFERENCE, AllSeen, Seen, Version, array_of, version_of, counting_writes, try_write
+from aiograd._atomic.version import INFERENCE, AllSeen, Seen, Version, array_of, counting_writes, try_write, version_of
 
 __all__ = [
-    "Action", "AllSeen", "array_of", "version_of", "Before", "INFERENCE", "LOCK", "Seen", "Version", "Witness", "attempts", "counting_writes", "keep_trying",
-    "other_holders", "other_holders_of", "overwriting", "publish", "replacing", "tell_witnesses", "try_write",
-    "witnesses",
+    "Action", "AllSeen", "Before", "INFERENCE", "LOCK", "Seen", "Version", "Witness", "array_of", "attempts",
+    "counting_writes", "keep_trying", "other_holders", "other_holders_of", "overwriting", "publish", "replacing",
+    "tell_witnesses", "try_write", "version_of", "witnesses",
 ]  # fmt: skip

@@ -25,7 +25,12 @@ def agree(one: Any, other: Any, depth: int = 0) -> bool:
     if kind is not type(other) or depth > _DEEPEST:
         return False
     if kind is Value:
-        return (one.number, one.shape, one.dtype, one.strides) == (other.number, other.shape, other.dtype, other.strides)
+        return (one.number, one.shape, one.dtype, one.strides) == (
+            other.number,
+            other.shape,
+            other.dtype,
+            other.strides,
+        )
     if isinstance(one, tuple | list):
         if depth < 4:
             check_cancelled()

@@ -60,18 +60,21 @@ def derived(part: Part, pattern: Pattern, saved: Sequence[Value], sources: Seque
         if edge in totals:
             size = math.prod(grad.shape)
             function, args = add if size > WORTH_CUTTING else operator.add, (totals[edge], grad)
-            grad = program.add(Instruction("add", function, args, (target(edge),), _COST_PER_CALL + size, is_total=True))
+            grad = program.add(
+                Instruction("add", function, args, (target(edge),), _COST_PER_CALL + size, is_total=True)
+            )
             grad.is_sparse = all([arg.is_sparse for arg in args])
         totals[edge] = grad
 
     for root, is_given in zip(part.roots, pattern.given):
         if is_given:
-            program.inputs.append(grad := target(root))
-            send(root, grad)
+            program.inputs.append(target(root))
+            send(root, program.inputs[-1])
     for place, (node, needs) in enumerate(zip(part.nodes, needed_nodes(part, pattern.wanted))):
-        if (grad := totals.pop(place, None)) is None or not any(needs):
+        if place not in totals or not any(needs):
             continue
         check_cancelled()
+        grad: Any = totals.pop(place)
         if node.port is not None:
             totals.setdefault(node.edges[0], {})[node.port] = grad  # type: ignore[arg-type]
             continue
@@ -109,7 +112,7 @@ def _call_rules(
             call(rule, args, [result], False)
         elif result is not None:
             is_large = math.prod(grad.shape) > WORTH_CUTTING
-            kinds = tuple([arg.dtype if type(arg) is Value else (type(arg), arg) for arg in args])
+            kinds: Any = tuple([arg.dtype if type(arg) is Value else (type(arg), arg) for arg in args])
             outcome = _probed(rule, kinds)
             fits = outcome == _LOOSE or (result.shape, result.dtype) != (grad.shape, grad.dtype)
             if outcome == _SAME and not fits:

@@ -98,7 +98,7 @@ class CapturedBackward(Node):
         if self._outputs or needs is not self._edges:
             backward = derivatives.backward_for(self._pattern(given := self._split(grad), needs))
             given = [each for each in given if each is not None]
-        executable = backward.native if self._forward is derivatives.forward.native else None
+        executable: Any = backward.native if self._forward is derivatives.forward.native else None
         while True:
             if executable is None:
                 executable, kept = backward.numpy, self._forward.saved(kept)
@@ -151,7 +151,7 @@ class CapturedBackward(Node):
         for place in reversed(range(len(nodes))):
             check_cancelled()
             recorded = part.nodes[place]
-            edges = tuple([e if e is None else self._edges[~e] if e < 0 else nodes[e] for e in recorded.edges])
+            edges: Any = tuple([e if e is None else self._edges[~e] if e < 0 else nodes[e] for e in recorded.edges])
             if recorded.port is not None:
                 nodes[place] = edges[0]._edge_of_output(recorded.port)
                 continue

@@ -144,6 +144,7 @@ class Recorder(Interpreter):
         self.inputs: list[Input] = []
         self.draws: list[tuple[Draw, Value]] = []
         self.rewrites: list[Rewrite] = []
+        self.written_with: set[int] = set()  # the ids of their tensors, which a transaction may keep
         self.modules: dict[int, object] = {}
         self.kept: dict[Node, list[Any]] = {}  # what each node keeps, with values for arrays
         self.input_of: dict[Value, int] = {}  # for values on the memory of an input
@@ -290,7 +291,9 @@ class Recorder(Interpreter):
                 raise Refusal(f"gives {op.name} a tensor that decides the view")
             else:
                 source = self.known[id(call.args[0])]
-                self._know(output, value, source.storage, View(source.path, op, args[1:], index, current_mode().records))
+                self._know(
+                    output, value, source.storage, View(source.path, op, args[1:], index, current_mode().records)
+                )
         keeps = [program.value() for _ in call.keeps]
         function = op.in_blocks if op.operand_count and size > WORTH_CUTTING else op.kernel  # type: ignore[attr-defined]
         if op.several and keeps:
@@ -298,7 +301,9 @@ class Recorder(Interpreter):
         cost = _COST_PER_CALL + (0 if op.is_view else size if call.node is None else call.node._cost)
         is_total = op.is_view or bool(op.operand_count and call.node)
         is_total &= not isinstance(op, CheckingOp)
-        program.add(Instruction(op.name, function, args, (*results, *keeps), cost, op.several or bool(keeps), False, is_total))
+        program.add(
+            Instruction(op.name, function, args, (*results, *keeps), cost, op.several or bool(keeps), False, is_total)
+        )
         if call.node is not None:
             kept, first_output = list(call.node._kept), op.layout(len(args)).first_output
             kept[first_output - len(keeps) : first_output] = keeps
@@ -384,7 +389,7 @@ class Recorder(Interpreter):
         return note
 
     def _note_rewrite(self, write: Write) -> None:
-        parts, targets = Parts(), []
+        parts, targets = Parts(), list[tuple[int, list[View]]]()
         for target in write.targets:
             known = self.find(target)
             if known.storage.input is None or parts.form_of(target) != len(targets):
@@ -394,6 +399,7 @@ class Recorder(Interpreter):
         if any(isinstance(each, np.ndarray) for each in parts.objects):
             raise Refusal(f"gives {write.op} a NumPy array")
         values = list(map(self.value_of, parts.tensors[len(targets) :]))
+        self.written_with.update(parts.numbers)
         self.rewrites.append(Rewrite(write.op, write.perform, targets, form, values))
 
     def module(self, module: object) -> None:
@@ -414,6 +420,6 @@ class Recorder(Interpreter):
         self.refuse("calls a custom op")
         return proceed(op, arguments)
 
-    def accumulation(self, proceed: Callable[[], T]) -> T:  # type: ignore[override]
+    def accumulation(self, proceed: Callable[[], T]) -> T:
         self.refuse("runs a backward pass")
         return proceed()

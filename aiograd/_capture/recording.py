@@ -64,7 +64,7 @@ def finished(recorder: Recorder, argument_count: int, result: object) -> Recordi
     sharing = Counter(storages)
     roots: dict[Storage, int] = {}
     results: list[Tensor | None] = []
-    returned = []
+    returned: list[tuple[int, list[View]]] = []
     for tensor, storage in zip(parts.tensors, storages):
         path = recorder.find(tensor).path
         if storage.input is None and sharing[storage] == 1:
@@ -80,7 +80,6 @@ def finished(recorder: Recorder, argument_count: int, result: object) -> Recordi
             program.outputs.append(_own(recorder, storage.value, storage, storage.array))
             results.append(storage.root())
         returned.append((roots[storage] if storage.input is None else storage.input, steps_to(path)))
-    _refuse_escapes(recorder, parts.tensors)
     if recorder.copied_for_writes > _COPIES_FOR_FREE + 4 * sum(
         each.cost for each in program.instructions if each.name != "store"
     ):
@@ -88,6 +87,7 @@ def finished(recorder: Recorder, argument_count: int, result: object) -> Recordi
 
     versions = [storage.version for storage in dict.fromkeys(storages) if storage.input is None]
     graph = parts_of(recorder, [None if each is None else edge_of(each) for each in results], versions)
+    _refuse_escapes(recorder, parts.tensors)
     inputs = recorder.inputs
     program.inputs = [*(each.value for each in inputs), *(value for _, value in recorder.draws)]
     program.outputs += [value for rewrite in recorder.rewrites for value in rewrite.values]
@@ -118,7 +118,7 @@ def _own(recorder: Recorder, value: Value, storage: Storage, array: Any) -> Valu
 
 def _refuse_escapes(recorder: Recorder, returned: Sequence[Tensor]) -> None:
     """A tensor of the call that is still alive, and is not the caller's to have, is held by something else."""
-    expected = {id(each.tensor) for each in recorder.inputs}
+    expected = {id(each.tensor) for each in recorder.inputs} | recorder.written_with
     for tensor in returned:
         link = link_of(tensor)
         expected.update(map(id, (tensor,) if link is None else (tensor, link.base, link.tangent_base)))

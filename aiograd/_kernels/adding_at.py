@@ -14,7 +14,7 @@ from aiograd._kernels.sums import sums
 from aiograd._kernels.tiles import blocks
 from aiograd._values.dtypes import Array
 from aiograd._values.interrupt import check_between_tiles, check_cancelled
-from aiograd._values.memory import Symbolic, gpu_ufunc, is_gpu
+from aiograd._values.memory import gpu_ufunc, is_gpu, is_symbolic
 
 _WORTH_MOVING_ROWS = 1 << 16  # elements
 _NARROWEST_ROW = 16
@@ -44,7 +44,7 @@ def combine_at(ufunc: np.ufunc, target: Array, key: Key, values: Any) -> None:
 
 def add_at(target: Array, key: Key, values: Array, *, is_zero: bool = False) -> None:
     """As `combine_at`, with the indices in range. `is_zero` promises that `target` holds only zeros."""
-    if isinstance(target, Symbolic):  # native code is quick at it
+    if is_symbolic(target):  # native code is quick at it
         return np.add.at(target, key, values)
     # Wide rows are cut further on, where it is known which of them meet.
     width = math.prod(target.shape[len(key) :]) if target.size > _PIECE or values.size > _PIECE else 1

@@ -20,7 +20,7 @@ class HostArray:
 
 
 class Symbolic:
-    """The base of an array without values, on which a kernel is traced. It takes a GPU array's paths, but for `is_gpu`."""
+    """The base of an array without values, on which a kernel is traced. It mostly takes a GPU array's paths."""
 
     __slots__ = ()
 
@@ -86,6 +86,10 @@ def is_host(array: Array) -> bool:
     return isinstance(array, _HOST_TYPES)
 
 
+def is_symbolic(array: Array) -> bool:
+    return isinstance(array, Symbolic)
+
+
 def is_gpu(array: Array) -> bool:
     return not isinstance(array, (*_HOST_TYPES, Symbolic))
 
@@ -140,8 +144,8 @@ def extremes(array: Array) -> tuple[Any, Any]:
     """The least and the greatest element, as NumPy numbers. NaN if there is one."""
     if is_host(array):
         return array.min(), array.max()
-    if isinstance(array, Symbolic):
-        return array.extremes()  # type: ignore[attr-defined, no-any-return]
+    if is_symbolic(array):
+        return array.extremes()  # type: ignore[no-any-return]
     with array.device:
         least, greatest = on_host(np.stack([array.min(), array.max()]))
     return least, greatest
@@ -172,7 +176,7 @@ def address(array: Array) -> int:
 
 def strided(array: Array, shape: tuple[int, ...], byte_strides: Sequence[int]) -> Array:
     """`as_strided`, which NumPy does not dispatch."""
-    if isinstance(array, Symbolic):
-        return array.strided(shape, byte_strides)  # type: ignore[attr-defined]
+    if is_symbolic(array):
+        return array.strided(shape, byte_strides)
     tricks = np.lib.stride_tricks if is_host(array) else _cupy().lib.stride_tricks
     return tricks.as_strided(array, shape, tuple(byte_strides))

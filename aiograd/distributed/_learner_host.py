@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 from distributed import WorkerPlugin, get_worker
 
 from aiograd import Tensor, offload
+from aiograd._capture import CaptureStatistics
 from aiograd.autograd._nested import replace_leaves
 from aiograd.distributed._change_log import ChangeLog
 from aiograd.distributed._errors import WorkerLost
@@ -160,6 +161,9 @@ class LearnerHost(Host):
 
     async def statistics(self) -> LearnerStatistics:
         return self._running().statistics()
+
+    async def capture_statistics(self) -> CaptureStatistics | None:
+        return self._running().capture_statistics()
 
     async def changes(self, then: int) -> tuple[int, int, dict[str, Packed]]:
         """The number of steps so far, and `ChangeLog.changes_since`."""

@@ -11,6 +11,7 @@ from typing import Any, Self
 from distributed import Client
 
 from aiograd import Overloaded, nn, offload
+from aiograd._capture import CaptureStatistics
 from aiograd._scheduler import run_to_end
 from aiograd.distributed._errors import WorkerLost
 from aiograd.distributed._handles import DEFAULT_EXPIRY, check_expiry
@@ -126,6 +127,10 @@ class RemoteLearner:
     async def statistics(self) -> LearnerStatistics:
         """As `Learner.statistics`, for the calls of all processes."""
         return await self._link.ask("statistics")  # type: ignore[no-any-return]
+
+    async def capture_statistics(self) -> CaptureStatistics | None:
+        """As `Learner.capture_statistics`."""
+        return await self._link.ask("capture_statistics")  # type: ignore[no-any-return]
 
     async def _call(self, method: str, *arguments: Any) -> Any:
         if asyncio._get_running_loop() is not self._loop:

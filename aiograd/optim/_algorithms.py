@@ -246,7 +246,12 @@ class RMSprop(Optimizer):
 
     def _factors(self, step: float, group: Group) -> Factors:
         own = {"eps": float(group["eps"]), "momentum": float(group["momentum"]) or None}
-        return {**_common_factors(group), **_shares(float(group["alpha"]), "alpha"), **own, "centered": bool(group["centered"])}
+        return {
+            **_common_factors(group),
+            **_shares(float(group["alpha"]), "alpha"),
+            **own,
+            "centered": bool(group["centered"]),
+        }
 
     def _update(self, parameter: Array, grad: Array, state: State, factors: Factors) -> tuple[Array, State]:
         grad, shares = _descent(parameter, grad, factors), (factors["alpha"], factors["1-alpha"])
@@ -282,7 +287,9 @@ class Adagrad(Optimizer):
         fused: bool | None = None,
     ) -> None:
         settings = dict(lr=lr, lr_decay=lr_decay, eps=eps, weight_decay=weight_decay, maximize=maximize)
-        super().__init__(params, {**settings, "initial_accumulator_value": initial_accumulator_value, **_if_fused(fused)})
+        super().__init__(
+            params, {**settings, "initial_accumulator_value": initial_accumulator_value, **_if_fused(fused)}
+        )
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Optimize further parameters, with settings of their own. As in PyTorch, their state is made at once."""

@@ -21,10 +21,10 @@ from aiograd._values.dtypes import Array, float32
 from aiograd._values.interrupt import uninterrupted
 from aiograd._values.routines import is_async
 from aiograd.autograd.grad_mode import enable_grad
-from aiograd.optim._pieces import in_pieces
-from aiograd.optim._step import AwaitedStep, step_in_place
 from aiograd.optim._fused import Factors, State
+from aiograd.optim._pieces import in_pieces
 from aiograd.optim._state import state_device
+from aiograd.optim._step import AwaitedStep, step_in_place
 from aiograd.optim._update import Group, Guard, Update
 
 T = TypeVar("T")

@@ -37,7 +37,7 @@ class NewState:
         self.old: dict[str, list[Tensor]] = {}
         for name, entry in (self._entries[0] or {}).items():
             if name in known and isinstance(entry, Tensor):
-                self.old[name] = [*map(operator.getitem, self._entries, repeat(name))]
+                self.old[name] = [*map(operator.itemgetter(name), self._entries)]
 
     def _contents(self) -> list[object]:
         entries = [*filter(None, self._entries)]
@@ -47,7 +47,13 @@ class NewState:
         device, column = state_device(self.parameters[0], name), []
         for array in arrays:  # `wrap`, written out
             column.append(tensor := new(Tensor))
-            tensor._data, tensor._device, tensor._writes, tensor._edge, tensor._state = array, device, Version(), None, None
+            tensor._data, tensor._device, tensor._writes, tensor._edge, tensor._state = (
+                array,
+                device,
+                Version(),
+                None,
+                None,
+            )
         self._new[name] = column
 
     def set_count(self, step: float) -> None:

@@ -90,7 +90,9 @@ class Update:
     grad_norm: float | None = None  # before clipping; known once computed, if the guard needs it
     names: Mapping[Tensor, str] = {}  # of parameters, where the optimizers have none
 
-    def __init__(self, op: str, optimizers: Sequence[Algorithm], guard: Guard, *, in_place: bool = False, fuses: bool = False) -> None:
+    def __init__(
+        self, op: str, optimizers: Sequence[Algorithm], guard: Guard, *, in_place: bool = False, fuses: bool = False
+    ) -> None:
         self.op = op
         self.optimizers = optimizers
         self.owners: dict[Tensor, tuple[Algorithm, Group]] = {}
@@ -124,7 +126,9 @@ class Update:
     def compute(self) -> Routine[None]:
         yield self._place
         with LOCK:  # copies, so that a schedule which moves meanwhile cannot give one group two rates in one step
-            self._settings = {id(group): group | self._overrides for each in self.optimizers for group in each.param_groups}
+            self._settings = {
+                id(group): group | self._overrides for each in self.optimizers for group in each.param_groups
+            }
         grads = dict(zip(self._parameters, self._grads.arrays))
         if self._has_rows:
             grads = {p: grad.coalesced() if type(grad) is RowSparse else grad for p, grad in grads.items()}
@@ -259,7 +263,8 @@ class Update:
         """A gradient that has been modified since it was given, if there is one."""
         if (grads := self._grads).are_unwritten():
             return None
-        return next(array for array, *seen in zip(grads.arrays, grads.versions, grads.counts) if seen[0].begun != seen[1])
+        seen = zip(grads.arrays, grads.versions, grads.counts)
+        return next(array for array, version, count in seen if version.begun != count)
 
     def actions(self) -> list[Action] | None:
         """What to publish with `values`; None if something that was read has moved. Do both under the lock."""

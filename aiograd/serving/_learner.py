@@ -107,7 +107,17 @@ class Learner:
         schedules, max_norm = checked_schedules("Learner", given, schedules), check_max_norm("Learner", max_norm)
         self.model, self.collate = model, collate
         self.max_batch, self.min_batch, self.max_waiting = max_batch, min_batch, max_waiting
-        self._teacher = Teacher(model, given, loss, collate, max_norm, schedules, max_batch if capture else 0, self._on_learned, self._on_rejected)
+        self._teacher = Teacher(
+            model,
+            given,
+            loss,
+            collate,
+            max_norm,
+            schedules,
+            max_batch if capture else 0,
+            self._on_learned,
+            self._on_rejected,
+        )
         self._checkpoint: Checkpoint | None = None
         if checkpoint is not None:  # its module needs an extra
             files = importlib.import_module("aiograd.serving._checkpoint")
@@ -197,7 +207,9 @@ class Learner:
             raise
         self._waiting = Waiting("Learner.learn", self.max_waiting)
         captures = self._teacher.caller.captured is not None
-        self._predictor = Predictor("Learner.predict", self.model, self.collate, self.max_batch, self.max_waiting, captures)
+        self._predictor = Predictor(
+            "Learner.predict", self.model, self.collate, self.max_batch, self.max_waiting, captures
+        )
         self._saving: asyncio.Task[None] | None = None
         self._is_save_due = False
         self._saved_counts = self._steps, self._rejected

@@ -43,7 +43,9 @@ class Teacher:
 
     def __post_init__(self) -> None:
         self._names = {each: name for name, each in (*self.model.named_parameters(), *self.model.named_buffers())}
-        self.caller = BatchCaller("forward", partial(_losses, self.model, self.loss), self.captured_sizes, self.collate is not None)
+        self.caller = BatchCaller(
+            "forward", partial(_losses, self.model, self.loss), self.captured_sizes, self.collate is not None
+        )
 
     async def teach(self, batch: list[Call], least: int) -> list[Call]:
         """Returns the examples that have to wait again, because fewer than `least` were left."""
@@ -114,7 +116,9 @@ class Teacher:
         return (len(batch), target, *args), kwargs
 
 
-def _losses(model: Module, loss: Callable[[Any, Any], Any], count: int, target: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _losses(
+    model: Module, loss: Callable[[Any, Any], Any], count: int, target: Any, /, *args: Any, **kwargs: Any
+) -> Any:
     """Their mean, and themselves without history; to be awaited, if the model or the loss is."""
     output = model(*args, **kwargs)
 

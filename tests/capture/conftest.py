@@ -8,11 +8,16 @@ import aiograd as ag
 needs_llvmlite = pytest.mark.skipif(not importlib.util.find_spec("llvmlite"), reason="llvmlite is not installed")
 
 
+@pytest.fixture
+def numpy_only(monkeypatch):
+    """As if llvmlite were not installed."""
+    monkeypatch.setitem(sys.modules, "aiograd._capture.native", None)
+
+
 @pytest.fixture(params=["numpy", pytest.param("native", marks=needs_llvmlite)])
-def backend(request, monkeypatch):
-    """How replays run. With "numpy", llvmlite cannot be imported."""
+def backend(request):
     if request.param == "numpy":
-        monkeypatch.setitem(sys.modules, "aiograd._capture.native", None)
+        request.getfixturevalue("numpy_only")
     return request.param
 
 

@@ -33,7 +33,11 @@ def observed(function, tensors, order):
     ag.manual_seed(0)
     results = [each for each in flatten(function(*tensors)) if isinstance(each, ag.Tensor)]
     leaves, found = [tensor for tensor in tensors if tensor.requires_grad], results
-    facts = [(each.requires_grad, [s for s, n in zip(each.stride(), each.shape) if n > 1]) for each in results if each.numel()]
+    facts = [
+        (each.requires_grad, [s for s, n in zip(each.stride(), each.shape) if n > 1])
+        for each in results
+        if each.numel()
+    ]
     for remaining in reversed(range(order)):
         if not (roots := [each for each in results if each is not None and each.requires_grad]):
             break

@@ -207,3 +207,17 @@ def test_sparse_gradients_are_refused(gpu):
     table.zero_grad()
     with pytest.raises(NotImplementedError, match="pass sparse=False"):
         table.to(gpu)(ag.tensor([1], device=gpu))
+
+
+def test_a_captured_model_replays_in_numpy(gpu):
+    def gradients(device):
+        ag.manual_seed(0)
+        model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Dropout(0.5)).to(device)
+        fast = ag.capture(lambda x: (model(x) * ag.arange(4.0, device=device)).square().sum())
+        for _ in range(4):
+            fast(ag.randn(5, 3, device=device)).backward()
+        assert fast.statistics().replays == 2
+        return [*(each.grad for each in model.parameters()), *model.buffers()]
+
+    with ag.Engine(deterministic=True).use():
+        assert_same(gradients(gpu), gradients("cpu"), gpu, 1e-4)

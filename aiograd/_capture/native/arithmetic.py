@@ -98,7 +98,10 @@ OPERATIONS: dict[str, tuple[str, Callable[..., Vector]]] = {
     **{name: ("biuf", partial(_comparison, relation)) for name, relation in _RELATIONS.items()},
     **{f"logical_{name}": ("biuf", partial(_logical, name)) for name in ("and", "or", "xor")},
     **{f"bitwise_{name}": ("biu", partial(_bitwise, name)) for name in ("and", "or", "xor")},
-    **{name: ("f", partial(_intrinsic, own)) for name, own in dict(_ROUNDINGS, sqrt="sqrt", copysign="copysign").items()},
+    **{
+        name: ("f", partial(_intrinsic, own))
+        for name, own in dict(_ROUNDINGS, sqrt="sqrt", copysign="copysign").items()
+    },
     **{name: ("f", getattr(transcendental, name)) for name in ("exp", "expm1", "log", "log1p", "tanh")},
 }
 

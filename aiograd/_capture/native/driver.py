@@ -166,6 +166,8 @@ end:
 
 
 class Driver(NamedTuple):
+    """The leader's function, or a helper's."""
+
     leads: bool
 
     def source(self, name: str) -> tuple[str, set[str]]:

@@ -14,9 +14,9 @@ import numpy as np
 from aiograd._capture.native import loops, products
 from aiograd._capture.native.fusion import Loop, fused
 from aiograd._capture.native.jit import Launch, Unavailable, check_host, ensure_compiled
-from aiograd._capture.native.lowering import Held, arrays_in, in_row_order, lowered, mapped
-from aiograd._capture.native.memory_plan import ALIGNMENT, planned
-from aiograd._capture.native.simplify import simplified
+from aiograd._capture.native.lowering import Held, Lowering, arrays_in, in_row_order, mapped
+from aiograd._capture.native.memory_plan import ALIGNMENT, Plan, planned
+from aiograd._capture.native.simplify import Simplifier
 from aiograd._capture.native.statements import Buffer, Call, dense_steps
 from aiograd._capture.native.table import COST_PER_RUN, Run, cores, functions_in
 from aiograd._capture.native.traced import Traced
@@ -76,19 +76,16 @@ class NativeReplay:
         threads: how many it will probably get.
     """
 
+    _kept: list[int]  # the slots that a backward program needs
+
     def __init__(self, program: Program, forward: NativeReplay | None, threads: int) -> None:
         check_host()
-        values = itertools.chain(program.inputs, *[each.results for each in program.instructions])
-        if any(value is not None and value.dtype is not None and value.dtype == float16 for value in values):
-            raise Unavailable("native code is for float32 and float64, and the program has float16")
-        saved = [] if forward is None else forward._for_backward()
-        statements, inputs, outputs, self._saved = quiet().run(lowered, program, saved, cores() > threads)
-        results = [each.buffer for each in arrays_in([outputs, self._saved])]
-        steps = fused(simplified(statements, set(results)), results)
-        plan = planned(steps, results)
-        launches = {at: _launch_of(step) for at, step in enumerate(steps) if type(step) is not Call}
-        ensure_compiled([function for launch in launches.values() for function in functions_in(launch)])
-        self._labels = [launches[at].label if at in launches else f"call {step.name}" for at, step in enumerate(steps)]  # type: ignore[union-attr]
+        lowering = Lowering(program, [] if forward is None else forward._for_backward(), cores() > threads)
+        steps = quiet().run(_steps_of, program, lowering)
+        inputs, outputs, self._saved = lowering.inputs, lowering.outputs, lowering.saved
+        plan = planned(steps, lowering.results)
+        ensure_compiled(each for step in steps if type(step) is not Call for each in functions_in(step))
+        self._labels = [f"call {step.name}" if type(step) is Call else step.label for step in steps]
 
         self._first_gradient = None if forward is None else len(forward._kept)
         self._first = (self._first_gradient or 0) + len(inputs)
@@ -97,14 +94,20 @@ class NativeReplay:
         self._rest: list[Any] = [None, None]
         self._shapes: dict[Buffer, tuple[Shape, DType]] = {}  # of own arrays
         for array in arrays_in([outputs, [step.args for step in steps if type(step) is Call]]):
-            if type(array) is Traced and array.buffer.given is None and array.buffer.is_own and _fills_in_row_order(array):
+            if (
+                type(array) is Traced
+                and array.buffer.given is None
+                and array.buffer.is_own
+                and _fills_in_row_order(array)
+            ):
                 self._shapes.setdefault(array.buffer, (array.shape, array.dtype))
-        self.runs = [stage.carry_out for stage in self._stages(steps, launches, plan)]
+        self.runs = [stage.carry_out for stage in self._stages(steps, plan)]
         self._outputs = list(map(self._fetcher, outputs))
         self._kept = list(dict.fromkeys(each.buffer.slot for each in arrays_in(self._saved)))
 
-    def _stages(self, steps: Sequence[Any], launches: dict[int, Launch], plan: Any) -> list[_Stage]:
-        for buffer in plan.lifetimes:
+    def _stages(self, steps: Sequence[Launch | Call], plan: Plan) -> list[_Stage]:
+        for buffer in plan.first:
+            check_cancelled()
             if buffer.offset is not None and buffer.given is None:
                 buffer.slot = self._first + buffer.is_saved
             elif not hasattr(buffer, "slot"):
@@ -123,12 +126,13 @@ class NativeReplay:
 
         for at, step in enumerate(steps):
             check_cancelled()
-            if (launch := launches.get(at)) is None:
+            if isinstance(step, Call):
                 end_run()
                 spans[at].append(len(stages))
                 stages.append(_Stage([], partial(_call, step, self._fetcher(step.args)), []))
                 self.cost += step.cost + _COST_PER_CALL
                 continue
+            launch = step
             parts = min(launch.items, max(1, round(launch.cost / COST_PER_RUN)))
             for part in range(parts):
                 if pending and spent + launch.cost / parts > COST_PER_RUN:
@@ -145,7 +149,9 @@ class NativeReplay:
 
         for slot, size in enumerate((plan.scratch_bytes, plan.saved_bytes), self._first):
             stages[0].made.extend([(slot, _maker((size + ALIGNMENT,), uint8))] if size else [])
-        for buffer, (first, last) in plan.lifetimes.items():
+        for buffer, first in plan.first.items():
+            check_cancelled()
+            last = plan.last[buffer]
             if buffer.given is None and buffer.is_own:
                 shape = self._shapes.get(buffer, ((buffer.size * buffer.itemsize,), uint8))
                 stages[spans[first][0]].made.append((buffer.slot, _maker(*shape)))
@@ -171,11 +177,12 @@ class NativeReplay:
     def _for_backward(self) -> list[Any]:
         """The saved values, on buffers that say where in `kept` they are."""
         buffers: dict[Buffer, Buffer] = {}
+        places = {slot: place for place, slot in enumerate(self._kept)}
 
         def moved(array: Any) -> Any:
             if (buffer := buffers.get(old := array.buffer)) is None:
                 buffer = buffers[old] = Buffer(old.size, old.itemsize)
-                buffer.slot, buffer.offset = self._kept.index(old.slot), old.offset
+                buffer.slot, buffer.offset = places[old.slot], old.offset
                 buffer.given = old.given or ((old.size,), (1,), None)
             if type(array) is Held:
                 return Held(buffer)
@@ -201,9 +208,20 @@ class NativeReplay:
         return iter(self._labels)
 
 
-def _launch_of(step: Any) -> Launch:
-    check_cancelled()
-    return loops.launch_of(step) if type(step) is Loop else products.launch_of(step)
+def _steps_of(program: Program, lowering: Lowering) -> list[Any]:
+    for instruction in program.instructions:
+        check_cancelled()
+        if any([value is not None and value.dtype is float16 for value in instruction.results]):
+            raise Unavailable("native code is for float32 and float64, and the program has float16")
+    steps: list[Launch | Call] = []
+    simplifier = Simplifier()
+    for statements, needed in lowering.windows():
+        for step in fused(simplifier.simplified(statements, needed), needed):
+            check_cancelled()
+            steps.append(
+                step if isinstance(step, Call) else (loops if type(step) is Loop else products).launch_of(step)
+            )
+    return steps
 
 
 def _fills_in_row_order(array: Traced) -> bool:

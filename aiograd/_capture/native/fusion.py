@@ -40,13 +40,6 @@ class Loop:
         self.is_scalar = False  # two lanes of a vector could add to one element
         self._touched: dict[Buffer, Access | None] = {}  # None where iterations may meet each other's elements
         self._written: set[Buffer] = set()
-        self._reads: list[Buffer] = []
-
-    def reads(self) -> list[Buffer]:
-        return self._reads
-
-    def writes(self) -> list[Buffer]:
-        return [each.out.buffer for each, stored in zip(self.maps, self.stored) if stored and each.out]
 
     def sizes(self) -> list[int]:
         """Of its dimensions, outermost first."""
@@ -106,9 +99,8 @@ class Loop:
                     wanted.discard(out)
                 wanted.update([arg for arg in map.args if type(arg) is Access])
         self.maps, self.stored = [map for map, _ in kept[::-1]], [is_stored for _, is_stored in kept[::-1]]
-        self._reads = [access.buffer for access in wanted]
         needed.difference_update([map.out.buffer for map in self.maps if map.out and map.fills()])
-        needed.update(self._reads)
+        needed.update([access.buffer for access in wanted])
 
 
 def fused(statements: Iterable[Statement], results: Collection[Buffer]) -> list[Loop | Product | Call]:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from aiograd._values.dtypes import DType, bool_, int64
+from aiograd._values.interrupt import check_cancelled
 
 # Where a NumPy array has the address of its elements, and a list that of its items. `jit` checks both.
 DATA_OFFSET = object.__basicsize__
@@ -75,13 +76,13 @@ class Vector(NamedTuple):
         picks = ", ".join([f"i32 {lane}" for lane in lanes])
         return self.code.vector(f"shufflevector {self}, {other}, <{len(lanes)} x i32> <{picks}>", self.dtype)
 
-    def __add__(self, other: Any) -> Vector:  # type: ignore[override]
+    def __add__(self, other: Any) -> Vector:
         return self.binary("add", other)
 
     def __sub__(self, other: Any) -> Vector:
         return self.binary("sub", other)
 
-    def __mul__(self, other: Any) -> Vector:  # type: ignore[override]
+    def __mul__(self, other: Any) -> Vector:
         return self.binary("mul", other)
 
     def __truediv__(self, other: Any) -> Vector:
@@ -109,6 +110,7 @@ class Code:
         return f"%v{next(self._numbers)}"
 
     def let(self, instruction: str) -> str:
+        check_cancelled()
         self._lines.append(f"{(name := self.fresh())} = {instruction}")
         return name
 

@@ -49,8 +49,13 @@ class Launch(NamedTuple):
     is_ordered: bool  # its items must run one after the other
     label: str
 
+    def buffers(self) -> list[Buffer]:
+        return [word.buffer for word in self.words if type(word) is Place]
+
 
 class Host(NamedTuple):
+    """The CPU that code is made for."""
+
     cpu: str
     features: str
     vector_bytes: int
@@ -87,24 +92,28 @@ def check_host() -> None:
         raise Unavailable(f"this host refuses executable memory ({error})") from None
 
 
-_addresses: dict[tuple[type, Function], int] = {}
+_addresses: dict[tuple[Host, type, Function], int] = {}  # with the type, since tuples of two classes can be equal
 _engines: dict[Host, Any] = {}
 
 
 def address_of(function: Function) -> int:
-    return _addresses[type(function), function]
+    return _addresses[host(), type(function), function]
 
 
 def ensure_compiled(functions: Iterable[Function]) -> None:
     """Only one thread at a time may call this."""
-    missing = list({(type(each), each): None for each in functions}.keys() - _addresses.keys())
+    wanted: dict[tuple[Host, type, Function], None] = {}
+    for function in functions:
+        check_cancelled()
+        wanted[host(), type(function), function] = None
+    missing = [key for key in wanted if key not in _addresses]
     if len(_addresses) + len(missing) > MOST_FUNCTIONS:
         raise Unavailable(f"this process has compiled its limit of {MOST_FUNCTIONS} kernels")
     while missing:
         check_cancelled()
         keys, missing = missing[:_FUNCTIONS_AT_ONCE], missing[_FUNCTIONS_AT_ONCE:]
         names = [f"aiograd_{len(_addresses) + number}" for number in range(len(keys))]
-        sources = [function.source(name) for (_, function), name in zip(keys, names)]
+        sources = [function.source(name) for (*_, function), name in zip(keys, names)]
         declarations = sorted(set().union(*[declared for _, declared in sources]))
         between_forks(_compile, "\n".join([*declarations, *[text for text, _ in sources]]), dict(zip(keys, names)))
 
@@ -112,7 +121,9 @@ def ensure_compiled(functions: Iterable[Function]) -> None:
 def _compile(text: str, names: dict[Any, str]) -> None:
     """The IR is written as it is meant to run, so no pass goes over it but those of the code generator."""
     if (engine := _engines.get(here := host())) is None:
-        machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(here.cpu, here.features, 2, jit=True)
+        machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
+            here.cpu, here.features, 2, jit=True
+        )
         engine = _engines[here] = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
     module = llvm.parse_assembly(text)
     module.verify()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,12 +44,18 @@ class LoopKernel(NamedTuple):
         return code.function(name, "i32", KERNEL_PARAMETERS), code.declarations
 
 
+@lru_cache(1024)
+def _interned(kernel: LoopKernel) -> LoopKernel:
+    """The loops of a long program are mostly alike, and then need not each keep a description."""
+    return kernel
+
+
 def launch_of(loop: Loop) -> Launch:
     sizes = loop.sizes()
     operands: dict[Access, int] = {}
     numbers: list[Scalar] = []
     computed: dict[Access, int] = {}
-    lines = []
+    lines: list[Line] = []
     for map, is_stored in zip(loop.maps, loop.stored):
         sources = []
         for arg in map.args:
@@ -81,7 +88,9 @@ def launch_of(loop: Loop) -> Launch:
 
     dtypes = [access.dtype for access in operands]
     lanes = 1 if loop.is_scalar or loop.size == 1 else host().vector_bytes // (8 if float64 in dtypes else 4)
-    kernel = LoopKernel(lanes, len(outer), (*zip(dtypes, kinds),), tuple([n.dtype for n in numbers]), tuple(lines))
+    kernel = _interned(
+        LoopKernel(lanes, len(outer), (*zip(dtypes, kinds),), tuple([n.dtype for n in numbers]), tuple(lines))
+    )
     moved = sum([0 if kind == _SAME else dtype.itemsize if kind == _NEXT else 20 for dtype, kind in kernel.operands])
     cost = loop.size * (0.05 * moved + 0.4 * loop.weight / lanes) + rows * (2 + len(operands) * len(outer)) + 20
     is_ordered = any([line.op in INDEXED_WRITES for line in lines])
@@ -89,6 +98,8 @@ def launch_of(loop: Loop) -> Launch:
 
 
 class _Writer:
+    """Writes a loop over rows, and in it the body twice: for whole vectors, and with a mask for the rest."""
+
     def __init__(self, kernel: LoopKernel, code: Code) -> None:
         self.kernel, self.code = kernel, code
 
@@ -116,7 +127,9 @@ class _Writer:
         kernel, code = self.kernel, self.code
         reductions = [line for line in kernel.lines if line.op in REDUCTIONS]
         totals = [code.constant(*_start_of(line)) for line in reductions]
-        read = {n for line in kernel.lines for kind, n in line.sources[: 1 if line.op == "take" else 3] if kind == "operand"}
+        read = {
+            n for line in kernel.lines for kind, n in line.sources[: 1 if line.op == "take" else 3] if kind == "operand"
+        }
         self.uniform = {n: self._scalar(n) for n in sorted(read) if kernel.operands[n][1] == _SAME}
         whole = code.math("and", count, -code.lanes)
         with code.loop(0, whole, code.lanes, totals) as at:

@@ -20,6 +20,7 @@ from aiograd._values.interrupt import check_cancelled
 
 importlib.import_module("aiograd._capture.native.numpy_functions")  # which fills in a table of `traced`
 
+_WINDOW = 128  # statements
 _MOST_STATEMENTS = 20_000  # of one instruction
 
 
@@ -29,15 +30,9 @@ class Held(NamedTuple):
     buffer: Buffer
 
 
-class Lowered(NamedTuple):
-    statements: list[Statement]
-    inputs: list[Buffer]  # for a backward program, only the gradients'
-    outputs: list[Any]
-    saved: list[Any]
-
-
 def arrays_in(value: Any) -> Iterator[Traced | Held]:
     if type(value) is Traced or type(value) is Held:
+        check_cancelled()
         yield value
     elif type(value) is tuple or type(value) is list:
         for item in value:
@@ -47,6 +42,7 @@ def arrays_in(value: Any) -> Iterator[Traced | Held]:
 def mapped(function: Callable[[Any], Any], value: Any) -> Any:
     """`value`, with each traced array or `Held` in it replaced."""
     if type(value) is Traced or type(value) is Held:
+        check_cancelled()
         return function(value)
     return type(value)([mapped(function, item) for item in value]) if type(value) in (tuple, list) else value
 
@@ -69,10 +65,58 @@ def _as_it_is(value: Any) -> Any:
     return value
 
 
-class _Lowering:
-    def __init__(self, trace: Trace) -> None:
-        self.trace = trace
-        self.values: dict[Value, Any] = {}
+class Lowering:
+    """`outputs` and `saved` are there once `windows` has ended.
+
+    Args:
+        saved: what stands for the first inputs of a backward program.
+    """
+
+    def __init__(self, program: Program, saved: Sequence[Any], leaves_large_products: bool) -> None:
+        self._program, self.trace = program, Trace(Traced, leaves_large_products)
+        inputs = list(map(self.given, program.inputs[len(saved) :]))
+        self.inputs: list[Buffer] = [each.buffer for each in inputs]
+        self.values: dict[Value, Any] = dict(zip(program.inputs, [*mapped(self._adopted, list(saved)), *inputs]))
+        self.values.update((value, self.trace.constant(array)) for value, array in program.constants)
+
+    def _adopted(self, array: Any) -> Any:
+        if type(array) is Traced:
+            array.trace = self.trace
+        return array
+
+    def windows(self) -> Iterator[tuple[list[Statement], set[Buffer]]]:
+        """Some statements at a time, with those of their buffers that are needed later.
+
+        All statements of a long program at once would be so many objects that the cycle collector would stall the loop.
+        """
+        program, statements, last_uses = self._program, self.trace.statements, dict[Any, int]()
+        for number, instruction in enumerate(program.instructions):
+            check_cancelled()
+            last_uses.update([(arg, number) for arg in instruction.args if type(arg) is Value])
+        last_uses.update(dict.fromkeys([*program.outputs, *program.saved], len(program.instructions)))
+        made: list[Value | None] = []
+        for number, instruction in enumerate(program.instructions):
+            check_cancelled()
+            self.add(instruction)
+            made += instruction.results
+            if len(statements) > _WINDOW:
+                for value in made:
+                    if last_uses.get(value, 0) <= number:
+                        self.values.pop(value, None)  # type: ignore[arg-type]
+                yield statements.copy(), {each.buffer for each in arrays_in([*map(self.values.get, made)])}  # type: ignore[arg-type]
+                statements.clear()
+                made.clear()
+        self.outputs = [None if value is None else self.for_python(self.values[value]) for value in program.outputs]
+        self.saved = [mapped(self._to_save, self.values[value]) for value in program.saved]
+        self.results = [each.buffer for each in arrays_in([self.outputs, self.saved])]
+        self.values.clear()
+        yield statements.copy(), set(self.results)
+        statements.clear()
+
+    def _to_save(self, array: Any) -> Any:
+        array = self.trace.viewable(array)
+        array.buffer.is_saved = True
+        return array
 
     def given(self, value: Value) -> Traced:
         return self.trace.given(value.shape, value.dtype, _steps_of(value))  # type: ignore[no-any-return]
@@ -86,7 +130,9 @@ class _Lowering:
                 raise Untraceable
             returned = instruction.function(*args)
             given = zip(instruction.results, returned if instruction.several else (returned,), strict=True)
-            results = {value: self._settled(value, each, instruction.fits) for value, each in given if value is not None}
+            results = {
+                value: self._settled(value, each, instruction.fits) for value, each in given if value is not None
+            }
             if len(statements) - before > _MOST_STATEMENTS:
                 raise Untraceable
         except Exception:
@@ -110,7 +156,7 @@ class _Lowering:
         return relaid(result, value.shape, value.strides)
 
     def _call(self, instruction: Instruction, args: list[Any]) -> dict[Value, Any]:
-        args, results, made = mapped(self.for_python, args), [], dict[Value, Any]()
+        args, results, made = mapped(self.for_python, args), list[Any](), dict[Value, Any]()
         for value in instruction.results:
             if value is None:
                 results.append(None)
@@ -143,25 +189,3 @@ def _checked_keep(keep: Any) -> Any:
     if keep is None or type(keep) in (Traced, Held, bool, int, float):
         return keep
     raise Untraceable
-
-
-def lowered(program: Program, saved: Sequence[Any], leaves_large_products: bool) -> Lowered:
-    """`saved` stands for the first inputs of a backward program."""
-    lowering = _Lowering(trace := Trace(Traced, leaves_large_products))
-
-    def in_this_trace(array: Any) -> Any:
-        if type(array) is Held:
-            return array
-        return Traced(trace, array.buffer, array.offset, array.shape, array.steps, array.dtype)
-
-    inputs = list(map(lowering.given, program.inputs[len(saved) :]))
-    lowering.values.update(zip(program.inputs, [*mapped(in_this_trace, list(saved)), *inputs]))
-    lowering.values.update((value, trace.constant(array)) for value, array in program.constants)
-    for instruction in program.instructions:
-        check_cancelled()
-        lowering.add(instruction)
-    outputs = [None if value is None else lowering.for_python(lowering.values[value]) for value in program.outputs]
-    kept = [mapped(trace.viewable, lowering.values[value]) for value in program.saved]
-    for array in arrays_in(kept):
-        array.buffer.is_saved = True
-    return Lowered(trace.statements, [each.buffer for each in inputs], outputs, kept)

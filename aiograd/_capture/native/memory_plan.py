@@ -7,6 +7,7 @@ else shares a second arena, in which a buffer takes the place of those that are 
 from __future__ import annotations
 
 import bisect
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
@@ -17,18 +18,23 @@ ALIGNMENT = 64
 
 
 class Step(Protocol):
-    def reads(self) -> list[Buffer]: ...
+    """A launch or a call."""
 
-    def writes(self) -> list[Buffer]: ...
+    def buffers(self) -> list[Buffer]: ...
 
 
 class Plan(NamedTuple):
-    lifetimes: dict[Buffer, tuple[int, int]]  # the first and the last step that uses each
+    """The first and the last step that uses each buffer, and the sizes of the arenas."""
+
+    first: dict[Buffer, int]
+    last: dict[Buffer, int]
     saved_bytes: int
     scratch_bytes: int
 
 
 class _Arena:
+    """Hands out the lowest place that fits, so that the same memory comes round again while it is in the cache."""
+
     def __init__(self) -> None:
         self.size = 0
         self._gaps: list[tuple[int, int]] = []  # their starts and ends, ascending
@@ -59,22 +65,21 @@ def _bytes_of(buffer: Buffer) -> int:
 
 def planned(steps: Sequence[Step], results: Sequence[Buffer]) -> Plan:
     """Sets the `offset` of each buffer that goes into an arena. `results` live to the end."""
-    lifetimes: dict[Buffer, tuple[int, int]] = {}
-    for at, buffers in enumerate([*([*step.reads(), *step.writes()] for step in steps), results]):
-        check_cancelled()
+    first: dict[Buffer, int] = {}
+    last: dict[Buffer, int] = {}
+    for at, buffers in enumerate(itertools.chain((step.buffers() for step in steps), [results])):
         for buffer in buffers:
-            lifetimes[buffer] = lifetimes.get(buffer, (at,))[0], at
-    changes = sorted(
-        (when[is_end], is_end, number, buffer)
-        for number, (buffer, when) in enumerate(lifetimes.items())
-        if buffer.given is None and not buffer.is_own
-        for is_end in (False, True)
-    )
+            check_cancelled()
+            first.setdefault(buffer, at)
+            last[buffer] = at
     saved, scratch = _Arena(), _Arena()
-    for _, is_end, _, buffer in changes:
+    for at, step in enumerate(steps):
         check_cancelled()
-        if not is_end:
-            buffer.offset = (saved if buffer.is_saved else scratch).take(_bytes_of(buffer))
-        elif not buffer.is_saved:
-            scratch.give_back(buffer.offset or 0, _bytes_of(buffer))
-    return Plan(lifetimes, saved.size, scratch.size)
+        buffers = [each for each in dict.fromkeys(step.buffers()) if each.given is None and not each.is_own]
+        for buffer in buffers:
+            if first[buffer] == at:
+                buffer.offset = (saved if buffer.is_saved else scratch).take(_bytes_of(buffer))
+        for buffer in buffers:
+            if last[buffer] == at and not buffer.is_saved:
+                scratch.give_back(buffer.offset or 0, _bytes_of(buffer))
+    return Plan(first, last, saved.size, scratch.size)

@@ -24,7 +24,8 @@ _WORTH_SHARING = 1 << 18  # multiply-adds
 
 _PACK_PARAMETERS = "ptr %panel, ptr %b, i64 %step, i64 %depth, i64 %width"
 _TILE_PARAMETERS = (
-    "ptr %a, i64 %a_row, i64 %a_step, ptr %panel, i64 %depth, ptr %out, i64 %out_row, ptr %add, i64 %add_row, i64 %width"
+    "ptr %a, i64 %a_row, i64 %a_step, ptr %panel, i64 %depth, "
+    "ptr %out, i64 %out_row, ptr %add, i64 %add_row, i64 %width"
 )
 
 

@@ -22,8 +22,17 @@ from aiograd._values.interrupt import check_cancelled
 _USES_WORTH_A_COPY = 3
 
 
-def simplified(statements: list[Statement], results: Collection[Buffer]) -> list[Statement]:
-    return _transposed_once(_with_addends(_without_unused(statements, results), results))
+class Simplifier:
+    """For the windows of one program, in order."""
+
+    def __init__(self) -> None:
+        self._copies: dict[object, Matrices] = {}
+
+    def simplified(self, statements: list[Statement], needed: set[Buffer]) -> list[Statement]:
+        """It adds to `needed` what it has made for later windows too."""
+        statements = _transposed_once(_with_addends(_without_unused(statements, needed), needed), self._copies)
+        needed.update(copy.buffer for copy in self._copies.values())
+        return statements
 
 
 def _without_unused(statements: list[Statement], results: Collection[Buffer]) -> list[Statement]:
@@ -54,7 +63,7 @@ def _with_addends(statements: list[Statement], results: Collection[Buffer]) -> l
         for term, other in (statement.args, statement.args[::-1]) if is_sum else ():  # type: ignore[union-attr]
             if type(term) is Access and type(other) is Access and (made := untouched.get(term.buffer)) is not None:
                 product, out = changed[made], statement.out  # type: ignore[union-attr]
-                assert type(product) is Product and out is not None
+                assert type(product) is Product and type(out) is Access
                 is_last_use = out == term or (last_read[term.buffer] == at and term.buffer not in results)
                 is_unchanged = all([last_written.get(buffer, -1) < made for buffer in product.reads()])
                 if is_last_use and is_unchanged and (joined := _joined(product, term, other, out)):
@@ -79,7 +88,7 @@ def _joined(product: Product, term: Access, other: Access, out: Access) -> Produ
     return product._replace(out=product.out._replace(buffer=out.buffer), addend=addend)
 
 
-def _transposed_once(statements: list[Statement]) -> list[Statement]:
+def _transposed_once(statements: list[Statement], copies: dict[object, Matrices]) -> list[Statement]:
     """A weight that many products read by columns, as in a recurrent net, is put in row order first."""
 
     def key_of(statement: Statement) -> tuple[Matrices, int, int] | None:
@@ -88,10 +97,9 @@ def _transposed_once(statements: list[Statement]) -> list[Statement]:
         return (statement.b, statement.inner, statement.columns) if statement.b.buffer.given else None
 
     uses = Counter(filter(None, map(key_of, statements)))
-    copies: dict[object, Matrices] = {}
     changed: list[Statement] = []
     for statement in statements:
-        if (key := key_of(statement)) is not None and uses[key] >= _USES_WORTH_A_COPY:
+        if (key := key_of(statement)) is not None and (key in copies or uses[key] >= _USES_WORTH_A_COPY):
             assert type(statement) is Product
             if key not in copies:
                 b, shape, dtype = statement.b, key[1:], statement.dtype

@@ -44,6 +44,8 @@ class Access(NamedTuple):
 
 
 class Scalar(NamedTuple):
+    """A number, which the kernel gets as an argument."""
+
     value: Any
     dtype: DType
 
@@ -116,6 +118,9 @@ class Call(NamedTuple):
     cost: float
     is_total: bool
     filled: Buffer | None = None  # one among `args` that it writes its result to
+
+    def buffers(self) -> list[Buffer]:
+        return [*self.used, *self.writes()]
 
     def reads(self) -> list[Buffer]:
         return self.used

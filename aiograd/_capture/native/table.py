@@ -17,6 +17,7 @@ from aiograd._capture.program import Detour, Slots
 from aiograd._scheduler import Engine
 from aiograd._values.devices import CPU
 from aiograd._values.dtypes import int64
+from aiograd._values.interrupt import check_cancelled
 from aiograd._values.memory import address
 from aiograd._values.routines import HEAVY
 
@@ -96,6 +97,7 @@ class Run:
     def __init__(self, ranges: Sequence[tuple[Launch, int, int]]) -> None:
         words, entries, self.cost, shared = [], [], 0.0, 0.0  # type: ignore[var-annotated]
         for launch, start, stop in ranges:
+            check_cancelled()
             cost = launch.cost * (stop - start) / launch.items
             pieces = 1 if launch.is_ordered else max(1, min(stop - start, int(cost // _COST_PER_PIECE), _MOST_PIECES))
             entries.append([address_of(launch.kernel), 8 * len(words), start, stop, pieces])

@@ -175,7 +175,7 @@ class Trace:
 
     def ufunc(self, ufunc: np.ufunc, operands: Sequence[Any], out: View | None = None) -> Any:
         operands = list(map(self.operand, operands))
-        given = tuple([bool_ if type(each) is bool else getattr(each, "dtype", type(each)) for each in operands])
+        given: Any = tuple([bool_ if type(each) is bool else getattr(each, "dtype", type(each)) for each in operands])
         dtypes = _loop_dtypes(ufunc, given)
         return self.elementwise(ufunc.__name__, list(map(self.cast, operands, dtypes)), dtypes[-1], out)
 
@@ -232,7 +232,9 @@ class Trace:
         if (self._leaves_large_products and rows * inner * columns > _WORTH_BLAS) or inner > _MOST_INNER:
             result, a, b = self.empty((*batch, rows, columns), a.dtype), self.viewable(a), self.viewable(b)
             used, cost = [a.buffer, b.buffer], matrix_product_cost(a, b)
-            self.statements.append(Call("BLAS", product_into, (result, a, b), used, (), False, cost, True, result.buffer))
+            self.statements.append(
+                Call("BLAS", product_into, (result, a, b), used, (), False, cost, True, result.buffer)
+            )
             return result
         if columns == 1 < rows:  # a vector is quicker as a row
             result = self.product(_transposed(b), _transposed(a))

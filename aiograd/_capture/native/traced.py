@@ -43,7 +43,7 @@ def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
 class _Guess:
     """What `any` and `all` give. A kernel that branches on it takes the usual way, and the call checks that it may."""
 
-    def __init__(self, usual: Traced, answer: bool) -> None:
+    def __init__(self, usual: Any, answer: bool) -> None:
         self._usual, self._answer = usual, answer
 
     def __bool__(self) -> bool:
@@ -104,7 +104,7 @@ class Traced(View, NDArrayOperatorsMixin):
     def __iter__(self) -> Iterator[Traced]:
         return (self.seen_as(self.shape[1:], self.steps[1:], at * self.steps[0]) for at in range(len(self)))
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:  # type: ignore[override]
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
         (out,) = options.pop("out", (None,))
         if options or not (out is None or type(out) is Traced):
             raise Untraceable
@@ -254,7 +254,9 @@ class Traced(View, NDArrayOperatorsMixin):
         others = [axis for axis in range(self.ndim) if axis not in axes]
         at = axes[0] if axes[-1] - axes[0] == len(axes) - 1 else 0
         sizes, steps = [self.shape[axis] for axis in others], [self.steps[axis] for axis in others]
-        window = self.seen_as((*sizes[:at], *offsets.shape, *sizes[at:]), (*steps[:at], *(0,) * offsets.ndim, *steps[at:]))
+        window = self.seen_as(
+            (*sizes[:at], *offsets.shape, *sizes[at:]), (*steps[:at], *(0,) * offsets.ndim, *steps[at:])
+        )
         after = len(others) - at
         return offsets.seen_as((*offsets.shape, *(1,) * after), (*offsets.steps, *(0,) * after)), window
 
@@ -265,5 +267,7 @@ def _is_basic(key: tuple[Any, ...]) -> bool:
 
 def _product(a: Traced, b: Traced) -> Any:
     dtype, trace = np.promote_types(a.dtype, b.dtype), a.trace
-    result = trace.product(trace.cast(a[None] if a.ndim == 1 else a, dtype), trace.cast(b[:, None] if b.ndim == 1 else b, dtype))
+    result = trace.product(
+        trace.cast(a[None] if a.ndim == 1 else a, dtype), trace.cast(b[:, None] if b.ndim == 1 else b, dtype)
+    )
     return result[..., 0 if a.ndim == 1 else _ALL, 0 if b.ndim == 1 else _ALL] if 1 in (a.ndim, b.ndim) else result

@@ -23,7 +23,7 @@ from aiograd._ops.core.precision import WideOp
 from aiograd._ops.nn.windows import FEW_TAPS, Sizes, Windows, per_dimension, slide, spatial_size
 from aiograd._ops.views import squeeze, unsqueeze
 from aiograd._values.dtypes import Array, Shape
-from aiograd._values.memory import Symbolic, is_host
+from aiograd._values.memory import is_host, is_symbolic
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
@@ -37,7 +37,7 @@ def _pieces(x: Array, weight_shape: Shape, groups: int, windows: Windows) -> Ite
     """Runs of samples or parts of a large one: an index into the output, and the windows for it."""
     column = max(1, groups * math.prod(weight_shape[1:]) + weight_shape[0])
     elements = _HOST_PIECE if type(x) is np.ndarray else _DEVICE_PIECE
-    if isinstance(x, Symbolic):  # each piece adds to the length of its program
+    if is_symbolic(x):  # each piece adds to the length of its program
         elements = max(_HOST_PIECE // 2, len(x) * math.prod(windows.count) * column // _MOST_TRACED_PIECES)
     positions = elements // column
     for (samples, *place), part in windows.pieces(len(x), positions):

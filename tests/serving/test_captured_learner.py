@@ -1,0 +1,60 @@
+"""`Learner(capture=True)` learns what a plain one does."""
+
+import asyncio
+import math
+
+import pytest
+
+import aiograd as ag
+from aiograd import nn
+from aiograd.serving import Learner
+
+pytestmark = pytest.mark.one_loop
+
+
+def learner_of(capture, loss=None):
+    ag.manual_seed(0)
+    model = nn.Sequential(nn.Linear(3, 20), nn.BatchNorm1d(20), nn.ReLU(), nn.Dropout(0.2), nn.Linear(20, 2))
+    loss = loss or nn.CrossEntropyLoss(reduction="none")
+    return Learner(model, ag.optim.Adagrad(model.parameters(), eps=0.1), loss, max_norm=5, capture=capture)
+
+
+def example(number):
+    return [math.sin(number), math.cos(number), number % 3], number % 2
+
+
+async def test_it_learns_the_same_and_rejects_the_same():
+    outcomes = []
+    for learner in map(learner_of, (True, False)):
+        async with learner:
+            losses = []
+            for size in [2, 5, 9] * 5:
+                losses += await asyncio.gather(*(learner.learn(*example(size + each)) for each in range(size)))
+                losses += (await learner.predict(example(size)[0])).tolist()
+            bad = [([math.nan, 0.0, 0.0], 0), ([0.0, 0.0, 0.0], 7), ([1.0], 0)]
+            calls = [learner.learn(*each) for each in [*map(example, range(5)), *bad]]
+            errors = [type(each) for each in await asyncio.gather(*calls, return_exceptions=True)]
+        outcomes.append((losses, errors, learner.capture_statistics()))
+    (losses, errors, calls), (expected, expected_errors, nothing) = outcomes
+    assert losses == pytest.approx(expected, abs=1e-3) and calls.replays >= 9 and nothing is None
+    assert errors == expected_errors == [float] * 5 + [ag.NonFiniteError, IndexError, RuntimeError]
+
+
+async def test_a_loss_that_is_awaited_still_works():
+    async def loss(output, target):
+        return nn.functional.cross_entropy(output, target, reduction="none")
+
+    async with learner_of(True, loss) as learner:
+        for _ in range(4):
+            await asyncio.gather(*(learner.learn(*example(each)) for each in range(2)))
+    assert learner.statistics().steps == 4 and not learner.capture_statistics().replays
+
+
+def test_further_sizes_of_batch_need_no_further_kernels():
+    jit = pytest.importorskip("aiograd._capture.native.jit")
+    captured, counts = learner_of(True)._teacher.caller.captured, []
+    for sizes in range(2, 26), (31, 64, 77, 100, 255):
+        for size in sizes:
+            captured._warm_up((size, ag.zeros(size, dtype=ag.int64), ag.randn(size, 3)), {})
+        counts.append(len(jit._addresses))
+    assert counts[1] - counts[0] <= 4 and captured.statistics().programs == 29
