@@ -62,6 +62,7 @@ bench: .venv-parity/installed
 	.venv-parity/bin/python benchmarks/floor.py
 	.venv-parity/bin/python benchmarks/service.py
 	.venv-parity/bin/python benchmarks/learning.py
+	.venv-parity/bin/python benchmarks/transforms.py
 	.venv-parity/bin/python benchmarks/stalls.py
 	.venv-parity/bin/python benchmarks/digits.py
 	.venv-parity/bin/python benchmarks/remote.py

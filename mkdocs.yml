@@ -7,8 +7,10 @@ nav:
   - index.md
   - promises.md
   - services.md
+  - capture.md
   - models.md
   - autograd.md
+  - func.md
   - custom-ops.md
   - numpy.md
   - devices.md

@@ -294,17 +294,21 @@ if TYPE_CHECKING:
     from aiograd import cuda as cuda
     from aiograd import diagnostics as diagnostics
     from aiograd import distributed as distributed
+    from aiograd import distributions as distributions
+    from aiograd import func as func
     from aiograd import library as library
     from aiograd import linalg as linalg
     from aiograd import nn as nn
     from aiograd import optim as optim
     from aiograd import serialization as serialization
     from aiograd import serving as serving
+    from aiograd import special as special
     from aiograd import stochastic as stochastic
     from aiograd import utils as utils
     from aiograd._capture import Captured as Captured
     from aiograd._capture import CaptureStatistics as CaptureStatistics
     from aiograd._capture import capture as capture
+    from aiograd.func import vmap as vmap
     from aiograd.serialization import load as load
     from aiograd.serialization import load_async as load_async
     from aiograd.serialization import save as save
@@ -313,12 +317,13 @@ else:
     __getattr__, __dir__ = _lazy.loading_on_use(
         globals(),
         submodules=[
-            "asgi", "cuda", "diagnostics", "distributed", "library", "linalg", "nn", "optim", "serialization",
-            "serving", "stochastic", "utils",
+            "asgi", "cuda", "diagnostics", "distributed", "distributions", "func", "library", "linalg", "nn", "optim",
+            "serialization", "serving", "special", "stochastic", "utils",
         ],
         members={
             **dict.fromkeys(["load", "load_async", "save", "save_async"], "serialization"),
             **dict.fromkeys(["Captured", "CaptureStatistics", "capture"], "_capture"),
+            "vmap": "func",
         },
     )  # fmt: skip
 
@@ -357,21 +362,21 @@ concatenate = cat
 
 # fmt: off
 __all__ = [
-    "BoolTensor", "ByteTensor", "Cancelled", "CharTensor", "DoubleTensor", "Engine", "FloatTensor", "Generator",
-    "GraphTask", "HalfTensor", "IntTensor", "LongTensor", "NonFiniteError", "Overloaded", "ShortTensor", "Size",
-    "Tensor", "abs", "absolute", "acos", "acosh", "add", "addcdiv", "addcmul", "addmm", "addmv", "all", "allclose",
-    "amax", "amin", "aminmax", "any", "arange", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2",
-    "arctanh", "argmax", "argmin", "argsort", "argwhere", "as_strided", "as_tensor", "asarray", "asin", "asinh", "atan",
-    "atan2", "atanh", "atleast_1d", "atleast_2d", "atleast_3d", "autograd", "baddbmm", "bernoulli", "bincount",
-    "bitwise_and", "bitwise_left_shift", "bitwise_not", "bitwise_or", "bitwise_right_shift", "bitwise_xor",
+    "BoolTensor", "ByteTensor", "Cancelled", "CaptureStatistics", "Captured", "CharTensor", "DoubleTensor", "Engine",
+    "FloatTensor", "Generator", "GraphTask", "HalfTensor", "IntTensor", "LongTensor", "NonFiniteError", "Overloaded",
+    "ShortTensor", "Size", "Tensor", "abs", "absolute", "acos", "acosh", "add", "addcdiv", "addcmul", "addmm", "addmv",
+    "all", "allclose", "amax", "amin", "aminmax", "any", "arange", "arccos", "arccosh", "arcsin", "arcsinh", "arctan",
+    "arctan2", "arctanh", "argmax", "argmin", "argsort", "argwhere", "as_strided", "as_tensor", "asarray", "asin",
+    "asinh", "atan", "atan2", "atanh", "atleast_1d", "atleast_2d", "atleast_3d", "autograd", "baddbmm", "bernoulli",
+    "bincount", "bitwise_and", "bitwise_left_shift", "bitwise_not", "bitwise_or", "bitwise_right_shift", "bitwise_xor",
     "blas_threads", "block_diag", "bmm", "bool", "broadcast_shapes", "broadcast_tensors", "broadcast_to", "bucketize",
-    "can_cast", "cat", "cdist", "ceil", "check_cancelled", "chunk", "clamp", "clamp_max", "clamp_min", "clip", "clone",
-    "column_stack", "concat", "concatenate", "copysign", "corrcoef", "cos", "cosh", "count_nonzero", "cov", "cross",
-    "cummax", "cummin", "cumprod", "cumsum", "current_engine", "default_generator", "deg2rad", "det", "detach",
-    "device", "diag", "diag_embed", "diagflat", "diagonal", "diff", "digamma", "dist", "div", "divide", "dot", "double",
-    "dstack", "dtype", "e", "einsum", "empty", "empty_like", "enable_grad", "eq", "equal", "erf", "erfc", "erfinv",
-    "eval_mode", "exp", "exp2", "expm1", "eye", "fill_", "finfo", "flatten", "flip", "fliplr", "flipud", "float",
-    "float16", "float32", "float64", "floor", "floor_divide", "fmax", "fmin", "fmod", "frac", "from_dlpack",
+    "can_cast", "capture", "cat", "cdist", "ceil", "check_cancelled", "chunk", "clamp", "clamp_max", "clamp_min",
+    "clip", "clone", "column_stack", "concat", "concatenate", "copysign", "corrcoef", "cos", "cosh", "count_nonzero",
+    "cov", "cross", "cummax", "cummin", "cumprod", "cumsum", "current_engine", "default_generator", "deg2rad", "det",
+    "detach", "device", "diag", "diag_embed", "diagflat", "diagonal", "diff", "digamma", "dist", "div", "divide", "dot",
+    "double", "dstack", "dtype", "e", "einsum", "empty", "empty_like", "enable_grad", "eq", "equal", "erf", "erfc",
+    "erfinv", "eval_mode", "exp", "exp2", "expm1", "eye", "fill_", "finfo", "flatten", "flip", "fliplr", "flipud",
+    "float", "float16", "float32", "float64", "floor", "floor_divide", "fmax", "fmin", "fmod", "frac", "from_dlpack",
     "from_numpy", "full", "full_like", "gather", "ge", "get_default_dtype", "get_rng_state", "greater", "greater_equal",
     "gt", "half", "hstack", "hypot", "iinfo", "index_add", "index_copy", "index_fill", "index_put", "index_put_",
     "index_select", "inf", "inference_mode", "initial_seed", "inner", "int", "int16", "int32", "int64", "int8",
@@ -392,7 +397,7 @@ __all__ = [
     "squeeze", "stack", "std", "std_mean", "sub", "subtract", "sum", "swapaxes", "swapdims", "t", "take",
     "take_along_dim", "tan", "tanh", "tensor", "tensor_split", "tensordot", "tile", "topk", "trace", "transpose",
     "tril", "tril_indices", "triu", "triu_indices", "true_divide", "trunc", "uint16", "uint32", "uint64", "uint8",
-    "unbind", "unflatten", "unique", "unsqueeze", "var", "var_mean", "vstack", "where", "xlogy", "zero_", "zeros",
-    "zeros_like",
+    "unbind", "unflatten", "unique", "unsqueeze", "var", "var_mean", "vmap", "vstack", "where", "xlogy", "zero_",
+    "zeros", "zeros_like",
 ]
 # fmt: on

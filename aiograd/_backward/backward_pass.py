@@ -61,6 +61,8 @@ class Pass(Work):
         self.as_tensors = request.create_graph or self.mode.transforms
         if self.as_tensors and self.mode.saved_hooks is not None:
             self.least_place = Place.USER_THREAD  # any rule may call the pack hook
+        elif self.mode.interpreters and any(each.hides(x) for each in self.mode.interpreters for x in request.grads):
+            self.least_place = Place.KERNEL_THREAD  # a node's cost is that of one example
         self._holder_of = grad_holder_for(self.mode)
         if request.prepared is not None:
             self.ledger, self.is_exempt = request.prepared, True

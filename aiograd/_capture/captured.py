@@ -95,8 +95,10 @@ class _Call:
 def _hindrance(mode: Mode) -> str | None:
     if mode.anomaly or mode.saved_hooks is not None:
         return "ran under anomaly detection or saved-tensor hooks"
+    if mode.module_tables is not None:
+        return "ran inside functional_call; capture the function that calls that"
     if any([each.sees_ops for each in mode.interpreters]):
-        return "ran inside a checkpoint, a Function, forward mode or another capture"
+        return "ran inside a checkpoint, a Function, forward mode, a transform or another capture"
     return None
 
 
@@ -133,7 +135,13 @@ class Captured(Generic[P, T]):
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
         mode = current_mode()
-        if (reason := "is async" if self._is_async else None if mode.plain else _hindrance(mode)) is not None:
+        if (
+            reason := "is async"
+            if self._is_async
+            else None
+            if mode.plain and mode.module_tables is None
+            else _hindrance(mode)
+        ) is not None:
             _count(self._reasons, reason)
             return self._function(*args, **kwargs)
         call = _Call(args, kwargs, mode)

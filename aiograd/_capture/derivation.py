@@ -103,6 +103,7 @@ def _call_rules(
     if joint := op.fused or op.backward:
         call(joint, (grad, [need or None for need in needs], *layout.getters[joint](kept)), results, True)
         return results
+    cost = _COST_PER_CALL + node.cost / len(op.rules)  # a node's is for all of its rules
     for at, (rule, getter, gives_many) in enumerate(layout.rules):
         args, result = (grad, *getter(kept)), results[at] if at < len(results) else None
         if gives_many:

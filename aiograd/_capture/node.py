@@ -60,6 +60,7 @@ class CapturedBackward(Node):
 
     __slots__ = ("_derivatives", "_engine", "_forward", "_outputs", "_ports")
     __module__ = "aiograd.autograd.functions"
+    _is_built_in = True
     _derivatives: Derivatives
     _engine: Engine
     _forward: Executable

@@ -27,7 +27,7 @@ from aiograd._kernels.tiles import WORTH_CUTTING
 from aiograd._ops.checks import CheckingOp
 from aiograd._ops.core.declare import Op, OpCall
 from aiograd._ops.core.generator import Draw
-from aiograd._ops.core.inplace import is_by_kernel, is_by_ops, is_statistic
+from aiograd._ops.core.inplace import is_by_kernel, is_by_ops, is_statistic, written_copy
 from aiograd._ops.core.window import Window, look_through, window_of, write_window
 from aiograd._values.devices import Device
 from aiograd._values.dtypes import Array
@@ -115,13 +115,6 @@ def _flattened(kernel: Callable[..., Any], *args: Any) -> list[Any]:
     return [*results, *keeps]
 
 
-def _written(old: Array, kernel: Callable[..., object], check: Callable[..., object] | None, *args: Any) -> Array:
-    if check is not None:
-        check(old, *args)
-    kernel(new := copied(old, "K"), *args)
-    return new
-
-
 def _stored(values: Array, like: Array) -> Array:
     result = np.empty_like(like)
     result[...] = values
@@ -154,6 +147,7 @@ class Recorder(Interpreter):
         self._thread: int | None = threading.get_ident()
         self._made: dict[int, Known] = {}  # not used so far
         self._unclaimed: dict[int, tuple[Array, Value]] = {}  # draws that no tensor has so far
+        self._by_products: dict[int, tuple[Array, Value]] = {}  # which a transform may make tensors of
         self._tracked: set[Storage] = set()  # running statistics that have been updated
         self._is_inside_statistic = False
 
@@ -167,6 +161,7 @@ class Recorder(Interpreter):
         """Of all that it has noted, since a task that has inherited it may live long."""
         for noted in (self.inputs, self.kept, self.known, self.modules, self._made, self._unclaimed, self._tracked):
             noted.clear()
+        self._by_products.clear()
 
     def meet(self, argument: Tensor) -> None:
         """The arguments are the first inputs, whether or not the call uses them."""
@@ -244,7 +239,7 @@ class Recorder(Interpreter):
         """An instruction that is no op's."""
         result = self.program.value_like(like)
         cost = _COST_PER_CALL + like.size
-        self.program.add(Instruction(name, function, args, (result,), cost, is_total=function is not _written))
+        self.program.add(Instruction(name, function, args, (result,), cost, is_total=function is not written_copy))
         return result
 
     def _window(self, tensor: Tensor) -> Window:
@@ -295,6 +290,10 @@ class Recorder(Interpreter):
                     output, value, source.storage, View(source.path, op, args[1:], index, current_mode().records)
                 )
         keeps = [program.value() for _ in call.keeps]
+        for name, keep, value in zip(op.keeps, call.keeps, keeps):
+            if name in op.layout(len(args)).used_on_tensors and hasattr(keep, "strides"):
+                value.shape, value.dtype, value.strides = keep.shape, keep.dtype, keep.strides
+                self._by_products[id(keep)] = keep, value
         function = op.in_blocks if op.operand_count and size > WORTH_CUTTING else op.kernel  # type: ignore[attr-defined]
         if op.several and keeps:
             function = partial(_flattened, function)
@@ -322,6 +321,8 @@ class Recorder(Interpreter):
             made = self._note(tensor, self._made)
             if id(array) in self._unclaimed:
                 made.value = self._unclaimed.pop(id(array))[1]
+            elif id(array) in self._by_products:
+                made.value = self._by_products[id(array)][1]
 
     def draw(self, proceed: Callable[..., T], source: np.random.Generator, sample: Sampler[T]) -> T:
         is_listening = self._is_listening()
@@ -374,7 +375,7 @@ class Recorder(Interpreter):
             if storage.input is not None and len(self.draws) != draws:
                 raise Refusal(f"draws numbers inside {write.op} on a tensor from outside")
             if write.result is None:
-                new = self.emit(write.op, _written, (old, *args), target._data)
+                new = self.emit(write.op, written_copy, (old, *args), target._data)
                 if storage.input is not None:  # the write itself will raise
                     self.program.instructions[-1] = self.program.instructions[-1]._replace(is_total=True)
             else:

@@ -85,6 +85,7 @@ class Node:
     _ports: list[weakref.ref[Port] | None]  # weak, or node and port would form a cycle
 
     _needs_gradient = True
+    _is_built_in = False  # its routine only calls ops, so it can run under any transform
     _takes_rows = False  # its gradient may be a `RowSparse`
     _gives_gradient_to_user = False
     requires_grad = True

@@ -15,6 +15,7 @@ from aiograd._ops.core.promotion import cast
 from aiograd._ops.core.transfer import move
 from aiograd._values.devices import CPU
 from aiograd._values.memory import place
+from aiograd._values.mode import STARTS_BACKWARD, announce, current_mode
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
@@ -54,6 +55,11 @@ def _edge(op: str, argument: str, position: int, endpoint: Any) -> Node:
         edge = node._edge_of_output(index)
     else:
         raise RuntimeError(f"{op}: {argument} must hold Tensors or GradientEdges, got {type(endpoint).__name__}")
+    if edge is None and any(each.hides(endpoint) for each in current_mode().interpreters):
+        raise RuntimeError(
+            f"{op}: element {position} of {argument} is a tensor that vmap or another transform of aiograd.func is "
+            "working on, and has no graph of its own; use aiograd.func.grad or vjp there"
+        )
     if edge is None:
         raise RuntimeError(
             f"{op}: element {position} of {argument} does not require grad and has no grad_fn; set "
@@ -111,6 +117,7 @@ def backward_request(
     inputs: Endpoints | None,
     priority: float = 0,
 ) -> Request:
+    announce(STARTS_BACKWARD)
     roots, grads = _roots(op, outputs, gradients)
     edges = None
     if inputs is not None:

@@ -97,5 +97,13 @@ class Interpreter:
         """Whether it has attached something to the tensor."""
         return False
 
+    def hides(self, value: object) -> bool:
+        """Whether the value is a stand-in of its own, for which it has another tensor with the values and history."""
+        return False
+
+    def function_on_stand_ins(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Apply a custom Function to arguments of which it hides some."""
+        raise NotImplementedError
+
     def copied(self, source: Tensor, stand_in: Tensor) -> None:
         """A new tensor takes the place of `source`, and needs what is attached to that."""

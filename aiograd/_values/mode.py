@@ -25,6 +25,8 @@ class Mode:
     check_nan = True
     evaluating = False  # every module's `training` reads False
     saved_hooks: SavedHooks | None = None
+    # By a module's id and the name of its table of parameters or buffers: what this task has in place of that.
+    module_tables: dict[tuple[int, str], dict[str, Any]] | None = None
     interpreters: tuple[Interpreter, ...] = ()  # the newest last
 
     # What every op reads is in slots, which are quicker.
@@ -73,6 +75,9 @@ def change_mode(**changes: Any) -> dict[str, Any]:
     mode = current_mode()
     set_mode(mode.replace(**changes))
     return {name: getattr(mode, name) for name in changes}
+
+
+STARTS_BACKWARD = "runs a backward pass"
 
 
 def announce(effect: str) -> None:

@@ -5,11 +5,13 @@ NumPy keeps its error state in a context variable. Entering a copy of a prepared
 """
 
 import contextvars
+from functools import partial
 
 import numpy as np
 
 _prepared = contextvars.Context()
 _prepared.run(np.seterr, all="ignore")
 
+errors_ignored = partial(np.errstate, all="ignore")  # the same, for code that needs its own context
 quiet = _prepared.copy
 """`quiet().run(kernel, *arrays)`"""

@@ -1,44 +1,128 @@
-"""`grad(..., is_grads_batched=True)`: a pass for each row of the given gradients."""
+"""`grad(..., is_grads_batched=True)`: one pass under `vmap`, or where the graph has user code, a pass for each row."""
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
-from aiograd._backward import Request
+from aiograd._backward import Request, run_pass, run_pass_async
+from aiograd._graph.node import Node
 from aiograd._ops.copies import stack
+from aiograd._scheduler import current_engine
 from aiograd._tensor import Tensor
 from aiograd._tensor.requests import Endpoints, GivenGradients, grad_request, listed
+from aiograd._transforms.batch import Batch
 from aiograd._values.mode import changed_mode
+from aiograd._values.routines import is_async
+
+_MOST_NODES = 5_000  # that are looked at on the caller's thread; a larger graph gets its passes in turn
+_MOST_ROWS_IN_FLIGHT = 64
 
 
-def row_requests(
-    op: str, outputs: Endpoints, inputs: Endpoints, gradients: GivenGradients, retain_graph: bool | None, *options: Any
-) -> Iterator[Request]:
-    """`grad_request`, once for each row."""
-    given: list[Any] = list(gradients) if isinstance(gradients, Sequence) else [gradients]
-    sizes = {len(each) if isinstance(each, Tensor) and each.ndim else 0 for each in given}
-    if len(sizes) != 1 or 0 in sizes:
-        found = [tuple(each.shape) if isinstance(each, Tensor) else each for each in given]
-        raise RuntimeError(
-            f"{op}: with is_grads_batched, each of grad_outputs must be a tensor of shape (rows, *its output's shape), "
-            f"with the same number of rows, at least one; got {found}"
-        )
-    (rows,) = sizes
-    # Listed now, because an iterator would be spent by the first row.
-    roots: Any = listed(op, "outputs", outputs)
-    wanted: Any = inputs if isinstance(inputs, Mapping) else listed(op, "inputs", inputs)
-    for row in range(rows):
-        retain = retain_graph if row == rows - 1 else True
-        yield grad_request(op, roots, wanted, [each[row] for each in given], retain, *options)
+class Rows:
+    """A checked call. `options` are those of `grad_request` after `create_graph`.
+
+    Args:
+        vectorizes: whether it may use `vmap`, which takes as many times more memory as there are rows.
+    """
+
+    def __init__(
+        self,
+        op: str,
+        outputs: Endpoints,
+        inputs: Endpoints,
+        gradients: GivenGradients,
+        retain_graph: bool | None,
+        create_graph: bool,
+        *options: Any,
+        vectorizes: bool = True,
+    ) -> None:
+        self._given: list[Any] = list(gradients) if isinstance(gradients, Sequence) else [gradients]
+        sizes = {len(each) if isinstance(each, Tensor) and each.ndim else 0 for each in self._given}
+        if len(sizes) != 1 or 0 in sizes:
+            found = [tuple(each.shape) if isinstance(each, Tensor) else each for each in self._given]
+            raise RuntimeError(
+                f"{op}: with is_grads_batched, each of grad_outputs must be a tensor of shape (rows, *its output's "
+                f"shape), with the same number of rows, at least one; got {found}"
+            )
+        (self._count,), self._op = sizes, op
+        # Listed now, because an iterator would be spent by the first row.
+        self._roots: Any = listed(op, "outputs", outputs)
+        self._wanted: Any = inputs if isinstance(inputs, Mapping) else listed(op, "inputs", inputs)
+        self._retain_graph, self._create_graph, self._options = retain_graph, create_graph, options
+        is_built_in, self._async_nodes = _survey(self._row(0, True).roots)
+        self._is_vectorized = vectorizes and is_built_in and self._count > 1
+
+    def _request(self, gradients: list[Tensor], retain_graph: bool | None) -> Request:
+        arguments = self._roots, self._wanted, gradients, retain_graph, self._create_graph
+        return grad_request(self._op, *arguments, *self._options)
+
+    def _row(self, row: int, retains: bool = False) -> Request:
+        retain_graph = self._retain_graph if row == self._count - 1 and not retains else True
+        return self._request([each[row] for each in self._given], retain_graph)
+
+    @contextmanager
+    def _all_rows(self) -> Iterator[tuple[Request, Batch]]:
+        level = Batch(self._op, self._count)
+        with level.opened():
+            yield self._request([*map(level.stand_in, self._given)], self._retain_graph), level
+
+    def _joined(self, rows: list[Any], join: Any) -> Any:
+        """The results of some passes as one; a dict if each is one."""
+        names = rows[0] if isinstance(rows[0], dict) else None
+        columns = zip(*(row if names is None else row.values() for row in rows))
+        with changed_mode(grad=bool(self._create_graph)):
+            results = tuple(None if column[0] is None else join([x.to_dense() for x in column]) for column in columns)
+        return results if names is None else dict(zip(names, results))
+
+    def _unbatched(self, result: Any, level: Batch) -> Any:
+        return self._joined([result], lambda column: level.beneath(Tensor.clone, level.unwrapped(column[0])))
+
+    def run(self) -> Any:
+        if not self._is_vectorized:
+            return self._joined([run_pass(self._row(row)) for row in range(self._count)], stack)
+        with self._all_rows() as (request, level):
+            return self._unbatched(run_pass(request), level)
+
+    async def run_async(self) -> Any:
+        if self._is_vectorized:
+            with self._all_rows() as (request, level):
+                return self._unbatched(await run_pass_async(request), level)
+        if not self._async_nodes:
+            return self._joined([await run_pass_async(self._row(row)) for row in range(self._count)], stack)
+        engine, results, untaken = current_engine(), dict[int, Any](), iter(range(self._count))
+        room = (engine.max_async_nodes or _MOST_ROWS_IN_FLIGHT * self._async_nodes) // self._async_nodes
+
+        async def take_rows() -> None:
+            for row in untaken:
+                results[row] = await run_pass_async(self._row(row, retains=True))
+
+        try:
+            async with asyncio.TaskGroup() as group:
+                for _ in range(max(1, min(room, self._count, engine.max_passes or room))):
+                    group.create_task(take_rows())
+        except ExceptionGroup as errors:
+            first = errors.exceptions[0]
+        else:
+            return self._joined([results[row] for row in range(self._count)], stack)
+        try:
+            raise first
+        finally:
+            del first  # or the traceback would hold a cycle
 
 
-def stacked(rows: list[Any], create_graph: bool) -> tuple[Tensor, ...]:
-    """The results of those passes as one; a dict if each is one."""
-    names = rows[0] if isinstance(rows[0], dict) else None
-    columns = zip(*(row if names is None else row.values() for row in rows))
-    with changed_mode(grad=bool(create_graph)):
-        results: Any = tuple(
-            None if column[0] is None else stack([each.to_dense() for each in column]) for column in columns
-        )
-    return results if names is None else dict(zip(names, results))  # type: ignore[return-value]
+def _survey(roots: Sequence[Node]) -> tuple[bool, int]:
+    """Whether a graph is small and runs none of the user's code, and how many of its nodes have async code."""
+    seen: set[Node | None] = {None, *roots}
+    unvisited, is_built_in, async_nodes = [*roots], True, 0
+    while unvisited and len(seen) < _MOST_NODES:
+        node = unvisited.pop()
+        if node._extras is not None:
+            is_built_in &= node._is_built_in and node._extras.retained is None and not [*node._user_code()]
+            async_nodes += any(map(is_async, node._user_code()))
+        fresh: Any = [edge for edge in dict.fromkeys(node._edges) if edge not in seen]
+        seen.update(fresh)
+        unvisited += fresh
+    return is_built_in and not unvisited, async_nodes

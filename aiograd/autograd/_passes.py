@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -10,8 +11,11 @@ from aiograd._scheduler import BlockingDriver, async_code_error
 from aiograd._tensor import Tensor
 from aiograd._tensor.requests import Endpoints, GivenGradients, backward_request, grad_request
 from aiograd._values.routines import is_async
-from aiograd.autograd._batch import row_requests, stacked
 from aiograd.autograd._transaction import running_pass
+
+
+def _rows(*arguments: Any) -> Any:
+    return importlib.import_module("aiograd.autograd._batch").Rows(*arguments)  # not sooner, as it loads the transforms
 
 
 def backward(
@@ -77,12 +81,11 @@ def grad(
 
     An input that the outputs do not depend on is an error; with `allow_unused` its gradient is None, and with
     `materialize_grads` zeros. A dict of inputs gives a dict of gradients. With `is_grads_batched`, `grad_outputs`
-    and the results have an extra first dimension, and each row is a pass. `only_inputs` changes nothing.
+    and the results have an extra first dimension, as under `vmap`. `only_inputs` changes nothing.
     """
     options = (retain_graph, create_graph, allow_unused, materialize_grads)
     if is_grads_batched:
-        requests = row_requests("grad", outputs, inputs, grad_outputs, *options)
-        return stacked([run_pass(request) for request in requests], create_graph)
+        return _rows("grad", outputs, inputs, grad_outputs, *options).run()  # type: ignore[no-any-return]
     return run_pass(grad_request("grad", outputs, inputs, grad_outputs, *options))  # type: ignore[no-any-return]
 
 
@@ -101,8 +104,7 @@ async def grad_async(
     """`grad`, with the loop alive meanwhile."""
     options = (retain_graph, create_graph, allow_unused, materialize_grads, priority)
     if is_grads_batched:
-        requests = row_requests("grad_async", outputs, inputs, grad_outputs, *options)
-        return stacked([await run_pass_async(request) for request in requests], create_graph)
+        return await _rows("grad_async", outputs, inputs, grad_outputs, *options).run_async()  # type: ignore[no-any-return]
     request = grad_request("grad_async", outputs, inputs, grad_outputs, *options)
     del outputs  # as in `backward_async`
     return await run_pass_async(request)  # type: ignore[no-any-return]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -22,9 +22,8 @@ from aiograd._graph.base import (
     wrap,
 )
 from aiograd._graph.pins import Pins
-from aiograd._ops.core.declare import Op, OpCall
+from aiograd._ops.core.declare import OpCall
 from aiograd._ops.core.inplace import write_in_place
-from aiograd._ops.core.layout import Layout
 from aiograd._ops.core.view_link import ViewOp
 from aiograd._ops.core.window import (
     has_repeats,
@@ -36,10 +35,10 @@ from aiograd._ops.core.window import (
     write_window,
 )
 from aiograd._tensor import Tensor
+from aiograd._transforms.tangents import pushed_forward
 from aiograd._values.interpreters import Interpreter, Write
-from aiograd._values.memory import compute, current, write_array
+from aiograd._values.memory import compute, write_array
 from aiograd._values.mode import changed_mode, current_mode
-from aiograd.autograd import _passes
 from aiograd.autograd._arguments import as_tuple
 from aiograd.autograd._nested import leaves_of
 
@@ -162,76 +161,21 @@ class DualLevel(Interpreter):
 
     def _push_forward(self, call: OpCall) -> bool:
         """False if there is no tangent to compute."""
-        op, args, outputs, layout = call.op, [*call.args], call.outputs, call.op.layout(len(call.args))
-        tangents = [self.tangent_of(args[position]) for position in layout.inputs]
-        floats = [output._data.dtype.kind == "f" for output in outputs]
-        if all(tangent is None for tangent in tangents) or not any(floats) or current_mode().inference:
+        op, args, outputs = call.op, [*call.args], call.outputs
+        tangents = [self.tangent_of(args[position]) for position in op.layout(len(args)).inputs]
+        if all(each is None for each in tangents) or not any(map(Tensor.is_floating_point, outputs)):
+            return False
+        if current_mode().inference:
             return False
         for position, memory in call.memory.items():  # as the kernel had them, whatever step has landed since
             args[position] = alias(args[position], edge_of(args[position]) if current_mode().records else None, memory)
-        shapes = [getattr(getattr(arg, "_data", arg), "shape", None) for arg in args] if layout.has_shapes else []
-        values = [*args, *shapes, *call.keeps, *outputs]
-        with (
-            self._beneath(saved_hooks=None),
-            np.errstate(all="ignore"),
-            current(outputs[0]._device),
-        ):
-            if op.linear:
-                results = self._through_linear(op, layout, args, tangents, outputs[0])
-            elif op.operand_count:
-                results = [self._through_pointwise(op, layout, values, tangents, outputs[0])]
-            else:
-                results = self._by_transposing(op, layout, values, tangents, outputs)
-            for output, result, is_float in zip(outputs, results, floats):
-                if is_float:
-                    self.attach(output, zeros_for(output) if result is None else result.to(output.dtype))
+        as_read = OpCall(op, args, call.device)
+        as_read.keeps, as_read.outputs = call.keeps, outputs
+        with self._beneath(saved_hooks=None):
+            for output, tangent in zip(outputs, pushed_forward(as_read, tangents)):
+                if tangent is not None:
+                    self.attach(output, tangent)
         return True
-
-    @staticmethod
-    def _through_linear(
-        op: Op, layout: Layout, args: Sequence[Any], tangents: list[Tensor | None], output: Tensor
-    ) -> Sequence[Tensor | None]:
-        args = list(args)
-        for position, tangent in zip(layout.inputs, tangents):
-            if tangent is not None:
-                args[position] = tangent
-            elif args[position] is not None:
-                args[position] = zeros_for(args[position]) if isinstance(args[position], TensorBase) else 0
-        result = op.apply(args, output._device)
-        return result if op.several else [result]
-
-    @staticmethod
-    def _through_pointwise(
-        op: Op, layout: Layout, values: list[Any], tangents: list[Tensor | None], output: Tensor
-    ) -> Tensor:
-        total = zeros_for(output)  # which also broadcasts
-        for rule, tangent in zip(op.rules.values(), tangents):
-            if tangent is not None:
-                total = total + rule(tangent, *layout.getters[rule](values))
-        return total
-
-    @staticmethod
-    def _by_transposing(
-        op: Op, layout: Layout, values: list[Any], tangents: list[Tensor | None], outputs: list[Tensor]
-    ) -> Sequence[Tensor | None]:
-        """A backward rule is linear in the output's gradient, so its own backward is the forward derivative."""
-        records = current_mode().records and any(
-            isinstance(value, TensorBase) and requires_grad(value) for value in (*values, *tangents)
-        )
-        with changed_mode(grad=True, inference=False):
-            probes = [zeros_for(each).requires_grad_() if each._data.dtype.kind == "f" else None for each in outputs]
-            needs: Any = tuple(None if tangent is None else True for tangent in tangents)
-            grads = op.differentiate(probes if op.several else probes[0], needs, values, layout, False)
-            products = [
-                (grad * tangent).sum()
-                for grad, tangent in zip(grads, tangents)
-                if tangent is not None and isinstance(grad, TensorBase) and requires_grad(grad)
-            ]
-            if not products:
-                return [None] * len(outputs)
-            wanted = [probe for probe in probes if probe is not None]
-            found = iter(_passes.grad(products, wanted, retain_graph=True, create_graph=records, allow_unused=True))
-        return [None if probe is None else next(found) for probe in probes]
 
     def _through_function(self, call: FunctionCall, outputs: list[Any], differentiable: list[bool]) -> None:
         ctx = call.ctx

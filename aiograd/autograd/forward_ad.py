@@ -10,7 +10,7 @@ from aiograd._graph.base import link_of
 from aiograd._ops.core.arguments import data_of
 from aiograd._tensor import Tensor
 from aiograd._tensor.values import same_values
-from aiograd._values.mode import change_mode, current_mode
+from aiograd._values.mode import announce, change_mode, current_mode
 from aiograd.autograd._tangents import DualLevel
 
 __all__ = ["UnpackedDualTensor", "dual_level", "enter_dual_level", "exit_dual_level", "make_dual", "unpack_dual"]
@@ -31,6 +31,7 @@ def enter_dual_level() -> int:
     """Open the level, in this task, until `exit_dual_level`. Levels do not nest."""
     if _current_level() is not None:
         raise RuntimeError("dual_level: nested forward mode is not supported; take one order with autograd.grad")
+    announce("opens a dual level; use aiograd.func.jvp")
     change_mode(interpreters=(*current_mode().interpreters, DualLevel()))
     return 0
 

@@ -87,6 +87,9 @@ class Function:
     @classmethod
     def apply(cls, *args: Any, **kwargs: Any) -> Any:
         """Run `forward` here and now, and record the call."""
+        for interpreter in reversed(current_mode().interpreters):
+            if any(map(interpreter.hides, (*args, *kwargs.values()))):
+                return interpreter.function_on_stand_ins(cls, *cls._bound(args, kwargs))
         call, forward = cls._prepare(args, kwargs)
         with call:
             result = forward()
@@ -109,8 +112,12 @@ class Function:
         return call.finish(result)
 
     @classmethod
-    def _prepare(cls, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[FunctionCall, Callable[[], Any]]:
-        takes_ctx = cls.setup_context is Function.setup_context
+    def _has_setup_context(cls) -> bool:
+        return cls.setup_context is not Function.setup_context
+
+    @classmethod
+    def _bound(cls, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        takes_ctx = not cls._has_setup_context()
         if kwargs or not takes_ctx:
             no_ctx_yet = (None,) if takes_ctx else ()
             bound = bind(f"{cls.__name__}.forward", _signature_of(cls.forward), no_ctx_yet + args, kwargs)
@@ -119,8 +126,13 @@ class Function:
             for name, value in kwargs.items():
                 if isinstance(value, Tensor) and requires_grad(value):
                     raise TypeError(f"{cls.__name__}: keyword-only {name!r} can get no gradient; make it positional")
+        return args, kwargs
+
+    @classmethod
+    def _prepare(cls, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[FunctionCall, Callable[[], Any]]:
+        args, kwargs = cls._bound(args, kwargs)
         call = FunctionCall(cls._backward_cls, args)
-        ctx = (call.ctx,) if takes_ctx else ()
+        ctx = () if cls._has_setup_context() else (call.ctx,)
         return call, functools.partial(cls.forward, *ctx, *call.args, **kwargs)
 
 

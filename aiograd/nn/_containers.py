@@ -19,11 +19,11 @@ NamedTensors: TypeAlias = "Mapping[str, Tensor | None] | Iterable[tuple[str, Ten
 class _Container(Module, Generic[T]):
     """A module whose items are the entries of one of its own tables."""
 
-    _table: ClassVar[str] = "_modules"
+    _table_name: ClassVar[str] = "_modules"
 
     @property
     def _items(self) -> dict[str, T]:
-        return vars(self)[self._table]  # type: ignore[no-any-return]
+        return self._table(self._table_name)
 
     def __len__(self) -> int:
         return len(self._items)
@@ -46,7 +46,7 @@ class _List(_Container[T]):
         return list(self._items)[index]
 
     def _renumber(self, items: list[T]) -> None:
-        vars(self)[self._table] = {str(position): item for position, item in enumerate(items)}
+        vars(self)[self._table_name] = {str(position): item for position, item in enumerate(items)}
 
     def __iter__(self) -> Iterator[T]:
         return iter(self._items.values())
@@ -162,7 +162,7 @@ def _described(parameters: Mapping[str, Parameter | None]) -> str:
 class ParameterList(_List[Parameter]):
     """A list of parameters. A plain tensor put in it becomes a `Parameter`."""
 
-    _table = "_parameters"
+    _table_name = "_parameters"
 
     def __init__(self, values: Iterable[Tensor] | None = None) -> None:
         super().__init__()
@@ -230,7 +230,7 @@ class ModuleDict(_Dict[Module]):
 class ParameterDict(_Dict[Parameter]):
     """A dict of parameters. A plain tensor put in it becomes a `Parameter`."""
 
-    _table = "_parameters"
+    _table_name = "_parameters"
 
     def __init__(self, parameters: NamedTensors | None = None) -> None:
         super().__init__()

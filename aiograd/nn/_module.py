@@ -118,7 +118,7 @@ class Module:
             if not replace or hasattr(type(self), name):
                 raise KeyError(f"{owner} already has an attribute {name!r}; choose another name")
             delattr(self, name)
-        vars(self)[table][name] = value
+        self._table(table)[name] = value
 
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, Parameter) or name in vars(self).get("_parameters", ()):
@@ -131,12 +131,18 @@ class Module:
             super().__setattr__(name, value)
 
     def __getattr__(self, name: str) -> Any:
-        attributes = self.__dict__
+        attributes, is_replaced = self.__dict__, current_mode().module_tables is not None
         for table in _TABLES:
-            if name in attributes.get(table, ()):
-                return attributes[table][name]
+            if name in (entries := self._table(table) if is_replaced else attributes.get(table, ())):
+                return entries[name]
         remedy = "" if "_modules" in attributes else "; call super().__init__() first"
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}{remedy}", name=name, obj=self)
+
+    def _table(self, table: str) -> dict[str, Any]:
+        """One of its tables as this task sees it, which differs inside `functional_call`."""
+        own: dict[str, Any] = self.__dict__.get(table, {})
+        replaced = current_mode().module_tables
+        return own if replaced is None else replaced.get((id(self), table), own)
 
     def __delattr__(self, name: str) -> None:
         for table in _TABLES:
@@ -210,7 +216,7 @@ class Module:
     def _named(self, table: str, prefix: str, recurse: bool, remove_duplicate: bool) -> Iterator[tuple[str, Any]]:
         seen = set()
         for path, module in self.named_modules(None, prefix, remove_duplicate) if recurse else [(prefix, self)]:
-            for name, member in list(vars(module)[table].items()):
+            for name, member in list(module._table(table).items()):
                 if member is not None and not (remove_duplicate and id(member) in seen):
                     seen.add(id(member))
                     yield dotted(path, name), member

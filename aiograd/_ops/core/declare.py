@@ -165,7 +165,12 @@ class Op:
                 break
         else:
             return self._on_arrays(args)
-        mode, call = current_mode(), OpCall(self, args, device)
+        call = self.carry_out(OpCall(self, args, device))
+        return tuple(call.outputs) if self.several else call.outputs[0]
+
+    def carry_out(self, call: OpCall) -> OpCall:
+        """Through the interpreters."""
+        mode = current_mode()
         if mode.watched:
             check_cancelled()
         if mode.plain and mode.replaced is None:
@@ -176,7 +181,7 @@ class Op:
                 call.node._note_call_site()
             if call.node is not None and mode.saved_hooks is not None:
                 _pack_saved(call, call.node, mode.saved_hooks)
-        return tuple(call.outputs) if self.several else call.outputs[0]
+        return call
 
     def _carry_out(self, call: OpCall) -> None:
         mode, args, device = current_mode(), call.args, call.device

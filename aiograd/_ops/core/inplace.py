@@ -182,6 +182,25 @@ def is_by_ops(write: Write) -> bool:
     return write.perform is _update or write.perform is _assign
 
 
+def new_values(write: Write) -> Tensor:
+    """What such a write would store, for an interpreter that does not store it."""
+    (target,) = write.targets
+    if write.perform is _assign:
+        return write.args[0]  # type: ignore[no-any-return]
+    _, function, args, kwargs = write.args
+    result: Tensor = function(target, *args, **kwargs)
+    _check_fits(write.op, result._data, target._data)
+    return result
+
+
+def written_copy(old: Array, kernel: Callable[..., object], check: Check | None, *args: Any) -> Array:
+    """What a `write_in_place` with these arguments would make of an array."""
+    if check is not None:
+        check(old, *args)
+    kernel(new := copied(old, "K"), *args)
+    return new
+
+
 def is_by_kernel(write: Write) -> bool:
     """Whether it is a `write_in_place`, whose `args` are the kernel, the check and their other arguments."""
     return write.perform is _write_in_place

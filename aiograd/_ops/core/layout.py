@@ -45,6 +45,7 @@ class Layout:
         self._arguments = arguments
         self._uses = {rule: parameters_of(rule)[1:] for rule in op.rules.values()}
         self._uses |= {rule: parameters_of(rule)[2:] for rule in (op.backward, op.fused) if rule is not None}
+        self.used_on_tensors = {name for rule in self._uses if rule is not op.fused for name in self._uses[rule]}
         self.has_shapes = any(name in shapes and name not in arguments for used in self._uses.values() for name in used)
         first_keep = 2 * count if self.has_shapes else count
         self.first_output = first_keep + len(op.keeps)

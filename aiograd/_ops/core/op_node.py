@@ -31,6 +31,7 @@ class OpNode(Node):
     __slots__ = ("_argument_count",)
     _argument_count: int
     _op: ClassVar[Op]
+    _is_built_in = True
 
     def _unfreed(self) -> Any:
         kept = self._kept
