@@ -76,8 +76,7 @@ class Batch(Level):
         if self.carries(tensor):
             raise RuntimeError(
                 f"{self.name}: a tensor of shape {tuple(tensor.shape)} has another value for each example, so it "
-                "cannot "
-                "be read by item(), numpy(), print or `if`; use ops such as where, or return it"
+                "cannot be read by item(), numpy(), print or `if`; use ops such as where, or return it"
             )
         return proceed(tensor)
 

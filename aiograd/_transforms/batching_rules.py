@@ -5,6 +5,7 @@ Ops are found by name, and their arguments by the names of their kernel's parame
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -12,7 +13,7 @@ from aiograd._graph.base import TensorBase, wrap
 from aiograd._ops.copies import stack
 from aiograd._ops.core.declare import OpCall
 from aiograd._ops.factories import arange
-from aiograd._ops.nn.class_losses import cross_entropy
+from aiograd._ops.nn.class_losses import _IGNORED, cross_entropy
 from aiograd._ops.products import matmul
 from aiograd._ops.views import broadcast, reshape, shaped, unbind
 from aiograd._tensor import Tensor
@@ -105,7 +106,7 @@ def _for(names: str) -> Callable[[Rule], Rule]:
     return register
 
 
-@_for("alias check clone detach dropout gelu masked_fill ndtr sample take_along_dim tensor to where")
+@_for("alias clone detach dropout gelu masked_fill ndtr sample take_along_dim tensor to where")
 @_for("tril triu safe_softmax one_hot")  # which mind only the last dimensions
 def _elementwise(call: Batched) -> Results:
     rank = max([len(call.shape(at)) for at in call.tensors])
@@ -113,6 +114,14 @@ def _elementwise(call: Batched) -> Results:
     if call.op.name in ("dropout", "sample"):  # whose result has the shape of the first argument
         changes[0] = changes[0] if call.varies[0] else call.whole(0)
     return call.results(changes)
+
+
+@_for("check")
+def _checking(call: Batched) -> Results | None:
+    try:
+        return call.results({})
+    except (ValueError, IndexError, RuntimeError):
+        return None  # the loop finds the example at fault, if it was not the batch's shape
 
 
 @_for("copy_")
@@ -129,7 +138,7 @@ _SHIFTS: dict[str, Callable[[Any, int], Any]] = {
 }
 
 
-@_for("all amax amin any argmax argmin linalg.vector_norm logsumexp max mean median min prod std sum var")
+@_for("all amax amin any argmax argmin linalg.vector_norm logsumexp max mean min prod std sum var")
 @_for("argsort cummax cumprod cumsum flip kthvalue log_softmax logcumsumexp roll softmax topk avg_pool")
 @_for(
     "cat stack split unbind permute t transpose select slice slice_backward diagonal diag_embed unfold unfold_backward"
@@ -148,12 +157,20 @@ def _along_dimensions(call: Batched) -> Results | None:
     return call.results(changes | {at: call.whole(at) for at in call.tensors})
 
 
+@_for("median")
+def _median(call: Batched) -> Results | None:
+    return None if "dims" in call.names else _along_dimensions(call)
+
+
 @_for("nll_loss")
 def _labels(call: Batched) -> Results | None:
-    """Several ops have this name."""
+    """Several ops have this name: they pick by labels, check them, and count them."""
     if "axis" in call.names:
         return _along_dimensions(call)
-    return _elementwise(call) if "classes" in call.names else None
+    if "classes" in call.names:
+        return _elementwise(call)
+    counted = reshape(call.args[0] != _IGNORED, (call.size, math.prod(call.shape(0))))
+    return [counted.sum(1, dtype=call["dtype"])], ()
 
 
 @_for("view squeeze unsqueeze")
@@ -265,9 +282,8 @@ def _indexing(call: Batched) -> Results | None:
     """For integer indices of neighbouring dimensions, whose dimensions take their place."""
     where = call.names.index("pattern")
     pattern, indices = call["pattern"], range(where + 1, len(call.args))
-    if any([call.args[at].dtype.kind == "b" for at in indices]) or "10" in "".join(map(str, map(int, pattern))).rstrip(
-        "0"
-    ):
+    indexed = [dim for dim, has_index in enumerate(pattern) if has_index]
+    if any([call.args[at].dtype.kind == "b" for at in indices]) or indexed[-1] - indexed[0] >= len(indexed):
         return None
     changes = {0: call.whole(0), where: (False, *pattern)}
     if "shape" in call.names:

@@ -13,10 +13,11 @@ from typing import Any, TypeVar
 
 from aiograd._atomic import Version
 from aiograd._graph.base import OwnRef, TensorBase, link_of, new, values_of
-from aiograd._ops.copies import copy_op, overwrite
+from aiograd._ops.copies import copy_op, detach, overwrite
 from aiograd._ops.core.declare import Op, OpCall
 from aiograd._ops.core.inplace import is_by_kernel, is_by_ops, is_statistic, new_values, written_copy
 from aiograd._ops.core.promotion import cast
+from aiograd._ops.core.view_link import DetachOp
 from aiograd._ops.core.window import look_through, read_window, window_of, write_window
 from aiograd._tensor import Tensor
 from aiograd._values.dtypes import Array
@@ -246,7 +247,8 @@ def _views_of(call: OpCall) -> list[Tensor]:
     mode = current_mode()
     set_mode(_WITHOUT_HISTORY)
     try:
-        views: Any = call.op(*call.args)
+        # A check has seen the real values already.
+        views: Any = detach(call.args[0]) if isinstance(call.op, DetachOp) else call.op(*call.args)
     finally:
         set_mode(mode)
     return [*views] if call.op.several else [views]

@@ -51,7 +51,7 @@ def test_vmap_is_a_loop_over_examples(row):
             ]
             rows = [function(*[x if dim is None else x[at] for x, dim in zip(tensors, dims)]) for at in range(3)]
             try:
-                found = ag.vmap(function, dims)(*tensors)
+                found = ag.vmap(function, dims, randomness="same")(*tensors)
             except RuntimeError as error:
                 assert listed(row) in (READS, SHAPE) and "vmap" in str(error), error
                 continue
@@ -88,7 +88,7 @@ def test_the_derivatives_are_the_engines_also_for_each_example(row):
         if listed(row) is None:
             batched = [make_tensor(ag, examples_of(array)) for array in arrays]
             rows = [gradient(*[each[at] for each in batched]) for at in range(3)]
-            check(ag.vmap(gradient)(*batched), [ag.stack(column) for column in zip(*rows)])
+            check(ag.vmap(gradient, randomness="same")(*batched), [ag.stack(column) for column in zip(*rows)])
 
 
 def test_the_usual_layers_need_no_loop(monkeypatch):

@@ -1,6 +1,7 @@
 """Nesting, trees, writes, randomness and refusals."""
 
 import asyncio
+import functools
 import itertools
 
 import pytest
@@ -26,13 +27,13 @@ def curved(x):
     return (x.sin() * x.softmax(0) * x.flip(0)).cumsum(0)
 
 
-@pytest.mark.parametrize("order", [*itertools.product([func.jacrev, func.jacfwd], repeat=3)])
-def test_jacobians_nest_in_any_order_and_under_vmap(order):
-    xs, function, expected = double(2, 3), curved, curved
-    for transform in order:
-        function = transform(function)
-        expected = lambda x, inner=expected: ag.autograd.functional.jacobian(inner, x, create_graph=True)  # noqa: E731
-    close(ag.vmap(function)(xs), ag.stack([expected(x) for x in xs]))
+def test_jacobians_nest_in_any_order_and_under_vmap():
+    xs, by_passes = double(2, 3), curved
+    for _ in range(3):
+        by_passes = functools.partial(ag.autograd.functional.jacobian, by_passes, create_graph=True)
+    expected = ag.stack([by_passes(x) for x in xs])
+    for first, second, third in itertools.product([func.jacrev, func.jacfwd], repeat=3):
+        close(ag.vmap(third(second(first(curved))))(xs), expected)
 
 
 def test_an_inner_derivative_is_not_confused_with_an_outer_one():
@@ -110,12 +111,12 @@ def test_no_grad_binds_inside_and_not_outside():
     def function(x):
         with ag.no_grad():
             constant = x * x
-        return constant * x
+        return constant * x + x * x
 
     x = ag.tensor(3.0, requires_grad=True)
     with ag.no_grad():
         slope = func.grad(function)(x)
-    assert slope.item() == 9 and not slope.requires_grad and func.grad(function)(x).requires_grad
+    assert slope.item() == 15 and not slope.requires_grad and func.grad(function)(x).requires_grad
 
 
 def filling(x):
@@ -123,9 +124,9 @@ def filling(x):
     earlier = out[:, 0]
     out[0] = x.sin()
     out[1, 1:] += x[:2] * earlier[0].clone()
-    F.relu(out.T[2], inplace=True)
     with ag.no_grad():
         out.clamp_(max=0.9)
+    F.relu(out.T[2], inplace=True)
     return out.sum(0) * earlier.sum()
 
 
@@ -183,7 +184,7 @@ REFUSED = {
     "another value for each example": lambda: ag.vmap(lambda x: x if x > 0 else -x)(ag.ones(2)),
     "from outside": lambda: ag.vmap(OUTSIDE.add_)(ag.ones(3, 2)),
     "For batch norm": lambda: ag.vmap(nn.BatchNorm1d(2))(ag.randn(3, 4, 2)),
-    "differs between examples": lambda: ag.vmap(ag.nonzero)(ag.eye(2).tril(-1)),
+    "differs between examples": lambda: ag.vmap(ag.nonzero)(ag.ones(2, 2).tril()),
     "one size": lambda: ag.vmap(ag.add)(ag.ones(2), ag.ones(3)),
     "no such dimension": lambda: ag.vmap(ag.add)(ag.ones(2), 1),
     "nest both alike": lambda: ag.vmap(ag.add, (0,))(ag.ones(2), ag.ones(2)),
