@@ -38,7 +38,7 @@ class _Running:
     """One call of `backward`. What varies by pass is here and never on the node, which passes may share."""
 
     def __init__(self, node: FunctionCtx, needs: tuple[bool, ...]) -> None:
-        self.node = node
+        self.node: FunctionCtx | None = node
         self.needs = needs
         self.kept = node._kept
         self.unpacked: tuple[Tensor | None, ...] | None = None
@@ -48,6 +48,11 @@ class _Running:
     def enter(self) -> None:
         _running.set(self)
         self.pins.enter()
+
+    def close(self) -> None:
+        """A task or a pooled connection that the call started keeps its context, and must not keep the graph."""
+        self.pins.close()
+        self.node = self.kept = self.unpacked = None
 
 
 _running: ContextVar[_Running | None] = ContextVar("aiograd.function", default=None)
@@ -219,11 +224,10 @@ class FunctionCtx(Node):
         grads = [self._grad_for_user(each, spec) for each, spec in zip(self._split(grad), declared.output_specs)]
         try:
             result = yield UserCall(self._backward_function(), self, *grads, prepare=running.enter)
+            if running.was_read:  # again, for a write that came while it computed
+                self._check_unmodified(running.kept, running.unpacked or (), running.pins.own_writes)
         finally:
-            running.pins.close()
-        if running.was_read:  # again, for a write that came while it computed
-            self._check_unmodified(running.kept, running.unpacked or (), running.pins.own_writes)
-        running.kept = running.unpacked = None  # a task that the backward started may keep its context
+            running.close()
         return [from_user(each, as_tensors, edge) for each, edge in zip(self._checked_gradients(result, needs), needs)]
 
     def _grad_for_user(self, grad: Array | None, spec: OutputSpec | None) -> Tensor | None:

@@ -1,7 +1,11 @@
 """Hooks, unpacking and Functions that are `async def`, and what varies from pass to pass."""
 
 import asyncio
+import contextlib
+import contextvars
+import gc
 import threading
+import weakref
 
 import pytest
 
@@ -332,3 +336,29 @@ async def test_gradcheck_reports_a_bad_call_at_its_caller():
     with pytest.warns(UserWarning, match="not float64") as caught:
         await ag.autograd.gradcheck_async(ag.sin, ag.ones(1, requires_grad=True), raise_exception=False)
     assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize("fails", [False, True])
+async def test_a_context_that_outlives_a_backward_keeps_no_graph(fails):
+    contexts = []  # as a pooled connection's callbacks do
+
+    class Pooled(ag.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x * 2
+
+        @staticmethod
+        async def backward(ctx, grad):
+            contexts.append(contextvars.copy_context())
+            return grad * ctx.saved_tensors[int(fails)]
+
+    x = ag.tensor(1.0, requires_grad=True)
+    y = Pooled.apply(x)
+    references = weakref.ref(x), weakref.ref(y.grad_fn)
+    with pytest.raises(IndexError) if fails else contextlib.nullcontext():
+        await y.backward_async()
+    del x, y
+    await asyncio.sleep(0)
+    gc.collect()
+    assert contexts and [each() for each in references] == [None, None]

@@ -319,12 +319,14 @@ async def test_a_dropped_module_lives_as_long_as_its_graphs(client):
     stage, x = await remote(Scale(), client), leaf(3)
     key, y = stage._link.locator.key, await stage(x)
     del stage
+    for connection in [each for pool in client.rpc.available.values() for each in pool]:
+        connection.abort()  # so that the pass opens one, which outlives it
     await y.backward_async()
     assert x.grad.item() == 2
     del y
     async with asyncio.timeout(PATIENCE):
         while any((await client.run(lambda dask_worker: key in dask_worker.state.actors)).values()):
-            gc.collect()
+            pass
 
 
 def test_the_example_learns_on_a_given_scheduler(cluster):
