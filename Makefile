@@ -1,6 +1,6 @@
 PYTHON ?= python3
 
-.PHONY: test test-debug test-pythons test-anyio test-kernels interleavings released parity lint docs api install-check demo bench soak
+.PHONY: test test-debug test-pythons test-anyio test-tables interleavings released parity lint docs api install-check demo bench soak
 
 test: .venv/installed
 	.venv/bin/python -m pytest -q -n 2 --dist worksteal
@@ -19,8 +19,8 @@ test-anyio: .venv/installed
 			tests/scheduler tests/backward tests/optim tests/serialization || exit 1; \
 	done
 
-test-kernels: .venv/installed
-	.venv/bin/python -m pytest -q -n 2 --dist worksteal --every-kernel tests/capture
+test-tables: .venv/installed
+	.venv/bin/python -m pytest -q -n 2 --dist worksteal --every-row -m sampled
 
 interleavings: .venv/installed
 	.venv/bin/python -m pytest -q -n 2 --every-line tests/atomic/test_interleavings.py

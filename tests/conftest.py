@@ -3,6 +3,7 @@
 import asyncio
 import importlib.util
 import inspect
+import zlib
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -36,11 +37,21 @@ def pytest_asyncio_loop_factories(config, item):
 
 def pytest_addoption(parser):
     parser.addoption("--every-line", action="store_true", help="interleave at every line, not at a sample of them")
-    parser.addoption("--every-kernel", action="store_true", help="compile every row of the op table, not a sample")
+    parser.addoption("--every-row", action="store_true", help="run every row of the op table in the `sampled` tests")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "one_loop: a slow async test that runs on asyncio's own loop only")
+    config.addinivalue_line("markers", "sampled(n): without --every-row, only one case in n runs")
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_chosen(item):
+        marker = item.get_closest_marker("sampled")
+        return marker is None or zlib.crc32(item.name.encode()) % marker.args[0] == 0
+
+    if not config.getoption("--every-row"):
+        items[:] = filter(is_chosen, items)
 
 
 @pytest.fixture(autouse=True)

@@ -65,8 +65,9 @@ def made(source, shape, order, is_broadcast, gap, learns):
     return ag.from_numpy(memory.transpose(np.argsort(order))).requires_grad_(learns)
 
 
+@pytest.mark.sampled(1)
 def test_a_random_program_gives_the_eager_results_and_gradients(backend, pytestconfig):
-    examples = 400 if pytestconfig.getoption("--every-kernel") else 12 if backend == "native" else 60
+    examples = 400 if pytestconfig.getoption("--every-row") else 12 if backend == "native" else 60
 
     @settings(max_examples=examples, suppress_health_check=list(HealthCheck))
     @given(sizes, st.lists(layouts, min_size=2, max_size=3), steps)

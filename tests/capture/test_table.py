@@ -1,7 +1,6 @@
 """Every row of the op table, recorded on its own input and replayed on others, against the eager call.
 
-NumPy's replay must give the same bits. Compiling takes long, so native code gets a sample of the rows, or with
-`--every-kernel` all of them in both dtypes.
+NumPy's replay must give the same bits.
 """
 
 import numpy as np
@@ -15,7 +14,6 @@ from tests.ops.test_table import fits_in_place, inplace_form
 from tests.ops.trial import flatten, is_leaf, make_tensor, map_arrays, noise
 
 pytestmark = pytest.mark.filterwarnings("ignore:linalg.svd")
-SAMPLE = 24  # one row in so many
 
 
 def on_tensors(row, function, copies_first=False):
@@ -90,6 +88,7 @@ def check_replayed(row, statistics):
         assert statistics.replays or set(statistics.reasons) == {"gives a tensor from outside a new history"}
 
 
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("row", ROWS.values(), ids=ROWS)
 def test_numpy_gives_the_eager_bits(row):
     with ag.Engine(deterministic=True).use():
@@ -99,17 +98,11 @@ def test_numpy_gives_the_eager_bits(row):
             assert not statistics.native_replays
 
 
-def pytest_generate_tests(metafunc):
-    if "native_row" in metafunc.fixturenames:
-        is_full = metafunc.config.getoption("--every-kernel")
-        names = list(ROWS)[:: 1 if is_full else SAMPLE]
-        cases = {f"{name}-{dtype}": (ROWS[name], dtype) for name in names for dtype in "df"[: 1 + is_full]}
-        metafunc.parametrize(("native_row", "dtype"), cases.values(), ids=cases)
-
-
 @needs_llvmlite
-def test_native_code_gives_the_eager_results(native_row, dtype):
-    row = native_row
+@pytest.mark.sampled(48)
+@pytest.mark.parametrize("dtype", "df")
+@pytest.mark.parametrize("row", ROWS.values(), ids=ROWS)
+def test_native_code_gives_the_eager_results(row, dtype):
     for function, learns in forms_of(row):
         tolerance = 1e-10 if dtype == "d" else 1e-4
         statistics = compare(row, function, dtype, tolerance, learns=learns, strided=dtype == "f" and row.any_layout)

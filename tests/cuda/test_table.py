@@ -32,6 +32,7 @@ def measure(row, library):
     return trial, found
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("row", all_rows().values(), ids=all_rows())
 def test_row(row, cupy, gpu):
     (host, expected), (trial, found) = measure(row, aiograd), measure(row, PlacingOn(gpu))

@@ -40,6 +40,7 @@ def choices_of(arrays):
     return dict.fromkeys([(0,) * count, (0, *[None] * (count - 1)), (None, *[0] * (count - 1))][: 1 + 2 * (count > 1)])
 
 
+@pytest.mark.sampled(6)
 @for_rows
 def test_vmap_is_a_loop_over_examples(row):
     arrays = arrays_of(row)
@@ -61,6 +62,7 @@ def test_vmap_is_a_loop_over_examples(row):
                 check(*[ag.autograd.grad(loss, leaves, materialize_grads=True) for loss in losses])
 
 
+@pytest.mark.sampled(6)
 @for_rows
 def test_the_derivatives_are_the_engines_also_for_each_example(row):
     arrays = arrays_of(row)
