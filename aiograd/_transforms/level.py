@@ -142,7 +142,7 @@ class Level(Interpreter):
         fresh = read_window(link.base, window_of(link.base._data, value._data))
         found = self._carried.get(id(fresh))
         inner, extra = (fresh, None) if found is None else (found.inner, found.extra)
-        return self.carry(value, inner, extra, base.writes)
+        return self.carry(value, inner, extra, base.writes)  # type: ignore[arg-type]
 
     def carries(self, tensor: Tensor) -> bool:
         return self.find(tensor) is not None

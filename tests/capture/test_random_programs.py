@@ -1,6 +1,7 @@
 """Random programs with random layouts, broadcasts, views and writes, against the eager call."""
 
 import numpy as np
+import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose

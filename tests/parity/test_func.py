@@ -146,7 +146,7 @@ def rows_in_one_pass(lib, normal):
 def linear_algebra(lib, normal):
     def function(a, b):
         square = a @ a.T + lib.eye(3, dtype=a.dtype)
-        return lib.linalg.solve(square, b).square().sum() + lib.linalg.cholesky(square).diagonal().log().sum()
+        return (lib.linalg.inv(square) @ b).square().sum() + lib.linalg.cholesky(square).diagonal().log().sum()
 
     by_right_side = lib.vmap(lib.func.hessian(function, 1))(normal(2, 3, 3), normal(2, 3, 1))
     return by_right_side, lib.vmap(lib.func.jacfwd(function), (0, None))(normal(2, 3, 3), normal(3, 1))
