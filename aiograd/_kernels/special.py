@@ -1,4 +1,4 @@
-"""The error and gamma functions on float arrays, which NumPy lacks. Results have the input's shape and dtype."""
+"""Special functions on float arrays, which NumPy lacks. Results have the input's shape and dtype."""
 
 from __future__ import annotations
 
@@ -87,7 +87,7 @@ _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617
 _SHIFT = 12
 
 
-def _polynomial(coefficients: Sequence[float], x: Any) -> Any:
+def polynomial(coefficients: Sequence[float], x: Any) -> Any:
     """The lowest power comes first."""
     total = coefficients[-1]
     for coefficient in coefficients[-2::-1]:
@@ -101,7 +101,7 @@ def _hurwitz_zeta(s: int, x: Any) -> Any:
     far = x + shift
     terms = [b * math.perm(s + 2 * j, 2 * j + 1) / math.factorial(2 * j + 2) for j, b in enumerate(_BERNOULLI)]
     total = -np.log(far) if s == 1 else far ** (1 - s) / (s - 1)
-    total = total + far**-s * (0.5 + _polynomial(terms, 1 / (far * far)) / far)
+    total = total + far**-s * (0.5 + polynomial(terms, 1 / (far * far)) / far)
     for k in reversed(range(1, shift)):
         total = total + (x + k) ** -s
     return total + x**-s  # adding 0 would lose the sign of -0.0
@@ -123,7 +123,7 @@ def _polygamma(x: Array, order: int) -> Array:
     result = result * _hurwitz_zeta(order + 1, np.where(negative, 1 - wide, wide))
     if negative.any():
         fraction = wide - np.rint(wide)
-        reflected = (-1) ** order * result - _polynomial(_cotangent_derivative(order), 1 / np.tan(np.pi * fraction))
+        reflected = (-1) ** order * result - polynomial(_cotangent_derivative(order), 1 / np.tan(np.pi * fraction))
         at_pole = np.inf if order % 2 else np.nan  # the two sides of a pole agree only at odd orders
         result = np.where(negative, np.where(fraction == 0, at_pole, reflected), result)
     return result.astype(x.dtype)
@@ -141,14 +141,14 @@ def _lgamma_series_at_two() -> list[float]:
 
 def _lgamma_of_positive(x: Array) -> Array:
     terms = [b / ((2 * j + 1) * (2 * j + 2)) for j, b in enumerate(_BERNOULLI)]
-    stirling = (x - 0.5) * (np.log(x) - 1) + (math.log(2 * math.pi) - 1) / 2 + _polynomial(terms, 1 / (x * x)) / x
+    stirling = (x - 0.5) * (np.log(x) - 1) + (math.log(2 * math.pi) - 1) / 2 + polynomial(terms, 1 / (x * x)) / x
     # Small arguments are stepped to within 1/2 of 2, so that the zeros at 1 and 2 lose no digits.
     whole = np.rint(x)
     factors = np.ones_like(x)
     for k in range(1, _SHIFT - 1):
         factors = factors * np.where(whole - k >= 2, x - k, 1)
     steps = np.where(whole >= 2, np.log(factors), -np.log(x) - np.where(whole == 0, np.log1p(x), 0))
-    return np.where(x < _SHIFT, _polynomial(_lgamma_series_at_two(), x - whole) + steps, stirling)
+    return np.where(x < _SHIFT, polynomial(_lgamma_series_at_two(), x - whole) + steps, stirling)
 
 
 def _lgamma(x: Array) -> Array:
@@ -163,3 +163,54 @@ def _lgamma(x: Array) -> Array:
 
 def lgamma(x: Array) -> Array:
     return blockwise(_lgamma, x)
+
+
+def _sinc(x: Array, order: int) -> Array:
+    wide = x.astype(float64)
+    whole, angle = np.rint(wide), np.pi * wide
+    reduced, sign = np.pi * (wide - whole), 1 - 2 * (whole % 2)  # exact, so that the zeros lose no digits
+    sine = sign * np.sin(reduced)
+    result = np.where(wide == 0, 1, sine / angle)
+    if order:
+        waves = (sine, sign * np.cos(reduced))
+        for k in range(1, order + 1):  # `angle * result` is the sine, differentiated k times
+            result = ((-1) ** (k // 2) * waves[k % 2] - k * result) / angle
+        powers = range(order % 2, 30 + 2 * order, 2)  # near 0 that cancels, and Taylor's series takes over
+        terms = [(-1) ** ((j + order) // 2) / (math.factorial(j) * (j + order + 1)) for j in powers]
+        series = polynomial(terms, angle * angle) * angle ** (order % 2)
+        result = np.where(np.abs(angle) < 1 + order / 2, series, result) * math.pi**order
+    return result.astype(x.dtype)
+
+
+def sinc(x: Array, order: int) -> Array:
+    """That derivative of `sin(pi * x) / (pi * x)`."""
+    return blockwise(_sinc, x, order)
+
+
+# From here on Hankel's expansion has float64's precision. Below, the power series has it.
+_HANKEL_FROM = 20
+
+
+@cache
+def _bessel_terms(order: int) -> tuple[list[float], list[float]]:
+    hankel = [1 / math.sqrt(2 * math.pi)]
+    for k in range(1, 30):
+        hankel.append(hankel[-1] * ((2 * k - 1) ** 2 - 4 * order**2) / (8 * k))
+    return [1 / (math.factorial(k) * math.factorial(k + order)) for k in range(36)], hankel
+
+
+def _bessel(x: Array, order: int, scaled: bool) -> Array:
+    size, (series, hankel) = np.abs(x.astype(float64)), _bessel_terms(order)
+    near, far = polynomial(series, size * size / 4) * (size / 2) ** order, polynomial(hankel, 1 / size) / np.sqrt(size)
+    if scaled:
+        near = near * np.exp(-size)
+    else:
+        half = np.exp(size / 2)  # the whole would overflow before the result does
+        far = np.where(np.isinf(size), np.inf, far * half * half)
+    result = np.where(size < _HANKEL_FROM, near, far)
+    return (np.copysign(result, x) if order % 2 else result).astype(x.dtype)
+
+
+def bessel(x: Array, order: int, scaled: bool) -> Array:
+    """The modified Bessel function of the first kind, of a small order; if `scaled`, times `exp(-abs(x))`."""
+    return blockwise(_bessel, x, order, scaled)

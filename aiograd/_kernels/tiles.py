@@ -22,7 +22,7 @@ _UFUNC_BLOCK = LONG
 # These, and any ufunc on float16, may take tens of nanoseconds for an element.
 _SLOW = frozenset(
     (np.arccos, np.arccosh, np.arcsin, np.arcsinh, np.arctan, np.arctan2, np.arctanh, np.cos, np.cosh, np.expm1)
-) | {np.hypot, np.log10, np.log1p, np.logaddexp, np.sin, np.sinh, np.tan}
+) | {np.hypot, np.log10, np.log1p, np.logaddexp, np.logaddexp2, np.sin, np.sinh, np.tan}
 _ALL = slice(None)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from aiograd._ops.core.operands import promoted_tensors
 from aiograd._ops.core.pointwise import PointwiseFunction, pointwise
 from aiograd._ops.core.precision import widened
 from aiograd._ops.core.promotion import OPERAND_TYPES, Operand, cast, promote
-from aiograd._values.dtypes import Array, Number, common_dtype
+from aiograd._values.dtypes import Array, Number, common_dtype, float64
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
@@ -205,6 +206,31 @@ def pow_operator(input: Tensor, exponent: Any) -> Tensor:
     return (_to_a_tensor if isinstance(exponent, TensorBase) else _to_a_number).operator(input, exponent)
 
 
+def float_power(input: Tensor | Number, exponent: Tensor | Number) -> Tensor:
+    """`input ** exponent`, in float64."""
+    if not isinstance(input, TensorBase):
+        data_of(exponent, "float_power", "input or exponent")
+    return pow(*[cast(each, float64) if hasattr(each, "dtype") else each for each in (input, exponent)])
+
+
+_BEYOND_ANY_EXPONENT = 4096
+
+
+def _times_power_of_two(x: Array, y: Array) -> Array:
+    """The whole part of `y` is applied exactly, so that nothing overflows unless the result does."""
+    y = np.clip(y, -_BEYOND_ANY_EXPONENT, _BEYOND_ANY_EXPONENT)
+    whole = np.trunc(np.fmax(y, -_BEYOND_ANY_EXPONENT))
+    return np.ldexp(x, whole.astype(np.int32)) * np.exp2(y - whole)
+
+
+_ldexp = pointwise("ldexp", _times_power_of_two, x=lambda g, y: g * np.exp2(y), y=lambda g, out: g * out * math.log(2))
+
+
+def ldexp(input: Operand, other: Operand) -> Tensor:
+    """`input * 2 ** other`."""
+    return _ldexp(*promoted_tensors("ldexp", input, other, to_float=True))
+
+
 def _add_combined(op: str, combine: PointwiseFunction, value: Number, *operands: Tensor) -> Tensor:
     tensors = promoted_tensors(op, *operands)
     dtype, (input, left, right) = tensors[0].dtype, map(widened, tensors)
@@ -292,6 +318,19 @@ def logaddexp(input: Operand, other: Operand) -> Tensor:
     return _logaddexp(*promoted_tensors("logaddexp", input, other, to_float=True))
 
 
+_logaddexp2 = pointwise(
+    "logaddexp2",
+    np.logaddexp2,
+    x=lambda g, x, y: g * _share((x - y) * math.log(2), 0),
+    y=lambda g, x, y: g * _share((y - x) * math.log(2), 0),
+)
+
+
+def logaddexp2(input: Operand, other: Operand) -> Tensor:
+    """`log2(2 ** input + 2 ** other)`, without overflow."""
+    return _logaddexp2(*promoted_tensors("logaddexp2", input, other, to_float=True))
+
+
 _xlogy = pointwise(
     "xlogy",
     lambda x, y: dropped(x * np.log(y), (x == 0) & ~np.isnan(y)),
@@ -311,6 +350,14 @@ _copysign = pointwise("copysign", np.copysign, x=lambda g, x, out: g * (np.sign(
 def copysign(input: Operand, other: Operand) -> Tensor:
     """The magnitude of `input` with the sign of `other`."""
     return _copysign(*promoted_tensors("copysign", input, other, to_float=True))
+
+
+_nextafter = pointwise("nextafter", np.nextafter, x=lambda g, x, y: dropped(g, x == y), y=zeros_of)
+
+
+def nextafter(input: Operand, other: Operand) -> Tensor:
+    """The float next to `input` in the direction of `other`."""
+    return _nextafter(*promoted_tensors("nextafter", input, other, to_float=True))
 
 
 add_operator, mul_operator, div_operator = _add.operator, _mul.operator, _div.operator

@@ -43,7 +43,9 @@ def check_mask(mask: object, op: str, argument: str = "mask") -> None:
 def where(condition: Tensor) -> tuple[Tensor, ...]: ...
 @overload
 def where(condition: Tensor, input: Operand, other: Operand) -> Tensor: ...
-def where(condition: Tensor, input: Operand | None = None, other: Operand | None = None) -> Any:
+@overload
+def where(condition: Tensor, input: Operand, other: Operand, *, out: Tensor | None) -> Tensor: ...
+def where(condition: Tensor, input: Operand | None = None, other: Operand | None = None) -> Any:  # type: ignore[misc]
     """`input` where `condition` holds, else `other`. With `condition` alone, the indices at which it holds."""
     if input is None and other is None:
         return nonzero(condition, as_tuple=True)

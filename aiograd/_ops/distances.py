@@ -1,12 +1,14 @@
-"""The top-level `norm`, and distances."""
+"""The top-level `norm` and `renorm`, and distances."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
 from aiograd._ops.copies import cat
-from aiograd._ops.core.arguments import Dims, check_same_dtype, data_of, float_data_of
+from aiograd._ops.core.arguments import Dims, as_dim, check_same_dtype, data_of, float_data_of
 from aiograd._ops.core.operands import broadcast_shape, takes_axis
+from aiograd._ops.core.precision import widened
+from aiograd._ops.core.promotion import cast
 from aiograd._ops.linalg.norms import matrix_norm, vector_norm
 from aiograd._ops.views import unsqueeze
 from aiograd._values.dtypes import DTypeLike, float16
@@ -14,6 +16,7 @@ from aiograd._values.dtypes import DTypeLike, float16
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
 
+_RENORM_MARGIN = 1e-7  # as in PyTorch
 # By `compute_mode`: how many points a side may have before Euclidean distances are found through a product.
 _MOST_POINTS_DIRECT = {
     "use_mm_for_euclid_dist_if_necessary": 25,
@@ -42,6 +45,22 @@ def norm(
             f"norm: p must be a number, 'fro', or over two dimensions 'nuc'; got {p!r} for dim={dim} of shape {shape}"
         )
     return vector_norm(input, 2 if p is None or isinstance(p, str) else p, dim, keepdim, dtype=dtype)
+
+
+@takes_axis
+def renorm(input: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
+    """A copy in which each slice along `dim` whose `p`-norm is above `maxnorm` is scaled down to that."""
+    data = float_data_of(input, "renorm")
+    if data.ndim < 2 or not (p > 0 and maxnorm >= 0):
+        raise RuntimeError(
+            "renorm: needs at least 2 dimensions, p > 0 and maxnorm >= 0; "
+            f"got shape {data.shape}, p={p} and maxnorm={maxnorm}"
+        )
+    axis, wide = as_dim(dim, data.ndim, "renorm"), widened(input)
+    norms = vector_norm(wide, p if data.size else 1, [each for each in range(data.ndim) if each != axis], True)
+    is_short = ~(norms > maxnorm)
+    factors = maxnorm / (norms.masked_fill(is_short, 1) + _RENORM_MARGIN)
+    return cast(wide * factors.masked_fill(is_short, 1), data.dtype)
 
 
 def dist(input: Tensor, other: Tensor, p: float = 2) -> Tensor:

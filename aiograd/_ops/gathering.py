@@ -97,6 +97,16 @@ def take(input: Tensor, index: Tensor) -> Tensor:
     return indexing.take(reshape(input, -1), (True,), index)
 
 
+def put(input: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
+    """A copy with `source` written, or with `accumulate` added, at those positions of the flattened tensor."""
+    index = _checked_index("put", index, data_of(input, "put").size, IndexError, from_end=True)
+    if data_of(source, "put", "source").size != index._data.size:
+        raise IndexError(f"put: source has {source._data.size} elements for {index._data.size} indices; give one each")
+    check_same_dtype("put", input=input, source=source)
+    written = indexing.put(reshape(input, -1), reshape(source, -1), bool(accumulate), (True,), reshape(index, -1))
+    return shaped(written, input._data.shape)
+
+
 def scatter_arguments(op: str, input: Tensor, dim: int, index: Tensor, src: Any) -> tuple[Tensor, Tensor, int, Tensor]:
     """The target with at least one dimension; values of the index's shape, or 0-d; the dimension; the index."""
     axis, index = _elementwise_index(op, input, dim, index)
@@ -209,6 +219,19 @@ def index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: 
 def index_copy(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     """A copy with each slice of `source` written to the slice that `index` names."""
     return _write_slices("index_copy", input, dim, index, source, False)
+
+
+@takes_axis
+def index_reduce(
+    input: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
+) -> Tensor:
+    """`index_add` that combines the slices which meet by "prod", "mean", "amax" or "amin"."""
+    if reduce not in ("prod", "mean", "amax", "amin"):
+        raise RuntimeError(f"index_reduce: reduce must be 'prod', 'mean', 'amax' or 'amin', got {reduce!r}")
+    pattern, index = slices_to_write("index_reduce", input, dim, index, source)
+    axis, values = len(pattern) - 1, with_a_dim(source)
+    places = broadcast(reshape(index, with_size((1,) * values.ndim, axis, len(index))), values._data.shape)
+    return shaped(scatter_reduced(with_a_dim(input), values, axis, places, reduce, include_self), input._data.shape)
 
 
 @takes_axis

@@ -47,8 +47,11 @@ class Extremes(NamedTuple):
 
 
 def _share_among_equals(g: Any, x: Any, out: Any, dims: Shape) -> Any:
+    return _shared(g, x, blockwise(lambda x, out: (x == out) | np.isnan(x), x, keep_dims(out, x.shape, dims)), dims)
+
+
+def _shared(g: Any, x: Any, chosen: Any, dims: Shape) -> Any:
     g = widened(g)  # float16 cannot count past 2048
-    chosen = blockwise(lambda x, out: (x == out) | np.isnan(x), x, keep_dims(out, x.shape, dims))
     counts = _count(chosen, dims, g.dtype)
     return blockwise(masked, blockwise(np.divide, keep_dims(g, x.shape, dims), counts), chosen)
 
@@ -139,7 +142,10 @@ def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tens
     return _position(_argmin, input, dim, keepdim)
 
 
-_PICKERS = {name: gathering(name) for name in ("max", "min", "median", "kthvalue", "sort", "topk", "cummax", "cummin")}
+_PICKERS = {
+    name: gathering(name)
+    for name in ("max", "min", "median", "nanmedian", "mode", "kthvalue", "sort", "topk", "cummax", "cummin")
+}
 
 
 def _pick(op: str, input: Tensor, axis: int, find: Op, *args: Any) -> Picked:
@@ -158,7 +164,9 @@ def max(input: Tensor) -> Tensor: ...
 def max(input: Tensor, dim: int, keepdim: bool = False) -> Picked: ...
 @overload
 def max(input: Tensor, other: Tensor, /) -> Tensor: ...
-@takes_axis
+@overload
+def max(input: Tensor, *args: Any, out: Any, **kwargs: Any) -> Any: ...
+@takes_axis  # type: ignore[misc]
 def max(input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Tensor | None = None) -> Any:
     """The largest element; with `dim`, the first largest along it and its index; with a tensor, `maximum`."""
     if other is not None or isinstance(dim, TensorBase):
@@ -174,7 +182,9 @@ def min(input: Tensor) -> Tensor: ...
 def min(input: Tensor, dim: int, keepdim: bool = False) -> Picked: ...
 @overload
 def min(input: Tensor, other: Tensor, /) -> Tensor: ...
-@takes_axis
+@overload
+def min(input: Tensor, *args: Any, out: Any, **kwargs: Any) -> Any: ...
+@takes_axis  # type: ignore[misc]
 def min(input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Tensor | None = None) -> Any:
     """The smallest element; with `dim`, the first smallest along it and its index; with a tensor, `minimum`."""
     if other is not None or isinstance(dim, TensorBase):
@@ -264,10 +274,12 @@ def kthvalue(input: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Pic
 
 
 def _middle(x: Array, dims: Shape) -> Array:
+    """`dims` are the last ones: all, but for those of `vmap`."""
+    batch = x.shape[: x.ndim - len(dims)]
     if not x.size:
-        return np.full_like(x, np.nan, shape=())
-    ordered = np.sort(x.reshape(-1))
-    return np.where(np.isnan(ordered[-1]), ordered[-1], ordered[(x.size - 1) // 2])
+        return np.full_like(x, np.nan, shape=batch)
+    ordered = np.sort(x.reshape(*batch, -1))
+    return np.where(np.isnan(ordered[..., -1]), ordered[..., -1], ordered[..., (ordered.shape[-1] - 1) // 2])
 
 
 _median = Op("median", _middle, x=_share_among_equals, cost=lambda x, dims: 4 * x.size)
@@ -277,13 +289,79 @@ _median = Op("median", _middle, x=_share_among_equals, cost=lambda x, dims: 4 * 
 def median(input: Tensor) -> Tensor: ...
 @overload
 def median(input: Tensor, dim: int, keepdim: bool = False) -> Picked: ...
-@takes_axis
+@overload
+def median(input: Tensor, *args: Any, out: Any, **kwargs: Any) -> Any: ...
+@takes_axis  # type: ignore[misc]
 def median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
     """The middle element, or the lower of two; with `dim`, along it and with its index."""
     if dim is None:
         return _median(input, tuple(range(data_of(input, "median").ndim)))
     axis, length = _nonempty_dim("median", input, dim)
     return _pick("median", input, axis, _argrank, (length - 1) // 2, True, keepdim)
+
+
+def _middle_number(x: Array) -> Array:
+    if not x.size:
+        return np.full_like(x, np.nan, shape=())
+    ordered = np.sort(x.reshape(-1))
+    return ordered[_middle_rank(ordered, 0)].reshape(())
+
+
+def _middle_rank(x: Array, dim: int) -> Array:
+    """Among the elements that are not NaN."""
+    return np.maximum(_counted(blockwise(np.equal, x, x), (dim,), int64) - 1, 0) // 2
+
+
+_nanmedian = Op(
+    "nanmedian",
+    _middle_number,
+    x=lambda g, x, out: _shared(g, x, blockwise(_equal, x, out), tuple(range(x.ndim))),
+    cost=lambda x: 4 * x.size,
+)
+
+
+def _finding_by_rank(name: str, rank_of: Callable[[Array, int], Array]) -> Op:
+    """An op that gives the index of the element at the rank that `rank_of` picks in each sorted line."""
+
+    def in_lines(x: Array, dim: int) -> Array:
+        order = _order(x, dim, False)
+        return np.take_along_axis(order, rank_of(np.take_along_axis(x, order, dim), dim), dim)
+
+    def kernel(x: Array, dim: int, keepdim: bool) -> Array:
+        index = linewise(lambda x: in_lines(x, dim), x, dim, _SORTED)
+        return index if keepdim else index.squeeze(dim)
+
+    return Op(name, kernel)
+
+
+def _end_of_longest_run(ordered: Array, dim: int) -> Array:
+    positions = counting(ordered.shape[dim], ordered).reshape(with_size((1,) * ordered.ndim, dim, ordered.shape[dim]))
+    starts = positions * (ordered != np.roll(ordered, 1, dim))
+    return (positions - scanned(np.maximum, starts, dim, int64)).argmax(dim, keepdims=True)
+
+
+_argmiddle, _argmode = _finding_by_rank("nanmedian", _middle_rank), _finding_by_rank("mode", _end_of_longest_run)
+
+
+@overload
+def nanmedian(input: Tensor) -> Tensor: ...
+@overload
+def nanmedian(input: Tensor, dim: int, keepdim: bool = False) -> Picked: ...
+@overload
+def nanmedian(input: Tensor, *args: Any, out: Any, **kwargs: Any) -> Any: ...
+@takes_axis  # type: ignore[misc]
+def nanmedian(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+    """`median` of the elements that are not NaN; NaN if there are none."""
+    if dim is None:
+        data_of(input, "nanmedian")
+        return _nanmedian(input)
+    return _pick("nanmedian", input, _nonempty_dim("nanmedian", input, dim)[0], _argmiddle, keepdim)
+
+
+@takes_axis
+def mode(input: Tensor, dim: int = -1, keepdim: bool = False) -> Picked:
+    """The most frequent element along `dim`, or the smallest of several, and the last index at which it is."""
+    return _pick("mode", input, _nonempty_dim("mode", input, dim)[0], _argmode, keepdim)
 
 
 def _best_so_far(x: Array, dim: int, better: np.ufunc) -> Array:

@@ -16,6 +16,7 @@ from aiograd._ops.choices import masked_fill
 from aiograd._ops.core.arguments import as_dim, as_int, check_broadcasts, check_same_dtype, data_of
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.layout import Rule
+from aiograd._ops.core.promotion import promote
 from aiograd._ops.views import permute, reshape, shaped, squeeze, unsqueeze
 from aiograd._values.dtypes import Array, Number, Shape
 
@@ -83,8 +84,7 @@ def matmul(input: Tensor, other: Tensor) -> Tensor:
     return _batched_product(input, other)
 
 
-def _of_ranks(op: str, input: Tensor, other: Tensor, first: int, second: int) -> Tensor:
-    """`matmul` of operands that must have so many dimensions, and do not broadcast."""
+def _check_ranks(op: str, input: Tensor, other: Tensor, first: int, second: int) -> None:
     a, b = data_of(input, op), data_of(other, op, "the second operand")
     if (a.ndim, b.ndim) != (first, second) or a.shape[:-2] != b.shape[:-2] or a.shape[-1] != b.shape[-2:][0]:
         raise RuntimeError(
@@ -92,6 +92,11 @@ def _of_ranks(op: str, input: Tensor, other: Tensor, first: int, second: int) ->
             "dimensions, with equal inner and batch sizes (matmul broadcasts)"
         )
     check_same_dtype(op, **{"the first": input, "the second": other})
+
+
+def _of_ranks(op: str, input: Tensor, other: Tensor, first: int, second: int) -> Tensor:
+    """`matmul` of operands that must have so many dimensions, and do not broadcast."""
+    _check_ranks(op, input, other, first, second)
     return matmul(input, other)
 
 
@@ -113,6 +118,11 @@ def mv(input: Tensor, vec: Tensor) -> Tensor:
 def dot(input: Tensor, tensor: Tensor) -> Tensor:
     """The inner product of two vectors."""
     return _of_ranks("dot", input, tensor, 1, 1)
+
+
+def vdot(input: Tensor, other: Tensor) -> Tensor:
+    """`dot`, since real numbers are their own conjugates."""
+    return _of_ranks("vdot", input, other, 1, 1)
 
 
 def outer(input: Tensor, vec2: Tensor) -> Tensor:
@@ -146,6 +156,21 @@ def addmv(input: Tensor, mat: Tensor, vec: Tensor, *, beta: Number = 1, alpha: N
 def baddbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Number = 1, alpha: Number = 1) -> Tensor:
     """`beta * input + alpha * bmm(batch1, batch2)`."""
     return _added("baddbmm", input, _of_ranks("baddbmm", batch1, batch2, 3, 3), beta, alpha)
+
+
+def addbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Number = 1, alpha: Number = 1) -> Tensor:
+    """`beta * input + alpha * bmm(batch1, batch2).sum(0)`."""
+    _check_ranks("addbmm", batch1, batch2, 3, 3)
+    return _added("addbmm", input, matmul(grouped(batch1, [1], [0, 2]), grouped(batch2, [0, 1], [2])), beta, alpha)
+
+
+def addr(input: Tensor, vec1: Tensor, vec2: Tensor, *, beta: Number = 1, alpha: Number = 1) -> Tensor:
+    """`beta * input + alpha * outer(vec1, vec2)`."""
+    data_of(input, "addr"), data_of(vec1, "addr", "vec1"), data_of(vec2, "addr", "vec2")
+    input, vec1, vec2 = promote("addr", input, vec1, vec2)
+    if input.dtype.kind != "f" and (isinstance(beta, float) or isinstance(alpha, float)):
+        raise RuntimeError(f"addr: beta and alpha must be integers for {input.dtype}, got {beta} and {alpha}")
+    return _added("addr", input, outer(vec1, vec2), beta, alpha)
 
 
 def _paired_dims(dims: Any, first: int, second: int) -> tuple[list[int], list[int]]:

@@ -29,7 +29,9 @@ _SEARCHED = 1 << 13
 def nonzero(input: Tensor, *, as_tuple: Literal[False] = False) -> Tensor: ...
 @overload
 def nonzero(input: Tensor, *, as_tuple: Literal[True]) -> tuple[Tensor, ...]: ...
-def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
+@overload
+def nonzero(input: Tensor, *, out: Tensor | None) -> Tensor: ...
+def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:  # type: ignore[misc]
     """The indices of the elements that are not 0: a row for each, or with `as_tuple` a tensor for each dimension."""
     data_of(input, "nonzero")
     return _nonzero_by_dim(input) if as_tuple else _nonzero(input)

@@ -38,9 +38,9 @@ def _on_diagonal(values: Array, shape: Shape, offset: int, dim1: int, dim2: int)
 
 
 _diagonal: ViewOp = ViewOp(
-    "diagonal", _diagonal_of, x=lambda g, x_shape, offset, dim1, dim2: _diag_embed(g, x_shape, offset, dim1, dim2)
+    "diagonal", _diagonal_of, x=lambda g, x_shape, offset, dim1, dim2: embed_diagonal(g, x_shape, offset, dim1, dim2)
 )
-_diag_embed: Op = Op(
+embed_diagonal: Op = Op(
     "diag_embed", _on_diagonal, values=lambda g, offset, dim1, dim2: _diagonal(g, offset, dim1, dim2), linear=True
 )
 
@@ -66,7 +66,7 @@ def diag_embed(input: Tensor, offset: int = 0, dim1: int = -2, dim2: int = -1) -
     plane, offset = _plane("diag_embed", len(batch) + 2, dim1, dim2), as_int(offset, "diag_embed", "offset")
     for axis in sorted(plane):
         batch.insert(axis, length + abs(offset))
-    return _diag_embed(input, tuple(batch), offset, *plane)
+    return embed_diagonal(input, tuple(batch), offset, *plane)
 
 
 def diag(input: Tensor, diagonal: int = 0) -> Tensor:

@@ -334,6 +334,41 @@ def tensor_split(input: Tensor, indices_or_sections: Sizes | Tensor, dim: int = 
     return tuple(input[at_dim(axis, slice(*ends))] for ends in itertools.pairwise([0, *cuts, length]))
 
 
+def split_with_sizes(input: Tensor, split_sizes: Sequence[int], dim: int = 0) -> tuple[Tensor, ...]:
+    """`split` into pieces of the listed sizes."""
+    return split(input, as_ints((split_sizes,), "split_with_sizes", "split_sizes"), dim)
+
+
+def _split_evenly(op: str, input: Tensor, cuts: Sizes | None, indices: Sizes | None, dim: int) -> tuple[Tensor, ...]:
+    shape = data_of(input, op).shape
+    if (cuts is None) == (indices is None):
+        raise TypeError(f"{op}: pass either sections, a number of equal pieces, or indices, a list of where to cut")
+    if len(shape) <= dim:
+        raise RuntimeError(f"{op}: expected at least {dim + 1} dimensions, got shape {shape}; use tensor_split")
+    chosen: Any = indices if cuts is None else cuts
+    if not isinstance(chosen, Sequence) and (as_int(chosen, op, "sections") <= 0 or shape[dim] % chosen):
+        raise RuntimeError(
+            f"{op}: dimension {dim} of shape {shape} does not divide into {chosen} equal pieces; use tensor_split"
+        )
+    return tensor_split(input, chosen, dim)
+
+
+def hsplit(input: Tensor, sections: Sizes | None = None, *, indices: Sequence[int] | None = None) -> tuple[Tensor, ...]:
+    """`tensor_split` along dimension 1, or along a vector. A number of sections must divide it."""
+    return _split_evenly("hsplit", input, sections, indices, int(data_of(input, "hsplit").ndim > 1))
+
+
+def vsplit(input: Tensor, sections: Sizes | None = None, *, indices: Sequence[int] | None = None) -> tuple[Tensor, ...]:
+    """`tensor_split` of the rows. A number of sections must divide them."""
+    matrices_of(input, "vsplit")
+    return _split_evenly("vsplit", input, sections, indices, 0)
+
+
+def dsplit(input: Tensor, sections: Sizes | None = None, *, indices: Sequence[int] | None = None) -> tuple[Tensor, ...]:
+    """`tensor_split` along dimension 2. A number of sections must divide it."""
+    return _split_evenly("dsplit", input, sections, indices, 2)
+
+
 def _axis_to_cut(input: Tensor, dim: int, op: str) -> tuple[int, int]:
     shape = data_of(input, op).shape
     if not shape:

@@ -38,9 +38,10 @@ if TYPE_CHECKING:
 T = TypeVar("T", bound="Tensor")
 
 
-def _take_memory(write: Write, other: Tensor) -> None:
+def take_memory(write: Write, other: Tensor, is_unused: bool = False) -> None:
+    """The target gets the memory of `other`, and if nothing else will use that, its counter too."""
     (target,), (data, theirs) = write.targets, memory_of(other)
-    state, version = state_of(target), version_beside(theirs)
+    state, version = state_of(target), theirs if is_unused and theirs is not INFERENCE else version_beside(theirs)
     with LOCK:
         version.begun = version.ended = target._writes.begun
         actions = [*replacing(target, data, version), (setattr, target, "_device", other._device)]
@@ -212,7 +213,7 @@ class Differentiable(TensorBase):
         if requires_grad(self) and data.dtype.kind != "f":
             raise RuntimeError(f"data: a tensor that requires grad needs floating point data, got {data.dtype}")
         history_of(self)
-        submit(Write("data", (self,), _take_memory, other))  # type: ignore[arg-type]
+        submit(Write("data", (self,), take_memory, other))  # type: ignore[arg-type]
 
     @data.deleter
     def data(self) -> None:

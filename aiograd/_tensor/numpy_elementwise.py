@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import numpy as np
 
 from aiograd._graph.base import TensorBase
-from aiograd._ops import arithmetic, choices, comparison, unary
+from aiograd._ops import arithmetic, choices, comparison, special, unary
 from aiograd._tensor.numpy_dispatch import ADAPTERS, WITHOUT_GRADIENT, as_operands, as_tensors, implements
 
 _SAME_NAME = {
-    arithmetic: "add copysign floor_divide fmod hypot logaddexp remainder",
+    arithmetic: "add copysign floor_divide fmod hypot logaddexp logaddexp2 remainder",
     choices: "maximum minimum",
     comparison: "bitwise_and bitwise_or bitwise_xor isfinite isinf isnan logical_and logical_not logical_or "
     "logical_xor signbit",
@@ -26,10 +25,9 @@ _UFUNCS: dict[Any, Any] = {
     np.multiply: arithmetic.mul,
     np.divide: arithmetic.div,
     np.power: arithmetic.pow,
-    np.float_power: lambda x, y: arithmetic.pow(*(each.double() for each in as_tensors(x, y))),
+    np.float_power: lambda x, y: arithmetic.float_power(*as_tensors(x, y)),
     np.divmod: lambda x, y: (arithmetic.floor_divide(x, y), arithmetic.remainder(x, y)),
     np.arctan2: arithmetic.atan2,
-    np.logaddexp2: lambda x, y: arithmetic.div(arithmetic.logaddexp(x * math.log(2), y * math.log(2)), math.log(2)),
     np.fmax: choices.fmax,
     np.fmin: choices.fmin,
     np.negative: unary.neg,
@@ -104,10 +102,7 @@ def _nan_to_num(x: Any, *, nan: float = 0.0, posinf: float | None = None, neginf
 
 @implements(np.sinc)
 def _sinc(x: Any) -> Any:
-    angle = x * math.pi
-    near_zero = unary.abs(angle) < 0.01
-    safe, square = choices.where(near_zero, 1, angle), angle * angle
-    return choices.where(near_zero, 1 - square / 6 * (1 - square / 20 * (1 - square / 42)), unary.sin(safe) / safe)
+    return special.sinc(x)
 
 
 @implements(np.polyval)

@@ -1,4 +1,4 @@
-"""`Tensor`: every op bound as a method. Each is the same function as `aiograd.<name>`."""
+"""`Tensor`: every op bound as a method. Each is the function behind `aiograd.<name>`, without `out=`."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ from aiograd._ops import (
     inspecting,
     matrix_functions,
     ordering,
+    pasting,
     products,
     random,
     rearranging,
@@ -37,7 +38,7 @@ from aiograd._ops import softmax as softmax_ops
 from aiograd._ops.core.inplace import inplace
 from aiograd._ops.core.promotion import OPERAND_TYPES, cast
 from aiograd._ops.core.view_link import retyped
-from aiograd._ops.linalg import determinants, solving
+from aiograd._ops.linalg import determinants, exponential, solving
 from aiograd._ops.restriding import restriding
 from aiograd._tensor import (  # noqa: F401  (importing a module of adapters registers them)
     numpy_dispatch,
@@ -141,12 +142,16 @@ class Tensor(Values, Sparse):
     atan2, atan2_ = arithmetic.atan2, inplace(arithmetic.atan2)
     copysign, copysign_ = arithmetic.copysign, inplace(arithmetic.copysign)
     div, div_ = arithmetic.div, inplace(arithmetic.div)
+    float_power, float_power_ = arithmetic.float_power, inplace(arithmetic.float_power)
     floor_divide, floor_divide_ = arithmetic.floor_divide, inplace(arithmetic.floor_divide)
     fmod, fmod_ = arithmetic.fmod, inplace(arithmetic.fmod)
     hypot, hypot_ = arithmetic.hypot, inplace(arithmetic.hypot)
+    ldexp, ldexp_ = arithmetic.ldexp, inplace(arithmetic.ldexp)
     lerp, lerp_ = arithmetic.lerp, inplace(arithmetic.lerp)
     logaddexp = arithmetic.logaddexp
+    logaddexp2 = arithmetic.logaddexp2
     mul, mul_ = arithmetic.mul, inplace(arithmetic.mul)
+    nextafter, nextafter_ = arithmetic.nextafter, inplace(arithmetic.nextafter)
     pow, pow_ = arithmetic.pow, inplace(arithmetic.pow)
     remainder, remainder_ = arithmetic.remainder, inplace(arithmetic.remainder)
     sub, sub_ = arithmetic.sub, inplace(arithmetic.sub)
@@ -204,7 +209,10 @@ class Tensor(Values, Sparse):
     erf, erf_ = special.erf, inplace(special.erf)
     erfc, erfc_ = special.erfc, inplace(special.erfc)
     erfinv, erfinv_ = special.erfinv, inplace(special.erfinv)
+    i0, i0_ = special.i0, inplace(special.i0)
     lgamma, lgamma_ = special.lgamma, inplace(special.lgamma)
+    mvlgamma, mvlgamma_ = special.mvlgamma, inplace(special.mvlgamma)
+    sinc, sinc_ = special.sinc, inplace(special.sinc)
 
     allclose = comparison.allclose
     bitwise_and, bitwise_and_ = comparison.bitwise_and, inplace(comparison.bitwise_and)
@@ -265,14 +273,18 @@ class Tensor(Values, Sparse):
     max = ordering.max
     median = ordering.median
     min = ordering.min
+    mode = ordering.mode
+    nanmedian = ordering.nanmedian
     sort = ordering.sort
     topk = ordering.topk
 
     argwhere = searching.argwhere
     nonzero = searching.nonzero
 
+    addbmm, addbmm_ = products.addbmm, inplace(products.addbmm)
     addmm, addmm_ = products.addmm, inplace(products.addmm)
     addmv, addmv_ = products.addmv, inplace(products.addmv)
+    addr, addr_ = products.addr, inplace(products.addr)
     baddbmm, baddbmm_ = products.baddbmm, inplace(products.baddbmm)
     bmm = products.bmm
     dot = products.dot
@@ -282,17 +294,21 @@ class Tensor(Values, Sparse):
     mm = products.mm
     mv = products.mv
     outer = products.outer
+    vdot = products.vdot
 
     broadcast_to = views.broadcast_to
     chunk = views.chunk
+    dsplit = views.dsplit
     expand = views.expand
     expand_as = views.expand_as
     flatten = views.flatten
+    hsplit = views.hsplit
     movedim = views.movedim
     permute = views.permute
     ravel = views.ravel
     reshape = views.reshape
     reshape_as = views.reshape_as
+    split_with_sizes = views.split_with_sizes
     squeeze = views.squeeze
     swapaxes = views.swapaxes
     t = views.t
@@ -303,6 +319,7 @@ class Tensor(Values, Sparse):
     unsqueeze = views.unsqueeze
     view = views.view
     view_as = views.view_as
+    vsplit = views.vsplit
 
     as_strided = strided_views.as_strided
     diag = strided_views.diag
@@ -333,14 +350,20 @@ class Tensor(Values, Sparse):
     index_add, index_add_ = gathering.index_add, row_writes.index_add_
     index_copy, index_copy_ = gathering.index_copy, row_writes.index_copy_
     index_fill, index_fill_ = gathering.index_fill, row_writes.index_fill_
+    index_reduce, index_reduce_ = gathering.index_reduce, inplace(gathering.index_reduce)
     index_select = gathering.index_select
     masked_scatter, masked_scatter_ = gathering.masked_scatter, row_writes.masked_scatter_
     masked_select = gathering.masked_select
+    put, put_ = gathering.put, inplace(gathering.put)
     scatter, scatter_ = gathering.scatter, row_writes.scatter_
     scatter_add, scatter_add_ = gathering.scatter_add, row_writes.scatter_add_
     scatter_reduce, scatter_reduce_ = gathering.scatter_reduce, row_writes.scatter_reduce_
     take = gathering.take
     take_along_dim = gathering.take_along_dim
+
+    diagonal_scatter = pasting.diagonal_scatter
+    select_scatter = pasting.select_scatter
+    slice_scatter = pasting.slice_scatter
 
     clone = copies.clone
     contiguous = copies.contiguous
@@ -367,21 +390,27 @@ class Tensor(Values, Sparse):
 
     dist = distances.dist
     norm = distances.norm
+    renorm, renorm_ = distances.renorm, inplace(distances.renorm)
 
     bincount = statistics.bincount
     corrcoef = statistics.corrcoef
     cov = statistics.cov
+    nanquantile = statistics.nanquantile
     quantile = statistics.quantile
     unique = statistics.unique
 
+    cholesky_inverse = matrix_functions.cholesky_inverse
+    cholesky_solve = matrix_functions.cholesky_solve
     cross = matrix_functions.cross
     inverse = matrix_functions.inverse
     logdet = matrix_functions.logdet
     pinverse = matrix_functions.pinverse
+    triangular_solve = matrix_functions.triangular_solve
 
     det = determinants.det
     slogdet = determinants.slogdet
 
+    matrix_exp = exponential.matrix_exp
     matrix_power = solving.matrix_power
 
     absolute, absolute_ = abs, abs_

@@ -1,6 +1,7 @@
 import math
 
 import numpy as np
+from scipy.linalg import expm
 
 import aiograd
 from tests.ops.table import call, constant, normal
@@ -139,4 +140,68 @@ ROWS += [
     ),
     call(L + "vector_norm", np.array([4.0, 0]), 0.5).gives(4.0, gradient=lambda g, *_: g * np.array([1.0, 0])),
     call(L + "vector_norm", normal(3), dtype=aiograd.float64).gives(np.linalg.norm, keeps_dtype=False),
+        call(L + "svd", a, full).gives(lambda a, full: fixed_signs(np.linalg.svd(a, full)), then=fixed_signs)
+        for full in (False, True)
+    ]
+for upper, left, unit in np.ndindex(2, 2, 2):
+    options = {"upper": bool(upper), "left": bool(left), "unitriangular": bool(unit)}
+    row = call(L + "solve_triangular", regular(2, 3, 3), normal(3, 2) if left else normal(2, 3), **options)
+    ROWS.append(row.gives(lambda a, b, options=(upper, left, unit): triangular_solve(a, b, *options)))
+
+for order in (2, 1, 0, 3, 0.5, -1.5, inf, -inf):
+    ROWS += rows(
+        "vector_norm",
+        (normal(2, 3, 4), order, (0, 2), True),
+        (normal(2, 3), order),
+        reference=lambda x, order, dim=None, keep=False: np.linalg.vector_norm(x, ord=order, axis=dim, keepdims=keep),
+    )
+    ROWS.append(call(L + "vector_norm", np.zeros(3), order).gives(0.0, gradient=lambda g, x, _: np.zeros(3)))
+for order in ("fro", "nuc", 1, -1, 2, -2, inf, -inf):
+    ROWS += rows("matrix_norm", (normal(3, 2, 4), order, (2, 0), True), reference=np.linalg.norm)
+ROWS += [
+    *rows("norm", (normal(2, 3, 2),), (normal(4), 3), (normal(2, 3), 1), (normal(2, 3), None, 1, True), (normal(),)),
+    *rows("vector_norm", (np.array([3.0, 0, 4]),), (normal(0),)),
+    call(L + "vector_norm", np.array([2.0, -2, 1]), inf).gives(
+        2.0, gradient=lambda g, *_: g * np.array([0.5, -0.5, 0])
+    ),
+    call(L + "vector_norm", np.array([4.0, 0]), 0.5).gives(4.0, gradient=lambda g, *_: g * np.array([1.0, 0])),
+    call(L + "vector_norm", normal(3), dtype=aiograd.float64).gives(np.linalg.norm, keeps_dtype=False),
+]
+
+
+def factor_solved(b, factor, upper=False):
+    return np.linalg.solve(factor.T @ factor if upper else factor @ factor.T, b)
+
+
+# As in PyTorch, the gradient of a Cholesky factor is that for a whole matrix, though one triangle is read.
+def factor_solved_gradient(g, b, lower):
+    half = factor_solved(g, lower) @ factor_solved(b, lower).T
+    return factor_solved(g, lower), -(half + half.T) @ lower
+
+
+ROWS += [
+    call("matrix_exp", normal(2, 2, 2)).gives(expm),
+    call("cholesky_solve", normal(2, 3), np.tril(regular(2, 2))).gives(factor_solved, gradient=factor_solved_gradient),
+    call("cholesky_solve", normal(2, 1), constant(np.triu(regular(2, 2))), True).gives(factor_solved),
+    call("cholesky_inverse", np.tril(regular(2, 2))).gives(
+        lambda lower: factor_solved(np.eye(2), lower),
+        gradient=lambda g, lower: factor_solved_gradient(g, np.eye(2), lower)[1],
+    ),
+    call("triangular_solve", normal(2, 2, 1), regular(2, 2), False, True).gives(
+        lambda b, a, *_: (np.linalg.solve(np.tril(a).T, b), np.stack([a, a]))
+    ),
+    call(L + "cholesky_ex", definite(2)).gives(lambda a: (np.linalg.cholesky(a), 0), gradient=cholesky_gradient),
+    call(L + "inv_ex", regular(2, 2)).gives(lambda a: (np.linalg.inv(a), 0)),
+    call(L + "solve_ex", regular(2, 2), normal(2)).gives(lambda a, b: (np.linalg.solve(a, b), 0)),
+    call(L + "cond", regular(2, 3)).gives(np.linalg.cond),
+    call(L + "cond", regular(2, 2), 1).gives(np.linalg.cond),
+    call(L + "multi_dot", [normal(2), normal(2, 3), normal(3, 1), normal(1, 2)]).gives(np.linalg.multi_dot),
+    call(L + "vecdot", normal(2, 3), normal(3)).gives(np.vecdot),
+    call(L + "vander", np.array([0.0, -1.5]), N=3).gives(lambda x: np.vander(x, 3, True)),
+    call(L + "lstsq", regular(3, 2), normal(3, 2), driver="gelsd").gives(
+        lambda a, b: np.linalg.lstsq(a, b)[:3], then=lambda fit: fit[:3]
+    ),
+    call(L + "lstsq", regular(2, 2, 3), normal(2, 2)).gives(
+        lambda a, b: (np.linalg.pinv(a) @ b[..., None])[..., 0], then=lambda fit: fit.solution
+    ),
 ]

@@ -88,4 +88,7 @@ ROWS = [
     call("matrix_power", invertible(), -2).gives(np.linalg.matrix_power, numpy=True),
     call("cross", normal(3, 3), normal(3, 3)).gives(lambda x, y: np.cross(x, y, axis=0), numpy=True),
     call("cross", normal(3, 3), normal(1, 3), -1).gives(lambda x, y, dim: np.cross(x, y), numpy=True),
+    call("vdot", normal(3), normal(3)).gives(np.vdot),
+    call("addr", normal(3), normal(2), normal(3), beta=2, alpha=3).gives(lambda x, a, b: 2 * x + 3 * np.outer(a, b)),
+    call("addbmm", normal(2, 1), normal(2, 2, 3), normal(2, 3, 1), beta=2).gives(lambda x, a, b: 2 * x + sum(a @ b)),
 ]

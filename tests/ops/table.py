@@ -90,7 +90,7 @@ def call(name, /, *args, **kwargs):
 
 def resolve(library, name):
     """The function of that dotted name. A property of `Tensor` comes as a function too."""
-    if name.partition(".")[0] in ("nn", "linalg"):
+    if name.partition(".")[0] in ("nn", "linalg", "special"):
         importlib.import_module(f"{library.__name__}.{name.rpartition('.')[0]}")
     found = functools.reduce(getattr, name.split("."), library)
     return found if callable(found) else found.__get__

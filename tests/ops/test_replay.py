@@ -56,6 +56,7 @@ EXCEPTIONS = {
         (has_one_integer, READS, "one count is a size"),
         (has_open_counts, SHAPE, "the counts add up to a size"),
     ],
+    "linalg.lstsq": [(lambda row: row.kwargs.get("driver") == "gelsd", SHAPE, "only a full rank has residuals")],
     "narrow": [(has_one_integer, READS, "the start of a view")],
     "tensor_split": [(lambda row: len(arrays_of(row)) > 1, READS, "the ends of views")],
     "arange": [(always, READS, "the ends decide the size")],

@@ -9,6 +9,7 @@ import pytest
 import aiograd
 from aiograd._graph import gradients as engine_gradients
 from aiograd._ops.core.op_node import OpNode, each_guard
+from aiograd._tensor.out import PlusOut
 from aiograd.autograd import forward_ad
 from tests.ops.table import all_rows, resolve
 from tests.ops.trial import (
@@ -63,13 +64,18 @@ def inner(left, right):
     return sum(np.sum(a * np.where(a == 0, 0, b)) for a, b in zip(left, right, strict=True))
 
 
+def without_out(function):
+    link = getattr(function, "__wrapped__", None)
+    return link.__wrapped__ if isinstance(link, PlusOut) else function
+
+
 def test_every_public_op_has_a_row():
-    covered = {resolve(aiograd, row.name) for row in all_rows().values()}
+    covered = {without_out(resolve(aiograd, row.name)) for row in all_rows().values()}
     covered |= {inplace_form(row) for row in all_rows().values()}
     missing = []
-    for owner in (aiograd, aiograd.Tensor, aiograd.nn.functional, aiograd.linalg):
+    for owner in (aiograd, aiograd.Tensor, aiograd.nn.functional, aiograd.linalg, aiograd.special):
         for name in getattr(owner, "__all__", None) or vars(owner):
-            member = getattr(owner, name)
+            member = without_out(getattr(owner, name))
             module = getattr(member, "__module__", "")
             is_op = module.startswith("aiograd._ops") and module not in NOT_OPS and not isinstance(member, type)
             if is_op and not name.startswith("_") and member not in covered:

@@ -8,7 +8,7 @@ import pytest
 
 from tests.parity.opinfo import listed_ops
 
-# Ops beyond `ops.txt` that PyTorch has samples for.
+# Ops beyond `ops.txt` and `more_ops.txt` that PyTorch has samples for.
 FURTHER = str.split(
     """
     __radd__ __rmatmul__ __rmod__ __rmul__ addmv aminmax arange argwhere as_strided atleast_1d atleast_2d atleast_3d
@@ -20,8 +20,9 @@ FURTHER = str.split(
     unique var_mean vstack zeros zeros_like
     """
 )
-PARTS = {"tensor ops": [name for name in listed_ops() if "." not in name]}
-PARTS |= {"nn and linalg": [name for name in listed_ops() if "." in name], "further ops": FURTHER}
+PARTS = {"tensor ops": [name for name in listed_ops("ops.txt") if "." not in name]}
+PARTS |= {"nn and linalg": [name for name in listed_ops("ops.txt") if "." in name], "further ops": FURTHER}
+PARTS["more ops"] = listed_ops("more_ops.txt")
 
 
 @pytest.mark.timeout(900)

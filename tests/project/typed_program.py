@@ -35,8 +35,15 @@ def check_operators(x: ag.Tensor, n: ag.Tensor) -> None:
     assert_type((x.max(), x.max(0).values, x.median(), x.nonzero(), ag.where(x > 0, x, 0), x[0]), Six)
 
 
+def check_out(x: ag.Tensor, n: ag.Tensor) -> None:
+    assert_type((ag.add(x, 1), ag.add(x, 1, out=x), ag.zeros(2, out=x), ag.max(x), ag.special.ndtr(x), x.sinc()), Six)
+    assert_type((ag.sort(x, out=(x, n)).values, ag.max(x, 0).values), tuple[ag.Tensor, ag.Tensor])
+    ag.max(x, out=x[0])
+
+
 async def main() -> float:
     check_operators(ag.ones(2), ag.arange(2))
+    check_out(ag.ones(2), ag.arange(2))
     model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 3))
     optimizer = optim.SGD(model.parameters(), lr=0.1)
     x = ag.randn(5, 4, requires_grad=True)

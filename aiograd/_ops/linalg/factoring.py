@@ -34,14 +34,14 @@ class QR(NamedTuple):
     R: Tensor
 
 
-def _lower_factor(a: Array) -> Array:
+def lower_factor(a: Array) -> Array:
     factor = call_lapack("linalg.cholesky", _INDEFINITE, np.linalg.cholesky, a)
     if np.isnan(factor.diagonal(0, -2, -1)).any():  # not every LAPACK reports this
         raise failure("linalg.cholesky", a, _INDEFINITE)
     return factor
 
 
-def _cholesky_rule(g: Any, out: Any) -> Any:
+def cholesky_rule(g: Any, out: Any) -> Any:
     upper = transposed(out)
     half = substitute(upper, mirrored_lower(product(upper, g)) * 0.5, True, False)
     return substitute(upper, transposed(half), True, False)
@@ -49,9 +49,9 @@ def _cholesky_rule(g: Any, out: Any) -> Any:
 
 _cholesky = Op(
     "linalg.cholesky",
-    _lower_factor,
+    lower_factor,
     node="LinalgCholeskyExBackward0",
-    a=lambda g, out: by_matrix(_cholesky_rule, out, g, out),
+    a=lambda g, out: by_matrix(cholesky_rule, out, g, out),
     cost=factoring_cost,
 )
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -37,12 +38,17 @@ _SINGULAR = "is singular; use linalg.pinv, or add a small multiple of the identi
 _LARGEST_DIRECT_TRIANGLE = 32
 _solve_directly = partial(between_forks, np.linalg.solve)
 
+
+def inverse_rule(g: Any, out: Any) -> Any:
+    return blockwise(np.negative, products(transposed(out), g, transposed(out)))
+
+
 # This and the other ops here serve rules too.
 invert = Op(
     "linalg.inv",
     lambda a: call_lapack("linalg.inv", _SINGULAR, np.linalg.inv, a),
     node="LinalgInvExBackward0",
-    a=lambda g, out: blockwise(np.negative, products(transposed(out), g, transposed(out))),
+    a=inverse_rule,
     cost=factoring_cost,
 )
 
@@ -54,11 +60,11 @@ def inv(A: Tensor) -> Tensor:
 
 
 def _solve_rule(g: Any, needs: Any, a: Any, out: Any) -> tuple[Any, Any]:
-    b_grad = _solve(transposed(a), g)
+    b_grad = solve_op(transposed(a), g)
     return blockwise(np.negative, product(b_grad, transposed(out))) if needs[0] else None, b_grad
 
 
-_solve: Op = Op(
+solve_op: Op = Op(
     "linalg.solve",
     lambda a, b: explained("linalg.solve", _SINGULAR, a, by_system, _solve_directly, a, b),
     node="LinalgSolveExBackward0",
@@ -68,7 +74,7 @@ _solve: Op = Op(
 )
 
 
-def _check_system(op: str, A: Tensor, B: Tensor, left: bool) -> None:
+def check_system(op: str, A: Tensor, B: Tensor, left: bool) -> None:
     a, b = checked(op, A, square=True), checked(op, B, argument="B")
     check_same_dtype(op, A=A, B=B)
     if b.shape[-2 if left else -1] != a.shape[-1]:
@@ -77,18 +83,23 @@ def _check_system(op: str, A: Tensor, B: Tensor, left: bool) -> None:
     broadcast_shape(op, a.shape[:-2], b.shape[:-2])
 
 
-def solve(A: Tensor, B: Tensor, *, left: bool = True) -> Tensor:
-    """The X with `A @ X = B`, or without `left`, `X @ A = B`. B holds vectors if 1-d or of shape `A.shape[:-1]`."""
-    op = "linalg.solve"
+def as_system(op: str, A: Tensor, B: Tensor, left: bool) -> tuple[Tensor, Tensor, Callable[[Tensor], Tensor]]:
+    """The arguments of `solve` as matrices in `A @ X = B`, and what turns that X into the result."""
     a, b = checked(op, A, square=True), data_of(B, op, "B")
     if vectors := b.ndim == 1 or b.shape == a.shape[:-1]:
         if not left:
             raise RuntimeError(f"{op}: with left=False, B of shape {b.shape} cannot hold vectors; use B.unsqueeze(-2)")
         B = unsqueeze(B, -1)
-    _check_system(op, A, B, left)
+    check_system(op, A, B, left)
     if not left:
-        return transposed(_solve(transposed(A), transposed(B)))  # type: ignore[no-any-return]
-    return squeeze(_solve(A, B), -1) if vectors else _solve(A, B)
+        return transposed(A), transposed(B), transposed
+    return A, B, lambda X: squeeze(X, -1) if vectors else X
+
+
+def solve(A: Tensor, B: Tensor, *, left: bool = True) -> Tensor:
+    """The X with `A @ X = B`, or without `left`, `X @ A = B`. B holds vectors if 1-d or of shape `A.shape[:-1]`."""
+    A, B, finish = as_system("linalg.solve", A, B, left)
+    return finish(solve_op(A, B))
 
 
 def _triangle(a: Any, upper: bool, strict: bool) -> Any:
@@ -142,7 +153,7 @@ substitute: Op = Op(
 
 def solve_triangular(A: Tensor, B: Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False) -> Tensor:
     """`solve`, reading only one triangle of A; with `unitriangular`, its diagonal counts as ones."""
-    _check_system("linalg.solve_triangular", A, B, left)
+    check_system("linalg.solve_triangular", A, B, left)
     if left:
         return substitute(A, B, upper, unitriangular)
     return transposed(substitute(transposed(A), transposed(B), not upper, unitriangular))  # type: ignore[no-any-return]

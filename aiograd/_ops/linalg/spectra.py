@@ -163,7 +163,7 @@ def _svd_rule(g: Any, out: Any) -> Any:
     return by_matrix(_svd_grad, u if u.shape[-2] > vh.shape[-1] else vh, g, out)
 
 
-_svd = MultiOp(
+svd_op = MultiOp(
     "linalg.svd",
     lambda a, full: tuple(_decompose("linalg.svd", _finite("linalg.svd", a), _triplets, a, full)),
     node="LinalgSvdBackward0",
@@ -174,7 +174,7 @@ _singular_values = Op(
     "linalg.svdvals",
     lambda a: _decompose("linalg.svdvals", _finite("linalg.svdvals", a), lapack.svdvals, a),
     node="LinalgSvdBackward0",
-    a=lambda g, a: _svd_rule((None, g, None), _svd(a, False)),
+    a=lambda g, a: _svd_rule((None, g, None), svd_op(a, False)),
     cost=_cost,
 )
 
@@ -188,7 +188,7 @@ def svd(A: Tensor, full_matrices: bool = True, *, driver: str | None = None) -> 
     """The singular value decomposition. With `full_matrices`, U and Vh are filled up to squares."""
     checked("linalg.svd", A)
     _check_driver("linalg.svd", driver)
-    return SVD(*_svd(A, bool(full_matrices)))
+    return SVD(*svd_op(A, bool(full_matrices)))
 
 
 def svdvals(A: Tensor, *, driver: str | None = None) -> Tensor:
@@ -232,7 +232,7 @@ def _pinv_rule(g: Any, a: Any, out: Any) -> Any:
     return leaves_range + leaves_row_space - transposed(product(out, inner))
 
 
-_pinv = Op(
+pinv_op = Op(
     "linalg.pinv",
     _pseudoinvert,
     node="LinalgPinvBackward0",
@@ -254,6 +254,6 @@ def pinv(
     if rcond is not None and (atol is not None or rtol is not None):
         raise TypeError("linalg.pinv: got rcond beside atol or rtol; rcond is another name for rtol, so pass that")
     tolerances = (0.0 if atol is None else atol, rtol if rcond is None else rcond)
-    return _pinv(
+    return pinv_op(
         A, *(each if each is None or isinstance(each, TensorBase) else float(each) for each in tolerances), hermitian
     )
