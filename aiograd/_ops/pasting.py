@@ -50,6 +50,6 @@ def slice_scatter(
         raise IndexError(f"{op}: a 0-d tensor has no dimension to slice; use .unsqueeze(0) first")
     if as_int(step, op, "step") <= 0:
         raise RuntimeError(f"{op}: step must be positive, got {step}; flip src to reverse it")
-    ends = [None if each is None else as_int(each, op, "start and end") for each in (start, end)]
-    key = at_dim(as_dim(dim, input._data.ndim, op), slice(*ends, int(step)))
+    start, end = [None if each is None else as_int(each, op, "start and end") for each in (start, end)]
+    key = at_dim(as_dim(dim, input._data.ndim, op), slice(start, end, int(step)))
     return _pasted(op, input, src, input[key], embed, key)

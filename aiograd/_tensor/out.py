@@ -92,7 +92,7 @@ def _compute_into(
     if becomes_leaf and not several and not out.is_floating_point():
         raise RuntimeError(f"{op}: only floating point tensors can require grad, and out is {out.dtype}")
     result = function(*args, **kwargs)
-    results = (result,) if isinstance(result, TensorBase) else result
+    results: Sequence[Any] = (result,) if isinstance(result, TensorBase) else result
     if several == isinstance(result, TensorBase) or len(targets) != len(results):
         wanted = "one Tensor" if isinstance(result, TensorBase) else f"a tuple of {len(results)} Tensors"
         raise TypeError(f"{op}: out must be {wanted}, got {f'a sequence of {len(targets)}' if several else 'one'}")

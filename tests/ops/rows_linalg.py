@@ -45,6 +45,16 @@ def squared(eigen):
     return vectors * values**2 @ vectors.T
 
 
+def factor_solved(b, factor, upper=False):
+    return np.linalg.solve(factor.T @ factor if upper else factor @ factor.T, b)
+
+
+# As in PyTorch, the gradient of a Cholesky factor is that for a whole matrix, though one triangle is read.
+def factor_solved_gradient(g, b, lower):
+    half = factor_solved(g, lower) @ factor_solved(b, lower).T
+    return factor_solved(g, lower), -(half + half.T) @ lower
+
+
 def triangular_solve(a, b, upper, left, unit):
     a = np.triu(a, unit) if upper else np.tril(a, -unit)
     inverse = np.linalg.inv(a + unit * np.eye(a.shape[-1]))
@@ -140,45 +150,7 @@ ROWS += [
     ),
     call(L + "vector_norm", np.array([4.0, 0]), 0.5).gives(4.0, gradient=lambda g, *_: g * np.array([1.0, 0])),
     call(L + "vector_norm", normal(3), dtype=aiograd.float64).gives(np.linalg.norm, keeps_dtype=False),
-        call(L + "svd", a, full).gives(lambda a, full: fixed_signs(np.linalg.svd(a, full)), then=fixed_signs)
-        for full in (False, True)
-    ]
-for upper, left, unit in np.ndindex(2, 2, 2):
-    options = {"upper": bool(upper), "left": bool(left), "unitriangular": bool(unit)}
-    row = call(L + "solve_triangular", regular(2, 3, 3), normal(3, 2) if left else normal(2, 3), **options)
-    ROWS.append(row.gives(lambda a, b, options=(upper, left, unit): triangular_solve(a, b, *options)))
-
-for order in (2, 1, 0, 3, 0.5, -1.5, inf, -inf):
-    ROWS += rows(
-        "vector_norm",
-        (normal(2, 3, 4), order, (0, 2), True),
-        (normal(2, 3), order),
-        reference=lambda x, order, dim=None, keep=False: np.linalg.vector_norm(x, ord=order, axis=dim, keepdims=keep),
-    )
-    ROWS.append(call(L + "vector_norm", np.zeros(3), order).gives(0.0, gradient=lambda g, x, _: np.zeros(3)))
-for order in ("fro", "nuc", 1, -1, 2, -2, inf, -inf):
-    ROWS += rows("matrix_norm", (normal(3, 2, 4), order, (2, 0), True), reference=np.linalg.norm)
-ROWS += [
-    *rows("norm", (normal(2, 3, 2),), (normal(4), 3), (normal(2, 3), 1), (normal(2, 3), None, 1, True), (normal(),)),
-    *rows("vector_norm", (np.array([3.0, 0, 4]),), (normal(0),)),
-    call(L + "vector_norm", np.array([2.0, -2, 1]), inf).gives(
-        2.0, gradient=lambda g, *_: g * np.array([0.5, -0.5, 0])
-    ),
-    call(L + "vector_norm", np.array([4.0, 0]), 0.5).gives(4.0, gradient=lambda g, *_: g * np.array([1.0, 0])),
-    call(L + "vector_norm", normal(3), dtype=aiograd.float64).gives(np.linalg.norm, keeps_dtype=False),
 ]
-
-
-def factor_solved(b, factor, upper=False):
-    return np.linalg.solve(factor.T @ factor if upper else factor @ factor.T, b)
-
-
-# As in PyTorch, the gradient of a Cholesky factor is that for a whole matrix, though one triangle is read.
-def factor_solved_gradient(g, b, lower):
-    half = factor_solved(g, lower) @ factor_solved(b, lower).T
-    return factor_solved(g, lower), -(half + half.T) @ lower
-
-
 ROWS += [
     call("matrix_exp", normal(2, 2, 2)).gives(expm),
     call("cholesky_solve", normal(2, 3), np.tril(regular(2, 2))).gives(factor_solved, gradient=factor_solved_gradient),

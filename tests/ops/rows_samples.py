@@ -3,7 +3,6 @@
 import itertools
 
 import numpy as np
-from scipy.integrate import cumulative_trapezoid
 
 from tests.ops.table import call, constant, normal, positive
 
@@ -73,5 +72,5 @@ ROWS = [
         lambda x: np.gradient(x, COORDINATES, axis=1, edge_order=2)
     ),
     call("trapezoid", normal(2, 3), positive(3)).gives(np.trapezoid),
-    call("cumulative_trapezoid", normal(3, 2), dx=0.5, dim=0).gives(lambda y: cumulative_trapezoid(y, dx=0.5, axis=0)),
+    call("cumulative_trapezoid", normal(3, 2), dx=0.5, dim=0).gives(lambda y: np.cumsum(y[1:] + y[:-1], 0) / 4),
 ]

@@ -39,9 +39,10 @@ def _scaled_and_squared(a: Array) -> Array:
     powers = [identity(wide, a.shape[-1]), wide * np.exp2(-halvings)]
     for _ in range(3):
         powers.append(product(powers[-1], powers[1]))
-    fourth, result = powers.pop(), None
+    fourth = powers.pop()
+    result: Any = None
     for first in reversed(range(0, _TERMS, 4)):  # Horner's scheme in the fourth power
-        terms: Any = sum(power / float(math.factorial(first + k)) for k, power in enumerate(powers))
+        terms = sum(power / float(math.factorial(first + k)) for k, power in enumerate(powers))
         result = terms if result is None else terms + product(fourth, result)
     for done in range(int(halvings.max())):
         check_cancelled()
