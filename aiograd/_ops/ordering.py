@@ -274,12 +274,10 @@ def kthvalue(input: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Pic
 
 
 def _middle(x: Array, dims: Shape) -> Array:
-    """`dims` are the last ones: all, but for those of `vmap`."""
-    batch = x.shape[: x.ndim - len(dims)]
     if not x.size:
-        return np.full_like(x, np.nan, shape=batch)
-    ordered = np.sort(x.reshape(*batch, -1))
-    return np.where(np.isnan(ordered[..., -1]), ordered[..., -1], ordered[..., (ordered.shape[-1] - 1) // 2])
+        return np.full_like(x, np.nan, shape=())
+    ordered = np.sort(x.reshape(-1))
+    return np.where(np.isnan(ordered[-1]), ordered[-1], ordered[(x.size - 1) // 2])
 
 
 _median = Op("median", _middle, x=_share_among_equals, cost=lambda x, dims: 4 * x.size)

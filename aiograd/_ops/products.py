@@ -137,7 +137,7 @@ def _added(op: str, input: Tensor, other: Tensor, beta: Number, alpha: Number) -
     check_broadcasts(op, "input", data_of(input, op).shape, other._data.shape)
     check_same_dtype(op, **{"input": input, "the product": other})
     if input.dtype.kind != "f":
-        beta, alpha = int(beta), int(alpha)
+        beta, alpha = map(bool if input.dtype.kind == "b" else int, (beta, alpha))
     if beta == 0:  # then even a NaN in `input` is left out
         return add(masked_fill(input, input.new_ones((), dtype=bool), 0), other, alpha=alpha)
     return add(input if beta == 1 else input * beta, other, alpha=alpha)

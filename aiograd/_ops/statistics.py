@@ -130,7 +130,7 @@ def nanquantile(
 
 
 def _check_weights(weights: Array, name: str) -> None:
-    if weights.size and not ((weights >= 0).all() and weights.any()):
+    if weights.size and not ((weights >= 0).all() and weights.any(-1).all()):
         raise RuntimeError(
             f"cov: {name} must be 0 or more and not all 0, but go from {weights.min()} to {weights.max()}"
         )
@@ -143,8 +143,8 @@ def _weights_of(count: int, name: str, weights: Tensor, kinds: str) -> Tensor:
             f"cov: {name} must be a vector of {count} {'floats' if kinds == 'f' else 'integers'}, one for each "
             f"observation; got {data.dtype} of shape {data.shape}"
         )
-    checked(weights, _check_weights, name)
-    return with_a_dim(weights)
+    checked(weights := with_a_dim(weights), _check_weights, name)
+    return weights
 
 
 def cov(

@@ -41,7 +41,8 @@ T = TypeVar("T", bound="Tensor")
 def take_memory(write: Write, other: Tensor, is_unused: bool = False) -> None:
     """The target gets the memory of `other`, and if nothing else will use that, its counter too."""
     (target,), (data, theirs) = write.targets, memory_of(other)
-    state, version = state_of(target), theirs if is_unused and theirs is not INFERENCE else version_beside(theirs)
+    adopts = is_unused and (theirs is INFERENCE) == (target._writes is INFERENCE)
+    state, version = state_of(target), theirs if adopts else version_beside(theirs)
     with LOCK:
         version.begun = version.ended = target._writes.begun
         actions = [*replacing(target, data, version), (setattr, target, "_device", other._device)]

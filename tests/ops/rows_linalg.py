@@ -152,7 +152,7 @@ ROWS += [
     call(L + "vector_norm", normal(3), dtype=aiograd.float64).gives(np.linalg.norm, keeps_dtype=False),
 ]
 ROWS += [
-    call("matrix_exp", normal(2, 2, 2)).gives(expm),
+    call(L + "matrix_exp", normal(2, 2, 2)).gives(expm),
     call("cholesky_solve", normal(2, 3), np.tril(regular(2, 2))).gives(factor_solved, gradient=factor_solved_gradient),
     call("cholesky_solve", normal(2, 1), constant(np.triu(regular(2, 2))), True).gives(factor_solved),
     call("cholesky_inverse", np.tril(regular(2, 2))).gives(

@@ -67,10 +67,11 @@ ROWS = [
     call("cov", normal(2, 3), fweights=np.array([1, 3, 2]), aweights=np.array([0.5, 1, 2])).gives(
         lambda x: np.cov(x, fweights=[1, 3, 2], aweights=[0.5, 1, 2])
     ),
-    call("gradient", normal(2, 3), spacing=0.5).gives(lambda x: np.gradient(x, 0.5)),
+    call("gradient", normal(4), spacing=0.5).gives(lambda x: [np.gradient(x, 0.5)]),
+    call("gradient", constant(normal(2, 3))).gives(np.gradient),
     call("gradient", normal(2, 4), spacing=[COORDINATES], dim=1, edge_order=2).gives(
         lambda x: np.gradient(x, COORDINATES, axis=1, edge_order=2)
     ),
     call("trapezoid", normal(2, 3), positive(3)).gives(np.trapezoid),
-    call("cumulative_trapezoid", normal(3, 2), dx=0.5, dim=0).gives(lambda y: np.cumsum(y[1:] + y[:-1], 0) / 4),
+    call("cumulative_trapezoid", positive(3, 2), dx=0.5, dim=0).gives(lambda y: np.cumsum(y[1:] + y[:-1], 0) / 4),
 ]

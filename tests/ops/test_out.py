@@ -17,15 +17,16 @@ def takes_out(function):
 
 
 ROWS = {
-    row.name: row
-    for row in reversed(all_rows().values())
+    name: row
+    for name, row in all_rows().items()
     if row.reference is not None and not row.name.startswith("nn.") and takes_out(resolve(ag, row.name))
 }
 
 
 def test_every_function_that_takes_it_fills_and_returns_it():
-    assert len(ROWS) > 190
-    for row in ROWS.values():
+    one_each = {row.name: row for row in reversed(ROWS.values())}
+    assert len(one_each) > 190
+    for row in one_each.values():
         function = resolve(ag, row.name)
 
         def into_empty_tensors(*args, function=function, **kwargs):
