@@ -92,8 +92,10 @@ def _quantile(op: str, input: Tensor, q: float | Tensor, dim: int | None, keepdi
     ordered = sort(input.reshape(-1) if dim is None else with_a_dim(input).movedim(axis, 0), 0).values
     # The product is rounded as the shares were, or 0.7 in float32 would fall just short of rank 7 in 10.
     narrow = input.dtype != float64 and len(ordered) <= _MOST_FLOAT32_RANKS
-    last = ((ordered == ordered).sum(0) - 1).clamp_min(0) if skips_nan else len(ordered) - 1
+    last: Any = (ordered == ordered).sum(0) - 1 if skips_nan else len(ordered) - 1
     rank = shares.to(float32 if narrow else float64).reshape(shares.numel(), *(1,) * (ordered.ndim - 1)) * last
+    if skips_nan:
+        rank = rank.masked_fill(last < 0, 0)  # a line of nothing but NaN, which must not reach the gradient of q
 
     def at(rank: Tensor) -> Tensor:
         return gather(ordered, 0, rank.long()) if skips_nan else index_select(ordered, 0, rank.long().reshape(-1))

@@ -44,7 +44,8 @@ def take_memory(write: Write, other: Tensor, is_unused: bool = False) -> None:
     adopts = is_unused and (theirs is INFERENCE) == (target._writes is INFERENCE)
     state, version = state_of(target), theirs if adopts else version_beside(theirs)
     with LOCK:
-        version.begun = version.ended = target._writes.begun
+        if version is not INFERENCE:
+            version.begun = version.ended = target._writes.begun
         actions = [*replacing(target, data, version), (setattr, target, "_device", other._device)]
         if (data.shape, data.dtype, other._device) != (target._data.shape, target._data.dtype, target._device):
             actions.append((setattr, state, "accumulator", None))

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar
 from aiograd._graph.base import TensorBase, requires_grad, submit
 from aiograd._ops.copies import overwrite
 from aiograd._ops.core.arguments import data_of
-from aiograd._ops.core.inplace import check_writable
+from aiograd._ops.core.inplace import check_writable, update
 from aiograd._tensor.history import take_memory
 from aiograd._values.devices import CPU
 from aiograd._values.dtypes import can_cast
@@ -82,37 +82,56 @@ def _with_out(function: Callable[..., Any], rule: DTypeRule) -> Any:
 def _compute_into(
     op: str, out: Any, rule: DTypeRule, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
-    targets = tuple(out) if (several := isinstance(out, tuple | list)) else (out,)
-    for target in targets:
+    several = isinstance(out, tuple | list)
+    for target in out if several else (out,):
         data_of(target, op, "out")
+        _refuse_gradient(op, target, "out")
     if not several and rule in ("decides", "factory"):
         defaults = {"dtype": out.dtype, "device": out.device} if rule == "factory" else {"dtype": out.dtype}
         kwargs |= {name: value for name, value in defaults.items() if kwargs.get(name) is None}
     becomes_leaf = rule == "factory" and kwargs.pop("requires_grad", False)
     if becomes_leaf and not several and not out.is_floating_point():
         raise RuntimeError(f"{op}: only floating point tensors can require grad, and out is {out.dtype}")
-    result = function(*args, **kwargs)
-    results: Sequence[Any] = (result,) if isinstance(result, TensorBase) else result
-    if several == isinstance(result, TensorBase) or len(targets) != len(results):
-        wanted = "one Tensor" if isinstance(result, TensorBase) else f"a tuple of {len(results)} Tensors"
-        raise TypeError(f"{op}: out must be {wanted}, got {f'a sequence of {len(targets)}' if several else 'one'}")
-    for target, values in zip(targets, results):  # all of them before the first write
-        _check_fits(op, target, values, rule == "casts" and (not several or values.is_floating_point()))
-    for target, values in zip(targets, results):
-        if target._data.shape != values._data.shape:
-            submit(Write(f"{op}'s resizing of out", (target,), take_memory, target.new_zeros(values.shape), True))
-        overwrite(op, target, values)
-    if several:
-        return getattr(result, "_make", tuple)(targets)
+
+    def from_itself(old: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        result = function(*args, **{name: old if value is out else value for name, value in kwargs.items()})
+        return _pairs(op, out, result, rule)[0][1]
+
+    if any([each is out for each in (*args, *kwargs.values())]) and not several and out.numel():
+        update(op, out, from_itself, *args, **kwargs)  # so that no other write falls between the reading and this one
+    else:
+        for target, values in _pairs(op, out, result := function(*args, **kwargs), rule):
+            if target._data.shape != values._data.shape:
+                submit(Write(f"{op}'s resizing of out", (target,), take_memory, target.new_zeros(values.shape), True))
+            overwrite(op, target, values)
+        if several:
+            return getattr(result, "_make", tuple)(out)
     return out.requires_grad_() if becomes_leaf else out
 
 
-def _check_fits(op: str, target: Tensor, result: Tensor, casts: bool) -> None:
-    if current_mode().records and (requires_grad(result) or requires_grad(target)):
+def _pairs(op: str, out: Any, result: Any, rule: DTypeRule) -> list[tuple[Tensor, Tensor]]:
+    """Each target with its values. All are checked here, so that a refusal leaves none written."""
+    is_one = isinstance(result, TensorBase)
+    if is_one != isinstance(out, TensorBase) or (not is_one and len(out) != len(result)):
+        wanted = "one Tensor" if is_one else f"a tuple of {len(result)} Tensors"
+        given = "one" if isinstance(out, TensorBase) else f"a sequence of {len(out)}"
+        raise TypeError(f"{op}: out must be {wanted}, got {given}")
+    pairs = [(out, result)] if is_one else [*zip(out, result)]
+    for target, values in pairs:
+        _refuse_gradient(op, values, "an argument")
+        _check_fits(op, target, values, rule == "casts" and (is_one or values.is_floating_point()))
+    return pairs
+
+
+def _refuse_gradient(op: str, tensor: Tensor, subject: str) -> None:
+    if current_mode().records and requires_grad(tensor):
         raise RuntimeError(
-            f"{op}: out= does not support automatic differentiation, and "
-            f"{'out' if requires_grad(target) else 'an argument'} requires grad; leave it out, or use no_grad()"
+            f"{op}: out= does not support automatic differentiation, and {subject} requires grad; "
+            "leave it out, or use no_grad()"
         )
+
+
+def _check_fits(op: str, target: Tensor, result: Tensor, casts: bool) -> None:
     if not (can_cast(result.dtype, target.dtype) if casts else result.dtype == target.dtype):
         raise RuntimeError(
             f"{op}: the result has dtype {result.dtype}, which cannot be cast to the dtype of out, {target.dtype}; "

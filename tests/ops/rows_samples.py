@@ -63,7 +63,7 @@ ROWS = [
     call("nanmedian", WITH_NAN).gives(2.5),
     call("nanmedian", WITH_NAN, 1).gives(([2.5, 0.5], [3, 1])),
     call("nanquantile", constant(WITH_NAN), 0.3, 1).gives(np.nanquantile),
-    call("nanquantile", normal(2, 3), np.array([0.2, 0.7]), 1).gives(np.nanquantile),
+    call("nanquantile", normal(2, 3), np.array([0.2, 0.7]), 1).gives(np.nanquantile, keeps_dtype=False),
     call("cov", normal(2, 3), fweights=np.array([1, 3, 2]), aweights=np.array([0.5, 1, 2])).gives(
         lambda x: np.cov(x, fweights=[1, 3, 2], aweights=[0.5, 1, 2])
     ),

@@ -90,3 +90,10 @@ def test_an_option_is_not_rounded_to_float16(function, value, slope):
 
 def test_nan_to_num_keeps_the_extremes_of_float16():
     assert tensor([math.inf, math.nan]).half().nan_to_num(0.1).tolist() == [65504, float(np.float16(0.1))]
+
+
+def test_a_line_of_nan_does_not_spoil_the_gradient_of_the_share():
+    share = aiograd.tensor(0.25, requires_grad=True)
+    found = aiograd.nanquantile(aiograd.tensor([[np.nan] * 3, [1, np.nan, 5]]), share, 1)
+    found[1].backward()
+    assert found[0].isnan() and found[1] == 2 and share.grad == 4

@@ -147,7 +147,7 @@ REFUSALS = [
     (RuntimeError, "alpha must be an integer", lambda x: INDEX.add(INDEX, alpha=0.5)),
     (RuntimeError, "rounding_mode", lambda x: x.div_(2, rounding_mode="up")),
     (TypeError, "complex", lambda x: x * 1j),
-    (TypeError, "'out'", lambda x: aiograd.exp(x, out=x)),
+    (TypeError, "'into'", lambda x: aiograd.exp(x, into=x)),
     (TypeError, "both dim and its synonym", lambda x: x.sum(dim=0, axis=0)),
     (RuntimeError, "clamp: min and max", lambda x: x.clamp_()),
     (RuntimeError, "mask must be a bool", lambda x: x.masked_fill_(x, 0)),

@@ -143,7 +143,7 @@ def test_a_sample_has_a_gradient_of_zero():
         (RuntimeError, "end requires grad", lambda: aiograd.linspace(0, aiograd.ones((), requires_grad=True), 3)),
         (RuntimeError, "negative", lambda: aiograd.eye(-1)),
         (TypeError, "must be a number", lambda: aiograd.full((2,), [1, 2])),
-        (TypeError, "unexpected keyword 'out'", lambda: aiograd.zeros(2, out=SMALL)),
+        (TypeError, "unexpected keyword 'into'", lambda: aiograd.zeros(2, into=SMALL)),
         (TypeError, "complex", lambda: aiograd.zeros(2, dtype=np.complex64)),
         (TypeError, "size a tuple", lambda: aiograd.randint(0, 5)),
         (RuntimeError, "got 0 and 300", lambda: aiograd.randint(300, (1,), dtype=uint8)),

@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 import aiograd as ag
+from aiograd._values.interpreters import Interpreter
+from aiograd._values.mode import interpreting
 from tests.ops.table import all_rows, resolve
 from tests.ops.test_table import without_out
 from tests.ops.trial import Trial, assert_all_close, flatten, to_array
@@ -64,9 +66,28 @@ def test_it_may_be_an_input_or_a_view():
     assert table.tolist() == [[0, 22, 0], [0, 32, 0]] and table._version == 1
 
 
+def test_a_write_that_lands_while_it_is_read_is_not_lost():
+    x, pending = ag.zeros(2), [10]
+
+    class Intruder(Interpreter):
+        def op(self, proceed, call):
+            proceed(call)
+            if pending:
+                x.add_(pending.pop())
+
+    with interpreting(Intruder()):
+        ag.add(x, 1, out=x)
+    assert x.tolist() == [11, 11] and x._version == 2
+
+
 def test_it_has_no_derivative():
     x, out = ag.ones(2, requires_grad=True), ag.zeros(2)
-    for refused in (lambda: ag.exp(x, out=out), lambda: ag.cat([x], out=out), lambda: ag.exp(out, out=x)):
+    for refused in (
+        lambda: ag.exp(x, out=out),
+        lambda: ag.cat([x], out=out),
+        lambda: ag.exp(out, out=x),
+        lambda: ag.add(out, x, out=out),
+    ):
         with pytest.raises(RuntimeError, match=r"out=.*requires grad"):
             refused()
     assert not out._version and not x._version
@@ -141,7 +162,7 @@ def test_vmap_and_capture_see_the_write(size):
     def twice_plus_one(x):
         out = ag.empty(size)
         ag.mul(x, 2, out=out)
-        return out + 1
+        return ag.add(1, out, out=out)
 
     rows, captured = ag.arange(8.0).reshape(4, 2), ag.capture(twice_plus_one)
     assert ag.equal(ag.vmap(twice_plus_one)(rows), 2 * rows + 1)

@@ -13,6 +13,7 @@ from tests.ops.trial import Trial, assert_all_close, flatten, to_array
 
 # For some of their arguments PyTorch refuses an `out` that aiograd fills.
 LENIENT = {"all", "any", "clamp", "lerp", "matrix_power", "max", "median", "min", "nanmedian", "nansum"}
+LENIENT |= {"clamp_max", "clamp_min", "prod", "std", "sum", "var"}
 
 
 def written(library, row, other):
