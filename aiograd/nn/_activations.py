@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+from typing import Unpack
+
 from aiograd._tensor import Tensor
 from aiograd.nn import functional as F
+from aiograd.nn._module import Module
 from aiograd.nn._stateless import OneInput
+from aiograd.nn._weights import Placement, add_weight, fill_constant
+from aiograd.nn.parameter import Parameter
 
 
 class _Plain(OneInput):
@@ -44,6 +49,10 @@ class Softsign(_Plain, function=F.softsign):
     """`x / (1 + abs(x))`."""
 
 
+class Tanhshrink(_Plain, function=F.tanhshrink):
+    """`x - tanh(x)`."""
+
+
 class Hardsigmoid(_MayBeInPlace, function=F.hardsigmoid):
     """`relu6(x + 3) / 6`."""
 
@@ -76,6 +85,10 @@ class Softmax(_AlongDim, function=F.softmax):
     """Exponentials that sum to 1 along `dim`."""
 
 
+class Softmin(_AlongDim, function=F.softmin):
+    """The softmax of `-x` along `dim`."""
+
+
 class LogSoftmax(_AlongDim, function=F.log_softmax):
     """The logarithm of the softmax along `dim`."""
 
@@ -89,6 +102,13 @@ class LeakyReLU(OneInput, function=F.leaky_relu):
 
 class ELU(OneInput, function=F.elu):
     """`x` above 0, and `alpha * (exp(x) - 1)` below."""
+
+    def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
+        super().__init__(alpha=alpha, inplace=inplace)
+
+
+class CELU(OneInput, function=F.celu):
+    """`x` above 0, and `alpha * (exp(x / alpha) - 1)` below."""
 
     def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
         super().__init__(alpha=alpha, inplace=inplace)
@@ -120,3 +140,44 @@ class Softplus(OneInput, function=F.softplus):
 
     def __init__(self, beta: float = 1.0, threshold: float = 20.0) -> None:
         super().__init__(beta=beta, threshold=threshold)
+
+
+class Hardshrink(OneInput, function=F.hardshrink):
+    """0 where `x` is within `lambd` of 0, and `x` elsewhere."""
+
+    def __init__(self, lambd: float = 0.5) -> None:
+        super().__init__(lambd=lambd)
+
+
+class Softshrink(OneInput, function=F.softshrink):
+    """`x`, moved towards 0 by at most `lambd`."""
+
+    def __init__(self, lambd: float = 0.5) -> None:
+        super().__init__(lambd=lambd)
+
+
+class Threshold(OneInput, function=F.threshold):
+    """`x` above `threshold`, and `value` elsewhere."""
+
+    def __init__(self, threshold: float, value: float, inplace: bool = False) -> None:
+        super().__init__(threshold=threshold, value=value, inplace=inplace)
+
+
+class PReLU(Module):
+    """`LeakyReLU` that learns its slope, or one for each channel, starting from `init`."""
+
+    weight: Parameter
+    _shown = ("num_parameters",)
+
+    def __init__(self, num_parameters: int = 1, init: float = 0.25, **placement: Unpack[Placement]) -> None:
+        super().__init__()
+        self.num_parameters, self.init = num_parameters, init
+        add_weight(self, "weight", (num_parameters,), placement)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Go back to the slope `init`."""
+        fill_constant(self.init, self.weight)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.prelu(input, self.weight)

@@ -47,6 +47,30 @@ class Linear(Module):
         return F.linear(input, self.weight, self.bias)
 
 
+class Bilinear(Module):
+    """`input1 @ weight[k] @ input2 + bias[k]` for each output k."""
+
+    weight: Parameter
+    bias: Parameter | None
+    _shown = ("in1_features", "in2_features", "out_features", "bias")
+
+    def __init__(
+        self, in1_features: int, in2_features: int, out_features: int, bias: bool = True, **placement: Unpack[Placement]
+    ) -> None:
+        super().__init__()
+        self.in1_features, self.in2_features, self.out_features = in1_features, in2_features, out_features
+        add_weight(self, "weight", (out_features, in1_features, in2_features), placement)
+        add_weight(self, "bias", (out_features,), placement, bias)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Draw new initial weights."""
+        fill_uniform(self.in1_features, self.weight, self.bias)
+
+    def forward(self, input1: Tensor, input2: Tensor) -> Tensor:
+        return F.bilinear(input1, input2, self.weight, self.bias)
+
+
 class _Table(Module):
     """A table of vectors, looked up by integer. The row `padding_idx` starts as zeros and gets no gradient."""
 
@@ -174,6 +198,10 @@ class Dropout1d(_Dropout, function=F.dropout1d):
 
 class Dropout2d(_Dropout, function=F.dropout2d):
     """`Dropout` of whole channels of (batch, channels, height, width)."""
+
+
+class Dropout3d(_Dropout, function=F.dropout3d):
+    """`Dropout` of whole channels of (batch, channels, depth, height, width)."""
 
 
 class Flatten(Module):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from typing import ClassVar, Unpack
 
@@ -100,8 +101,8 @@ class GroupNorm(_Norm):
         return F.group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
 
 
-class _BatchNorm(_Norm):
-    """The running mean, variance and count change together, once for each finite batch."""
+class _RunningNorm(_Norm):
+    """Its running statistics change together, once for each finite batch."""
 
     running_mean: Tensor | None
     running_var: Tensor | None
@@ -145,6 +146,10 @@ class _BatchNorm(_Norm):
         super().reset_parameters()
         self.reset_running_stats()
 
+
+class _BatchNorm(_RunningNorm):
+    """It also counts the batches."""
+
     def forward(self, input: Tensor) -> Tensor:
         name = type(self).__name__
         if data_of(input, name).ndim not in self._input_dims:
@@ -170,3 +175,62 @@ class BatchNorm2d(_BatchNorm):
     """Normalises each channel of (batch, channels, height, width); after `eval()`, by running statistics."""
 
     _input_dims = (4,)
+
+
+class BatchNorm3d(_BatchNorm):
+    """Normalises each channel of (batch, channels, depth, height, width); after `eval()`, by running statistics."""
+
+    _input_dims = (5,)
+
+
+class _InstanceNorm(_RunningNorm):
+    """As in PyTorch, it counts no batches, so without a `momentum` its running statistics stay as they are."""
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = False,
+        track_running_stats: bool = False,
+        *,
+        bias: bool = True,
+        **placement: Unpack[Placement],
+    ) -> None:
+        super().__init__(num_features, eps, momentum, affine, track_running_stats, bias=bias, **placement)
+
+    def forward(self, input: Tensor) -> Tensor:
+        name, (alone, batched) = type(self).__name__, self._input_dims
+        shape = data_of(input, name).shape
+        if len(shape) not in self._input_dims:
+            raise ValueError(f"{name}: the input must have {batched} dimensions, or {alone} with no batch; got {shape}")
+        if shape[-alone] != self.num_features:
+            problem = (
+                f"{name}: input of shape {shape} has {shape[-alone]} channels, but num_features={self.num_features}"
+            )
+            if self.affine or self.track_running_stats:
+                raise ValueError(problem)
+            warnings.warn(problem, stacklevel=2)
+        statistics = (self.running_mean, self.running_var) if self.track_running_stats else (None, None)
+        options = self.training or not self.track_running_stats, self.momentum or 0.0, self.eps
+        batch = input if len(shape) == batched else input.unsqueeze(0)
+        result = F.instance_norm(batch, *statistics, self.weight, self.bias, *options)
+        return result if len(shape) == batched else result.squeeze(0)
+
+
+class InstanceNorm1d(_InstanceNorm):
+    """Normalises each channel of each sample of ([batch,] channels, length)."""
+
+    _input_dims = (2, 3)
+
+
+class InstanceNorm2d(_InstanceNorm):
+    """Normalises each channel of each sample of ([batch,] channels, height, width)."""
+
+    _input_dims = (3, 4)
+
+
+class InstanceNorm3d(_InstanceNorm):
+    """Normalises each channel of each sample of ([batch,] channels, depth, height, width)."""
+
+    _input_dims = (4, 5)

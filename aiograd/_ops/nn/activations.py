@@ -12,10 +12,10 @@ from aiograd._graph.base import TensorBase
 from aiograd._kernels.masking import at_least, chosen, dropped, masked
 from aiograd._ops import softmax as softmaxes
 from aiograd._ops import unary
-from aiograd._ops.core.arguments import as_dim, data_of, float_data_of
+from aiograd._ops.core.arguments import as_dim, check_same_dtype, data_of, float_data_of
 from aiograd._ops.core.inplace import update
 from aiograd._ops.core.pointwise import pointwise
-from aiograd._ops.views import chunk
+from aiograd._ops.views import chunk, reshape
 from aiograd._values.dtypes import Array, DTypeLike
 
 if TYPE_CHECKING:
@@ -57,6 +57,26 @@ def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = Fals
     return _activate("leaky_relu", _leaky_relu, inplace, input, negative_slope)
 
 
+_prelu = pointwise(
+    "prelu",
+    lambda x, y: chosen(x > 0, x, x * y),
+    x=lambda g, x, y: chosen(x > 0, g, g * y),
+    y=lambda g, x: dropped(g * x, x > 0),
+)
+
+
+def prelu(input: Tensor, weight: Tensor) -> Tensor:
+    """`leaky_relu` with slopes that can be learnt: one in all, or one for each channel, which is dimension 1."""
+    shape, slopes = float_data_of(input, "prelu").shape, data_of(weight, "prelu", "weight")
+    check_same_dtype("prelu", input=input, weight=weight)
+    if slopes.ndim > 1 or slopes.size not in (1, *shape[1:2]):
+        raise RuntimeError(
+            f"prelu: weight must be one slope, or a vector with one for each channel (dimension 1) of shape {shape}; "
+            f"got shape {slopes.shape}"
+        )
+    return _prelu(input, reshape(weight, () if slopes.size == 1 else (slopes.size, *(1,) * (len(shape) - 2))))
+
+
 def _elu_rule(g: Any, x: Any, alpha: float, scale: float) -> Any:
     positive = x > 0
     slope = np.exp(dropped(x, positive))  # which is 1 where x is positive
@@ -74,6 +94,58 @@ def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
 def selu(input: Tensor, inplace: bool = False) -> Tensor:
     """`elu`, with the constants that keep a layer's mean at 0 and its variance at 1."""
     return _activate("selu", _elu, inplace, input, _SELU_ALPHA, _SELU_SCALE)
+
+
+_celu = pointwise(
+    "celu",
+    lambda x, alpha: chosen(x > 0, x, alpha * np.expm1(x / alpha)),
+    x=lambda g, x, alpha: g * np.exp(masked(x, x <= 0) / alpha),
+)
+
+
+def celu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
+    """`input` where it is positive, else `alpha * (exp(input / alpha) - 1)`."""
+    if alpha == 0:
+        raise RuntimeError("celu: alpha cannot be 0, since the input is divided by it; use relu")
+    return _activate("celu", _celu, inplace, input, alpha)
+
+
+_threshold = pointwise(
+    "threshold", lambda x, limit, value: chosen(x <= limit, value, x), x=lambda g, x, limit: dropped(g, x <= limit)
+)
+
+
+def threshold(input: Tensor, threshold: float, value: float, inplace: bool = False) -> Tensor:
+    """`input` where it is above `threshold`, else `value`."""
+    number = float if data_of(input, "threshold").dtype.kind == "f" else int
+    options = number(threshold), number(value)
+    return update("threshold_", input, _threshold, *options) if inplace else _threshold(input, *options)
+
+
+def _shrink_rule(g: Any, x: Any, width: float) -> Any:
+    return dropped(g, np.absolute(x) <= width)
+
+
+_hardshrink = pointwise("hardshrink", lambda x, width: dropped(x, np.absolute(x) <= width), x=_shrink_rule)
+_softshrink = pointwise("softshrink", lambda x, width: x - np.clip(x, -width, width), x=_shrink_rule)
+
+
+def hardshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
+    """0 where `input` is within `lambd` of 0, else `input`."""
+    return _activate("hardshrink", _hardshrink, False, input, lambd)
+
+
+def softshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
+    """`input`, moved towards 0 by at most `lambd`."""
+    if not lambd >= 0:
+        raise RuntimeError(f"softshrink: lambd must not be negative, got {lambd}")
+    return _activate("softshrink", _softshrink, False, input, lambd)
+
+
+def tanhshrink(input: Tensor) -> Tensor:
+    """`input - tanh(input)`."""
+    data_of(input, "tanhshrink")
+    return input - unary.tanh(input)
 
 
 _hardtanh = pointwise(
@@ -198,6 +270,12 @@ def _dim_or_guess(op: str, input: Tensor, dim: int | None, stacklevel: int) -> i
 def softmax(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: DTypeLike | None = None) -> Tensor:
     """`exp(input)`, scaled to sum to 1 along `dim`."""
     return softmaxes.softmax(input, _dim_or_guess("softmax", input, dim, _stacklevel), dtype)
+
+
+def softmin(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: DTypeLike | None = None) -> Tensor:
+    """`softmax` of `-input`."""
+    data_of(input, "softmin")
+    return softmaxes.softmax(-input, _dim_or_guess("softmin", input, dim, _stacklevel), dtype)
 
 
 def log_softmax(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: DTypeLike | None = None) -> Tensor:

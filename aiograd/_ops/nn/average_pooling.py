@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -16,8 +16,8 @@ from aiograd._ops.core.arguments import as_int, float_data_of
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.precision import widened
 from aiograd._ops.core.promotion import cast
-from aiograd._ops.nn.windows import Sizes, per_dimension, pooling_windows, spatial_size
-from aiograd._values.dtypes import Array, DType, Shape
+from aiograd._ops.nn.windows import OutputSize, Sizes, adaptive_sizes, pooling_windows
+from aiograd._values.dtypes import Array, DType
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -175,24 +175,38 @@ def avg_pool2d(
     return _pool(2, input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override)
 
 
-def _adaptive_pool(spatial: int, input: Tensor, output_size: int | Sequence[int | None]) -> Tensor:
-    op = f"adaptive_avg_pool{spatial}d"
+def avg_pool3d(
+    input: Tensor,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Tensor:
+    """The mean of each window of a volume."""
+    return _pool(3, input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override)
+
+
+def adaptive_avg_pool(op: str, spatial: int, input: Tensor, output_size: OutputSize) -> Tensor:
     float_data_of(input, op)
-    size: Shape = spatial_size(op, input, spatial)
-    asked: Any = output_size
-    if isinstance(asked, tuple | list) and len(asked) == spatial:
-        asked = [length if count is None else as_int(count, op, "output_size") for count, length in zip(asked, size)]
-    intervals = []
-    for length, count in zip(size, per_dimension(op, "output_size", asked, spatial, 0)):
-        intervals.append(_Intervals(count, length, length, 0, length + count - 1, max(count, 1)))
+    intervals = [
+        _Intervals(count, length, length, 0, length + count - 1, max(count, 1))
+        for length, count in adaptive_sizes(op, spatial, input, output_size)
+    ]
     return _average(input, intervals, None, intervals)
 
 
 def adaptive_avg_pool1d(input: Tensor, output_size: int | Sequence[int | None]) -> Tensor:
     """The means of `output_size` windows that together cover the last dimension."""
-    return _adaptive_pool(1, input, output_size)
+    return adaptive_avg_pool("adaptive_avg_pool1d", 1, input, output_size)
 
 
 def adaptive_avg_pool2d(input: Tensor, output_size: int | Sequence[int | None]) -> Tensor:
     """The means of a grid of windows that together cover an image. A size of None keeps that dimension's."""
-    return _adaptive_pool(2, input, output_size)
+    return adaptive_avg_pool("adaptive_avg_pool2d", 2, input, output_size)
+
+
+def adaptive_avg_pool3d(input: Tensor, output_size: int | Sequence[int | None]) -> Tensor:
+    """The means of a grid of windows that together cover a volume. A size of None keeps that dimension's."""
+    return adaptive_avg_pool("adaptive_avg_pool3d", 3, input, output_size)

@@ -2,12 +2,11 @@
 
 The convolution and its two gradients are each linear in both operands, and the derivatives of each are the other two.
 The columns are many times larger than the input, so they are made a piece at a time and never saved.
+A transposed convolution is the input's gradient.
 """
 
 from __future__ import annotations
 
-import functools
-import itertools
 import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -15,13 +14,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from aiograd._kernels import blas
+from aiograd._kernels.copying import copy_into
 from aiograd._kernels.lines import reduced
 from aiograd._kernels.slabs import empty, into, reshaped, zeros
 from aiograd._ops.core.arguments import as_int, check_same_dtype, data_of
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.precision import WideOp
-from aiograd._ops.nn.windows import FEW_TAPS, Sizes, Windows, per_dimension, slide, spatial_size
-from aiograd._ops.views import squeeze, unsqueeze
+from aiograd._ops.nn.columns import add_columns, columns_of
+from aiograd._ops.nn.windows import Sizes, Windows, per_dimension, slide, spatial_size
+from aiograd._ops.views import reshape, squeeze, unsqueeze
 from aiograd._values.dtypes import Array, Shape
 from aiograd._values.memory import is_host, is_symbolic
 
@@ -49,69 +50,9 @@ def _grouped(array: Array, groups: int, rows: int = 1) -> Array:
     return reshaped(array, (groups, math.prod(array.shape[:rows]) // groups, math.prod(array.shape[rows:])))
 
 
-class _Shift(NamedTuple):
-    """One tap, where windows and data have rows of one length: a single run of the flattened data."""
-
-    in_data: slice
-    in_windows: slice
-    padding: list[tuple[Any, ...]]  # the windows in which the tap is outside the data, so that the run wraps around
-
-
-@functools.lru_cache(256)
-def _shifts(windows: Windows, size: Shape) -> list[_Shift] | None:
-    """NumPy moves one long run several times faster than its rows one by one. None if the rows do not line up."""
-    if max(windows.stride) > 1 or windows.count[1:] != size[1:] or math.prod(windows.kernel) > FEW_TAPS:
-        return None
-    shifts = []
-    for tap in itertools.product(*[range(-pad, n * gap - pad, gap) for n, _, gap, pad, _ in zip(*windows)]):
-        distance = sum(offset * math.prod(size[axis + 1 :]) for axis, offset in enumerate(tap))
-        start = max(-distance, 0)
-        stop = max(start, min(math.prod(windows.count), math.prod(size) - distance))
-        padding = [
-            (_ALL, _ALL, *(_ALL,) * axis, outside)
-            for axis, offset in enumerate(tap)
-            for outside in (slice(max(-offset, 0)), slice(max(size[axis] - offset, 0), None))
-            if range(windows.count[axis])[outside]
-        ]
-        shifts.append(_Shift(slice(start + distance, stop + distance), slice(start, stop), padding))
-    return shifts
-
-
-def _flat(images: Array) -> Array:
-    return images.reshape(*images.shape[:2], math.prod(images.shape[2:]))
-
-
 def _columns(x: Array, groups: int, windows: Windows) -> Array:
-    """(groups, channels * taps, samples * positions), so that every copy moves whole rows of the input."""
-    columns = empty(x, x.shape[1], math.prod(windows.kernel), len(x), *windows.count)
-    if shifts := _shifts(windows, x.shape[2:]):
-        source = _flat(x).swapaxes(0, 1)
-        for column, (in_data, in_windows, padding) in zip(columns.swapaxes(0, 1), shifts):
-            _flat(column)[..., in_windows] = source[..., in_data]
-            for outside in padding:
-                column[outside] = 0
-    else:
-        frame = windows.frame(x.swapaxes(0, 1), 0)
-        for column, tap in zip(columns.swapaxes(0, 1), windows.taps()):
-            column[...] = frame[tap]
-    return _grouped(columns, groups, 2)
-
-
-def _add_columns(x: Array, columns: Array, windows: Windows) -> None:
-    """The transpose of `_columns`. It uses the columns up."""
-    by_tap = columns.reshape(x.shape[1], math.prod(windows.kernel), len(x), *windows.count).swapaxes(0, 1)
-    if shifts := _shifts(windows, x.shape[2:]):
-        target = _flat(x).swapaxes(0, 1)
-        for column, (in_data, in_windows, padding) in zip(by_tap, shifts):
-            for outside in padding:
-                column[outside] = 0
-            target[..., in_data] += _flat(column)[..., in_windows]
-    else:
-        frame = zeros(x, x.shape[1], len(x), *windows.span())
-        for column, tap in zip(by_tap, windows.taps()):
-            frame[tap] += column
-        covered, in_frame = windows.overlap(x.shape[2:])
-        x.swapaxes(0, 1)[covered] += frame[in_frame]
+    """(groups, channels * taps, samples * positions)."""
+    return _grouped(columns_of(x, windows), groups, 2)
 
 
 def _by_channel(images: Array, groups: int) -> Array:
@@ -123,8 +64,48 @@ def _by_channel(images: Array, groups: int) -> Array:
     return _grouped(moved, groups)
 
 
+class _Layered(NamedTuple):
+    """A volume's convolution as that of each of its layers, with further filters for the taps across layers.
+
+    What those give is added into the layers that the taps belong to. With 3x3x3 taps, that moves 9 + 3 copies of the
+    data in place of 27 + 1, for the same number of multiplications.
+    """
+
+    within: Windows  # on the input
+    across: Windows  # on the output, with the taps in reverse
+
+    @staticmethod
+    def of(x: Array, size: Shape, weight_shape: Shape, groups: int, windows: Windows) -> _Layered | None:
+        """None where it would not pay."""
+        if len(size) != 3 or type(x) is not np.ndarray:
+            return None
+        (taps, step, gap, pad, layers), count = next(zip(*windows)), (size[0], *windows.count[1:])
+        saves_copies = taps > 1 and weight_shape[0] < groups * math.prod(weight_shape[1:]) // taps
+        if step > 1 or not saves_copies or 2 * size[0] > 3 * layers:
+            return None
+        within = windows._replace(kernel=(1, *windows.kernel[1:]), before=(0, *windows.before[1:]), count=count)
+        return _Layered(within, Windows((taps, 1, 1), (1, 1, 1), (gap, 1, 1), ((taps - 1) * gap - pad, 0, 0), count))
+
+    @staticmethod
+    def by_tap(weight: Array) -> Array:
+        """A view of the weight with the filters for one layer: (filters, taps across, channels, height, width)."""
+        return weight[:, :, ::-1].swapaxes(1, 2)
+
+    def pieces(self, samples: int, filters: Array) -> Iterator[tuple[slice, Windows, Windows]]:
+        column = len(filters) * sum(filters.shape[1:])
+        for span, within in self.within.pieces(samples, _HOST_PIECE // column):
+            yield span[0], within, self.across.part(span)
+
+
 def _convolve(x: Array, weight: Array, bias: Array | None, groups: int, windows: Windows) -> Array:
-    result, filters = empty(x, len(x), len(weight), *windows.count), _grouped(weight, groups)
+    result = empty(x, len(x), len(weight), *windows.count)
+    if layered := _Layered.of(x, x.shape[2:], weight.shape, groups, windows):
+        copy_into(result, 0 if bias is None else bias[:, None, None, None])
+        filters = _grouped(layered.by_tap(weight), groups, 2)
+        for samples, within, across in layered.pieces(len(x), filters):
+            add_columns(result[samples], blas.product(filters, _columns(x[samples], groups, within)), across)
+        return result
+    filters = _grouped(weight, groups)
     for index, part in _pieces(x, weight.shape, groups, windows):
         target = result[index].swapaxes(0, 1)
         values = blas.product(filters, _columns(x[index[0]], groups, part))
@@ -135,20 +116,54 @@ def _convolve(x: Array, weight: Array, bias: Array | None, groups: int, windows:
 
 
 def _convolve_transposed(grad: Array, weight: Array, shape: Shape, groups: int, windows: Windows) -> Array:
-    result, filters = zeros(grad, *shape), _grouped(weight, groups).swapaxes(1, 2)
+    result = zeros(grad, *shape)
+    if layered := _Layered.of(grad, shape[2:], weight.shape, groups, windows):
+        filters = _grouped(layered.by_tap(weight), groups, 2).swapaxes(1, 2)
+        for samples, within, across in layered.pieces(len(grad), filters):
+            add_columns(result[samples], blas.product(filters, _columns(grad[samples], groups, across)), within)
+        return result
+    filters = _grouped(weight, groups).swapaxes(1, 2)
     for index, part in _pieces(grad, weight.shape, groups, windows):
-        _add_columns(result[index[0]], blas.product(filters, _by_channel(grad[index], groups)), part)
+        add_columns(result[index[0]], blas.product(filters, _by_channel(grad[index], groups)), part)
     return result
+
+
+def _add_correlation(filters: Array, columns: Array, grad: Array) -> None:
+    # Transposed, because BLAS is quicker with the longer side on the left.
+    into(filters, np.add, filters, blas.product(columns, grad.swapaxes(1, 2)).swapaxes(1, 2))
 
 
 def _correlate(grad: Array, x: Array, shape: Shape, groups: int, windows: Windows) -> Array:
     result = zeros(grad, *shape)
+    if layered := _Layered.of(x, x.shape[2:], shape, groups, windows):
+        totals = zeros(grad, *layered.by_tap(result).shape)
+        filters = _grouped(totals, groups, 2)
+        for samples, within, across in layered.pieces(len(x), filters):
+            _add_correlation(filters, _columns(x[samples], groups, within), _columns(grad[samples], groups, across))
+        copy_into(layered.by_tap(result), totals)
+        return result
     filters = _grouped(result, groups)
     for index, part in _pieces(x, shape, groups, windows):
-        # Transposed, because BLAS is quicker with the longer side on the left.
-        sums = blas.product(_columns(x[index[0]], groups, part), _by_channel(grad[index], groups).swapaxes(1, 2))
-        into(filters, np.add, filters, sums.swapaxes(1, 2))
+        _add_correlation(filters, _columns(x[index[0]], groups, part), _by_channel(grad[index], groups))
     return result
+
+
+def _transposed_fused(
+    g: Array, needs: Any, grad: Array, weight: Array, weight_shape: Shape, groups: int, windows: Windows
+) -> list[Array | None]:
+    """Both gradients of a transposed convolution are products with the same columns."""
+    if not (needs[0] and needs[1]) or _Layered.of(g, g.shape[2:], weight_shape, groups, windows):
+        return [
+            _convolve(g, weight, None, groups, windows) if needs[0] else None,
+            _correlate(grad, g, weight_shape, groups, windows) if needs[1] else None,
+        ]
+    grad_grad, weight_grad = empty(g, *grad.shape), zeros(g, *weight_shape)
+    filters, totals = _grouped(weight, groups), _grouped(weight_grad, groups)
+    for index, part in _pieces(g, weight_shape, groups, windows):
+        columns, target = _columns(g[index[0]], groups, part), grad_grad[index].swapaxes(0, 1)
+        target[...] = blas.product(filters, columns).reshape(target.shape)
+        _add_correlation(totals, columns, _by_channel(grad[index], groups))
+    return [grad_grad, weight_grad]
 
 
 def _bias_rule(g: Any) -> Any:
@@ -176,11 +191,12 @@ _convolution: Op = WideOp(
     bias=_bias_rule,
     cost=lambda x, weight, bias, groups, windows: _cost(x, weight.shape, groups, windows),
 )
-_input_grad: Op = Op(
+_input_grad: Op = WideOp(
     "convolution_input_grad",
     _convolve_transposed,
     grad=lambda g, weight, groups, windows: _convolution(g, weight, None, groups, windows),
     weight=lambda g, grad, weight_shape, groups, windows: _weight_grad(grad, g, weight_shape, groups, windows),
+    fused=_transposed_fused,
     cost=lambda grad, weight, shape, groups, windows: _cost(grad, weight.shape, groups, windows),
 )
 _weight_grad: Op = Op(
@@ -206,17 +222,24 @@ def _windows(op: str, size: Shape, kernel: Shape, stride: Sizes, padding: Sizes 
     return Windows(kernel, steps, gaps, tuple((taps - 1) * gap // 2 for taps, gap in zip(kernel, gaps)), size)
 
 
-def _check_weights(op: str, spatial: int, input: Tensor, weight: Tensor, bias: Tensor | None, groups: int) -> None:
+def _check_weights(
+    op: str, spatial: int, input: Tensor, weight: Tensor, bias: Tensor | None, groups: int, transposed: bool = False
+) -> None:
     shape, channels = data_of(weight, op, "weight").shape, input._data.shape[-spatial - 1]
     if groups < 1:
         raise RuntimeError(f"{op}: groups must be positive, got {groups}")
-    if len(shape) != spatial + 2 or 0 in (shape[0], *shape[2:]) or shape[0] % groups or shape[1] * groups != channels:
+    fits = len(shape) == spatial + 2 and 0 not in (shape[0], *shape[2:]) and not shape[0] % groups
+    if not fits or channels != (shape[0] if transposed else shape[1] * groups):
+        sizes = f"a multiple of groups, the input's {channels} channels / groups"
+        if transposed:
+            sizes = f"the input's {channels} channels, which groups must divide, output channels / groups"
         raise RuntimeError(
             f"{op}: weight of shape {shape} does not fit input of shape {input._data.shape} with groups={groups}; "
-            f"it must be (a multiple of groups, the input's {channels} channels / groups, {spatial} kernel sizes)"
+            f"it must be ({sizes}, {spatial} kernel sizes)"
         )
-    if bias is not None and data_of(bias, op, "bias").shape != shape[:1]:
-        raise RuntimeError(f"{op}: bias must have one value an output channel, shape {shape[:1]}, got {bias.shape}")
+    outputs = (shape[1] * groups if transposed else shape[0],)
+    if bias is not None and data_of(bias, op, "bias").shape != outputs:
+        raise RuntimeError(f"{op}: bias must have one value an output channel, shape {outputs}, got {bias.shape}")
     check_same_dtype(op, input=input, weight=weight, bias=bias)
 
 
@@ -263,3 +286,89 @@ def conv2d(
 ) -> Tensor:
     """Slide filters of shape (out channels, channels / groups, height, width) over a batch of images."""
     return _conv(2, input, weight, bias, stride, padding, dilation, groups)
+
+
+def conv3d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+) -> Tensor:
+    """Slide filters of shape (out channels, channels / groups, depth, height, width) through a batch of volumes."""
+    return _conv(3, input, weight, bias, stride, padding, dilation, groups)
+
+
+def _conv_transpose(
+    spatial: int,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sizes,
+    padding: Sizes,
+    output_padding: Sizes,
+    groups: int,
+    dilation: Sizes,
+) -> Tensor:
+    op = f"conv_transpose{spatial}d"
+    count, groups = spatial_size(op, input, spatial), as_int(groups, op, "groups")
+    _check_weights(op, spatial, input, weight, bias, groups, True)
+    steps, gaps = per_dimension(op, "stride", stride, spatial, 1), per_dimension(op, "dilation", dilation, spatial, 1)
+    pads = per_dimension(op, "padding", padding, spatial, 0)
+    extras = per_dimension(op, "output_padding", output_padding, spatial, 0)
+    if any(extra >= max(step, gap) for extra, step, gap in zip(extras, steps, gaps)):
+        raise RuntimeError(f"{op}: output_padding {extras} must be less than stride {steps} or dilation {gaps}")
+    windows = Windows(weight._data.shape[2:], steps, gaps, pads, count)
+    size = tuple(span - 2 * pad + extra for span, pad, extra in zip(windows.span(), pads, extras))
+    if min(size) < 1:
+        raise RuntimeError(f"{op}: an input of size {count} would give a size of {size}; use less padding than {pads}")
+    is_batch = input._data.ndim == weight._data.ndim
+    batch = input if is_batch else unsqueeze(input, 0)
+    result = _input_grad(batch, weight, (len(batch), weight._data.shape[1] * groups, *size), groups, windows)
+    if bias is not None:
+        result = result + reshape(bias, (len(bias), *(1,) * spatial))
+    return result if is_batch else squeeze(result, 0)
+
+
+def conv_transpose1d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    output_padding: Sizes = 0,
+    groups: int = 1,
+    dilation: Sizes = 1,
+) -> Tensor:
+    """The transpose of `conv1d`, with a weight of shape (channels, out channels / groups, size)."""
+    return _conv_transpose(1, input, weight, bias, stride, padding, output_padding, groups, dilation)
+
+
+def conv_transpose2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    output_padding: Sizes = 0,
+    groups: int = 1,
+    dilation: Sizes = 1,
+) -> Tensor:
+    """The transpose of `conv2d`, with a weight of shape (channels, out channels / groups, height, width)."""
+    return _conv_transpose(2, input, weight, bias, stride, padding, output_padding, groups, dilation)
+
+
+def conv_transpose3d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    output_padding: Sizes = 0,
+    groups: int = 1,
+    dilation: Sizes = 1,
+) -> Tensor:
+    """The transpose of `conv3d`, with a weight of shape (channels, out channels / groups, 3 sizes)."""
+    return _conv_transpose(3, input, weight, bias, stride, padding, output_padding, groups, dilation)

@@ -1,4 +1,4 @@
-"""Vectors scaled to length 1, and the angles between them."""
+"""Vectors scaled to length 1, and the angles and distances between them."""
 
 from __future__ import annotations
 
@@ -6,8 +6,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from aiograd._graph.base import wrap
+from aiograd._ops import indexing
 from aiograd._ops.choices import clamp_min
-from aiograd._ops.core.arguments import Dims, data_of
+from aiograd._ops.core.arguments import Dims, data_of, float_data_of
+from aiograd._ops.core.operands import broadcast_shape
 from aiograd._ops.core.pointwise import pointwise
 from aiograd._ops.core.precision import widened
 from aiograd._ops.core.promotion import cast, promote
@@ -42,3 +45,20 @@ def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -
         x / _at_least(vector_norm(x, 2, dim, True), float(eps)) for x in broadcast_tensors(*map(widened, operands))
     )
     return cast(sum(first * second, dim), operands[0].dtype)
+
+
+def pairwise_distance(x1: Tensor, x2: Tensor, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False) -> Tensor:
+    """The `p`-norm of `x1 - x2 + eps` along the last dimension."""
+    op = "pairwise_distance"
+    broadcast_shape(op, data_of(x1, op, "x1").shape, data_of(x2, op, "x2").shape)
+    return vector_norm(x1 - x2 + float(eps), p, -1, keepdim)
+
+
+def pdist(input: Tensor, p: float = 2.0) -> Tensor:
+    """The `p`-norm distance between each two rows of a matrix: (0, 1), (0, 2) and so on, then (1, 2)."""
+    x = float_data_of(input, "pdist")
+    if x.ndim != 2 or not p >= 0:
+        raise RuntimeError(f"pdist: expected a matrix and p >= 0, got shape {x.shape} and p={p}")
+    pairs = [wrap(np.asarray(rows, like=x), input._device) for rows in np.triu_indices(x.shape[0], 1)]
+    first, second = (indexing.take(input, (True,), rows) for rows in pairs)
+    return vector_norm(first - second, p if x.shape[1] else 1, -1)

@@ -64,3 +64,11 @@ def dropout2d(input: Tensor, p: float = 0.5, training: bool = True, inplace: boo
     if len(shape) < 2:
         raise RuntimeError(f"dropout2d: input must have a batch and a channel dimension, got shape {shape}")
     return _drop("dropout2d", input, p, training, inplace, len(shape) - 2)
+
+
+def dropout3d(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """`dropout` of whole channels of a (batch, channels, depth, height, width) tensor, or of one sample."""
+    shape = data_of(input, "dropout3d").shape
+    if len(shape) not in (4, 5):
+        raise RuntimeError(f"dropout3d: input must have 4 or 5 dimensions, got shape {shape}; see dropout")
+    return _drop("dropout3d", input, p, training, inplace, 3)

@@ -165,16 +165,21 @@ _to_winners: Op = Op(
 _indices = Op("max_pool", _winning_indices)
 
 
+def max_over(op: str, input: Tensor, windows: Windows, return_indices: bool) -> tuple[Tensor, Tensor | None]:
+    """The maxima, and if asked for, their flat indices."""
+    if input._data.dtype.kind == "b":
+        raise RuntimeError(f"{op}: input must hold numbers, got bool; convert it with .float()")
+    return _max_pool(input, windows), _indices(input, windows) if return_indices else None
+
+
 def _pool(spatial: int, input: Tensor, return_indices: bool, *geometry: Any) -> Tensor | tuple[Tensor, Tensor]:
     op = f"max_pool{spatial}d"
     windows = pooling_windows(op, spatial, input, *geometry)
-    if input._data.dtype.kind == "b":
-        raise RuntimeError(f"{op}: input must hold numbers, got bool; convert it with .float()")
     for length, gap, pad in zip(input._data.shape[-spatial:], windows.dilation, windows.before):
         if pad and -pad % gap >= length:
             raise RuntimeError(f"{op}: with dilation {gap} and padding {pad}, a window misses a size of {length}")
-    result = _max_pool(input, windows)
-    return (result, _indices(input, windows)) if return_indices else result
+    result, indices = max_over(op, input, windows, return_indices)
+    return result if indices is None else (result, indices)
 
 
 # fmt: off
@@ -217,3 +222,24 @@ def max_pool2d(
 ) -> Tensor | tuple[Tensor, Tensor]:
     """The maximum of each window of an image; with `return_indices`, also its flat index in that image."""
     return _pool(2, input, return_indices, kernel_size, stride, padding, dilation, ceil_mode)
+
+
+# fmt: off
+@overload
+def max_pool3d(input: Tensor, kernel_size: Sizes, stride: Sizes | None = ..., padding: Sizes = ...,
+               dilation: Sizes = ..., ceil_mode: bool = ..., return_indices: Literal[False] = ...) -> Tensor: ...
+@overload
+def max_pool3d(input: Tensor, kernel_size: Sizes, stride: Sizes | None = ..., padding: Sizes = ...,
+               dilation: Sizes = ..., ceil_mode: bool = ..., return_indices: bool = ...) -> Any: ...
+# fmt: on
+def max_pool3d(
+    input: Tensor,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    dilation: Sizes = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """The maximum of each window of a volume; with `return_indices`, also its flat index in that volume."""
+    return _pool(3, input, return_indices, kernel_size, stride, padding, dilation, ceil_mode)

@@ -1,4 +1,4 @@
-"""Layer, RMS, group and batch normalization: one op, which differs only in the axes that it averages over."""
+"""Layer, RMS, group, instance and batch normalization: one op, which differs only in the axes that it averages over."""
 
 from __future__ import annotations
 
@@ -244,10 +244,43 @@ def _with_batch(*operands: Any) -> Sequence[Tensor]:
     return _blend(mean, variance, moments, momentum, *count)
 
 
-def _track(x: Tensor, statistics: Sequence[Tensor], momentum: float | None) -> None:
+def _track(op: str, statistics: Sequence[Tensor], moments: Tensor, momentum: float | None) -> None:
     if current_mode().records and any(map(requires_grad, statistics)):
-        raise RuntimeError("batch_norm: a running statistic requires grad, but training overwrites it; detach it")
-    update_together("batch_norm", statistics, _with_batch, _moments(widened(detach(x))), momentum)
+        raise RuntimeError(f"{op}: a running statistic requires grad, but training overwrites it; detach it")
+    update_together(op, statistics, _with_batch, moments, momentum if momentum is None else float(momentum))
+
+
+def _channel_parameters(
+    op: str, input: Tensor, mean: Tensor | None, variance: Tensor | None, weight: Tensor | None, bias: Tensor | None
+) -> tuple[Tensor | None, Tensor | None]:
+    """The weight and the bias as columns, once all four are checked."""
+    channels = input._data.shape[1]
+    named = {"running_mean": mean, "running_var": variance, "weight": weight, "bias": bias}
+    shapes = (channels,), (channels,), (channels, 1), (channels, 1)
+    *_, weight, bias = (_parameter(op, name, named[name], input, (channels,), to) for name, to in zip(named, shapes))
+    if (mean is None) != (variance is None):
+        raise ValueError(f"{op}: only one of running_mean and running_var was given; pass both or neither")
+    return weight, bias
+
+
+def _by_running_statistics(
+    op: str,
+    x: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+) -> Tensor:
+    if running_mean is None:
+        raise RuntimeError(f"{op}: outside of training it needs running_mean and running_var; got None")
+    with uninterrupted(), LOCK:  # both from between the same two batches
+        mean, variance = clone(running_mean), widened(running_var) + eps
+    column = x._data.shape[1], 1
+    mean, variance = reshape(mean, column), reshape(variance, column)
+    scale = (1 if weight is None else widened(weight)) / sqrt(variance)
+    result = (widened(x) - mean) * scale
+    return cast(result if bias is None else result + bias, x._data.dtype)
 
 
 def batch_norm(
@@ -284,31 +317,50 @@ def counted_batch_norm(
     if not input._data.size and len(shape) == 1:
         return clone(input)
     batch, channels, rest = _batch_channels_rest(op, input)
-    named = {"running_mean": running_mean, "running_var": running_var, "weight": weight, "bias": bias}
-    shapes = (channels,), (channels,), (channels, 1), (channels, 1)
-    mean, variance, weight, bias = (
-        _parameter(op, name, named[name], input, (channels,), shape) for name, shape in zip(named, shapes)
-    )
-    if (mean is None) != (variance is None):
-        raise ValueError(f"{op}: only one of running_mean and running_var was given; pass both or neither")
+    weight, bias = _channel_parameters(op, input, running_mean, running_var, weight, bias)
     if eps < 0 or (training and eps == 0):
         raise ValueError(f"{op}: eps must be positive (outside of training, 0 will do), got {eps}")
     x = shaped(input, (batch, channels, rest))
     if not training:
-        if running_mean is None:
-            raise RuntimeError(f"{op}: outside of training it needs running_mean and running_var; got None")
-        with uninterrupted(), LOCK:  # both from between the same two batches
-            mean, variance = clone(running_mean), widened(running_var) + eps
-        mean, variance = reshape(mean, (channels, 1)), reshape(variance, (channels, 1))
-        scale = (1 if weight is None else widened(weight)) / sqrt(variance)
-        result = (widened(x) - mean) * scale
-        return shaped(cast(result if bias is None else result + bias, x._data.dtype), shape)
+        return shaped(_by_running_statistics(op, x, running_mean, running_var, weight, bias, eps), shape)
     if batch * rest == 1:
         raise ValueError(f"{op}: input of shape {shape} has one value a channel, too few to train on; use a batch")
     result = _batch_norm(x, weight, bias, (0, 2), float(eps), True)
     if running_mean is not None and running_var is not None and x._data.size:
         counts = () if count is None else (count,)
-        _track(x, (running_mean, running_var, *counts), momentum if momentum is None else float(momentum))
+        _track(op, (running_mean, running_var, *counts), _moments(widened(detach(x))), momentum)
     elif count is not None:
         count.add_(1)
     return shaped(result, shape)
+
+
+def instance_norm(
+    input: Tensor,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Bring each channel of each sample to mean 0 and variance 1; then scale and shift it.
+
+    Running statistics move towards the mean of the samples' own, as in `batch_norm`. Without `use_input_stats`,
+    they are used instead.
+    """
+    op, shape = "instance_norm", data_of(input, "instance_norm").shape
+    batch, channels, rest = _batch_channels_rest(op, input)
+    weight, bias = _channel_parameters(op, input, running_mean, running_var, weight, bias)
+    if not use_input_stats:
+        x = shaped(input, (batch, channels, rest))
+        return shaped(_by_running_statistics(op, x, running_mean, running_var, weight, bias, float(eps)), shape)
+    if rest == 1:
+        raise ValueError(f"{op}: input of shape {shape} has one value a channel of a sample, too few to normalize")
+    x = reshape(input, (batch, channels, 1, rest))
+    weight, bias = (None if each is None else reshape(each, (channels, 1, 1)) for each in (weight, bias))
+    result = _group_norm(x, weight, bias, (2, 3), float(eps), True)
+    if running_mean is not None and running_var is not None and x._data.size:
+        moments = _moments(reshape(widened(detach(x)), (1, batch * channels, rest)))
+        _track(op, (running_mean, running_var), reshape(moments, (2, batch, channels)).mean(1), momentum)
+    return reshape(result, shape)

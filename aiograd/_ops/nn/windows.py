@@ -9,11 +9,12 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from aiograd._kernels.tiles import spans_of
-from aiograd._ops.core.arguments import as_ints, data_of
+from aiograd._ops.core.arguments import as_int, as_ints, data_of
 from aiograd._values.dtypes import Array, Shape
 from aiograd._values.interrupt import check_cancelled
 
 Sizes: TypeAlias = int | Sequence[int]
+OutputSize: TypeAlias = int | Sequence[int | None]
 FEW_TAPS = 128  # a Python loop over so many holds the GIL for no longer than a turn of the loop
 
 
@@ -65,10 +66,13 @@ class Windows(NamedTuple):
     def pieces(self, samples: int, positions: int) -> Iterator[tuple[tuple[slice, ...], Windows]]:
         """Runs of samples or parts of a large one, of about so many windows: their span, and their windows."""
         for span in spans_of((samples, *self.count), max(1, positions)):
-            yield span, self if span[1] == slice(None) else self._part(span[1:])
+            yield span, self.part(span)
 
-    def _part(self, span: Sequence[slice]) -> Windows:
-        numbers = [range(count)[part] for count, part in zip(self.count, span)]
+    def part(self, span: Sequence[slice]) -> Windows:
+        """The windows of one of the `pieces`."""
+        if span[1] == slice(None):
+            return self
+        numbers = [range(count)[part] for count, part in zip(self.count, span[1:])]
         before = tuple(pad - kept.start * step for pad, kept, step in zip(self.before, numbers, self.stride))
         return self._replace(before=before, count=tuple(map(len, numbers)))
 
@@ -87,7 +91,7 @@ def spatial_size(op: str, input: object, spatial: int) -> Shape:
     """The last sizes of an input of shape (batch, channels, ...) or (channels, ...)."""
     shape: Shape = data_of(input, op).shape
     if len(shape) - spatial not in (1, 2) or 0 in shape[-spatial:]:
-        sizes = ("length", "height, width")[spatial - 1]
+        sizes = ("length", "height, width", "depth, height, width")[spatial - 1]
         raise RuntimeError(
             f"{op}: input must have the shape (batch, channels, {sizes}) or (channels, {sizes}), and only the batch "
             f"may be empty; got shape {shape}"
@@ -129,3 +133,12 @@ def pooling_windows(
     if any(pad > taps // 2 for pad, taps in zip(pads, kernel)):
         raise RuntimeError(f"{op}: padding {pads} is more than half of kernel_size {kernel}; use less")
     return slide(op, size, kernel, steps, per_dimension(op, "dilation", dilation, spatial, 1), pads, bool(ceil_mode))
+
+
+def adaptive_sizes(op: str, spatial: int, input: object, output_size: OutputSize) -> list[tuple[int, int]]:
+    """For each spatial dimension, its length and how many windows are to cover it."""
+    size = spatial_size(op, input, spatial)
+    asked: Any = output_size
+    if isinstance(asked, tuple | list) and len(asked) == spatial:
+        asked = [length if count is None else as_int(count, op, "output_size") for count, length in zip(asked, size)]
+    return list(zip(size, per_dimension(op, "output_size", asked, spatial, 0)))
