@@ -1,5 +1,6 @@
 """Each layer against its formula in NumPy, or against the function that it wraps."""
 
+import asyncio
 import contextlib
 import math
 import pickle
@@ -57,6 +58,14 @@ def sigmoid(x):
         (nn.LayerNorm((4, 4), 0.5), lambda m, x: F.layer_norm(x, (4, 4), m.weight, m.bias, 0.5)),
         (nn.RMSNorm(4, 0.5), lambda m, x: x / ((x * x).mean(-1, keepdim=True) + 0.5).sqrt() * m.weight),
         (nn.GroupNorm(2, 4, 0.5), lambda m, x: F.group_norm(x, 2, m.weight, m.bias, 0.5)),
+        (nn.InstanceNorm2d(4, affine=True), lambda m, x: F.group_norm(x, 4, m.weight, m.bias)),
+        (nn.InstanceNorm3d(2), lambda m, x: F.layer_norm(x, (4, 4, 4))),
+        (nn.Conv3d(2, 3, 2, padding=1), lambda m, x: F.conv3d(x, m.weight, m.bias, 1, 1)),
+        (nn.ConvTranspose2d(4, 2, 3, 2, 0, 1, 2), lambda m, x: F.conv_transpose2d(x, m.weight, m.bias, 2, 0, 1, 2)),
+        (nn.UpsamplingNearest2d(scale_factor=2), lambda m, x: x.repeat_interleave(2, 2).repeat_interleave(2, 3)),
+        (nn.UpsamplingBilinear2d(2), lambda m, x: x[..., ::3, ::3]),
+        (nn.Sequential(nn.Unfold(2, stride=2), nn.Fold(4, 2, stride=2)), lambda m, x: x),
+        (nn.PReLU(4), lambda m, x: ag.where(x > 0, x, x * m.weight[:, None, None])),
         (nn.ReLU(), lambda m, x: x * (x > 0)),
         (nn.LeakyReLU(0.5), lambda m, x: ag.maximum(x, x / 2)),
         (nn.Sigmoid(), lambda m, x: sigmoid(x)),
@@ -123,6 +132,39 @@ def test_batch_norm_without_running_statistics_always_uses_the_batch():
     norm = nn.BatchNorm2d(1, affine=False, track_running_stats=False).eval()
     close(norm(ag.tensor([[[[2.0, 4.0]]]])), [[[[-1, 1]]]])
     assert not norm.state_dict()
+
+
+def test_instance_norm_keeps_the_mean_of_its_samples_statistics_but_not_of_a_poisoned_batch():
+    norm = nn.InstanceNorm1d(1, eps=0, momentum=0.5, track_running_stats=True)
+    close(norm(ag.tensor([[[1.0, 3]], [[6, 10]]])), [[[-1, 1]]] * 2)
+    norm(ag.tensor([[[1.0, 3]], [[6, math.inf]]]))
+    assert (norm.running_mean.item(), norm.running_var.item()) == (2.5, 3)
+    close(norm.eval()(ag.zeros(1, 1)), [[-2.5 / math.sqrt(3)]])
+
+
+async def test_instance_norm_counts_each_of_concurrent_batches_once_and_none_of_a_failed_transaction():
+    norm = nn.InstanceNorm1d(1, momentum=0.125, affine=True, track_running_stats=True)
+    optimizer = ag.optim.SGD(norm.parameters(), 0.1)
+
+    async def request(fails):
+        async with ag.optim.transaction(optimizer):
+            await (await ag.offload(norm, ag.ones(2, 1, 3))).sum().backward_async()
+            if fails:
+                raise KeyError
+
+    plain = [ag.offload(norm, ag.ones(2, 1, 3)) for _ in range(4)]
+    await asyncio.gather(*map(request, [False, True] * 5), *plain, return_exceptions=True)
+    close(ag.cat([1 - norm.running_mean, norm.running_var]), [0.875**9] * 2)
+
+
+def test_a_size_that_a_stride_has_lost_can_be_asked_for():
+    x, layer = ag.randn(1, 1, 8), nn.ConvTranspose1d(1, 1, 3, 2)
+    pooled, indices = nn.MaxPool1d(3, 2, return_indices=True)(x)
+    close(layer(pooled, output_size=x.shape)[..., :7], layer(pooled))
+    restored = nn.MaxUnpool1d(3, 2)(pooled, indices, x.shape)
+    close(restored, x * (ag.arange(8)[:, None] == indices[0]).any(1))
+    with pytest.raises(ValueError, match=r"from \(7,\) to \(8,\)"):
+        layer(pooled, [9])
 
 
 def attention_by_hand(w, query, key, hidden):

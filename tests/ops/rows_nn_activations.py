@@ -98,3 +98,12 @@ ROWS += [
     call("logsumexp", normal(2, 3, 4), (0, 2), True).gives(lambda x, *_: np.log(np.exp(x).sum((0, 2), keepdims=True))),
     call("logsumexp", np.array([1, 2, 4]), 0).gives(logsumexp, tolerance=1e-6),
 ]
+ROWS += [
+    call(F + "celu", normal(6), 0.5).gives(lambda x, alpha: elu(x / alpha) * alpha),
+    call(F + "prelu", normal(2, 3, 2), normal(3)).gives(lambda x, slopes: np.where(x > 0, x, x * slopes[:, None])),
+    call(F + "softmin", normal(2, 3), 1).gives(lambda x, dim: softmax(-x, dim)),
+    call(F + "tanhshrink", normal(3)).gives(lambda x: x - np.tanh(x)),
+    call(F + "threshold", np.array([-1, 0.5, 2]), 0.5, 7).gives([7.0, 7, 2], gradient=lambda g, *_: g * [0, 0, 1]),
+    call(F + "hardshrink", np.array([-1, 0.5, 2])).gives([-1.0, 0, 2], gradient=lambda g, x: g * [1, 0, 1]),
+    call(F + "softshrink", np.array([-1, 0.5, 2])).gives([-0.5, 0, 1.5], gradient=lambda g, x: g * [1, 0, 1]),
+]

@@ -107,3 +107,47 @@ ROWS += [
     class_loss("cross_entropy", normal(4, 3), np.array([2, 1, 0, 2], np.uint8), label_smoothing=0.2, reduction="none"),
     class_loss("nll_loss", normal(2, 3, 2), np.array([[0, -100], [2, 1]]), reduction="none"),
 ]
+
+
+def distance(x, y, p=2, eps=1e-6):
+    return np.linalg.norm(x - y + eps, p, -1)
+
+
+def cosine_loss(x, y, signs, margin):
+    cosine = np.sum(x * y, 1) / np.linalg.norm(x, axis=1) / np.linalg.norm(y, axis=1)
+    return np.where(signs > 0, 1 - cosine, np.maximum(cosine - margin, 0)).mean()
+
+
+def triplet_loss(anchor, near, far, margin):
+    return np.maximum(
+        margin + distance(anchor, near) - np.minimum(distance(anchor, far), distance(near, far)), 0
+    ).mean()
+
+
+def stirling(n):
+    return np.where(n > 1, np.log(np.sqrt(2 * math.pi * n) * (n / math.e) ** n), 0)
+
+
+SIGNS = constant([1, -1, -1, 1])
+ROWS += [
+    call(F + "margin_ranking_loss", normal(4), normal(4), SIGNS, 0.5).gives(
+        lambda x, y, signs, margin: np.maximum(margin - signs * (x - y), 0).mean()
+    ),
+    call(F + "hinge_embedding_loss", normal(2, 4), SIGNS, 0.2, reduction="none").gives(
+        lambda x, signs, margin: np.where(signs > 0, x, np.maximum(margin - x, 0))
+    ),
+    call(F + "cosine_embedding_loss", normal(4, 3), normal(4, 3), SIGNS, -0.3).gives(cosine_loss),
+    call(F + "triplet_margin_loss", normal(4, 3), normal(4, 3), normal(4, 3), 0.7, swap=True).gives(triplet_loss),
+    call(F + "soft_margin_loss", normal(4), SIGNS).gives(lambda x, signs: np.logaddexp(0, -signs * x).mean()),
+    call(F + "multilabel_soft_margin_loss", normal(2, 3), uniform(0, 1, 2, 3), positive(3), reduction="none").gives(
+        lambda x, y, weight: np.mean(logit_loss(x, y) * weight, 1)
+    ),
+    call(F + "poisson_nll_loss", normal(3), np.array([0.5, 2, 5]), full=True).gives(
+        lambda x, y: np.mean(np.exp(x) - x * y + stirling(y))
+    ),
+    call(F + "gaussian_nll_loss", normal(2, 3), normal(2, 3), positive(2), True).gives(
+        lambda x, y, var, _: np.mean(np.log(2 * math.pi * var)[:, None] + (x - y) ** 2 / var[:, None]) / 2
+    ),
+    call(F + "pairwise_distance", normal(2, 3), normal(3), 3).gives(distance),
+    call(F + "pdist", normal(3, 2)).gives(lambda x: distance(x[[0, 0, 1]], x[[1, 2, 2]], 2, 0)),
+]

@@ -36,6 +36,35 @@ def refusal(error, match, name, *args, **kwargs):
 
 SDPA = "scaled_dot_product_attention"
 REFUSALS = [
+    refusal(RuntimeError, "alpha", "celu", ones(2), 0),
+    refusal(RuntimeError, "lambd", "softshrink", ones(2), -1),
+    refusal(RuntimeError, "each channel", "prelu", ones(2, 3), ones(2)),
+    refusal(RuntimeError, r"target has shape \(2, 1\)", "margin_ranking_loss", ones(2), ones(2), ones(2, 1)),
+    refusal(RuntimeError, "0-d target", "cosine_embedding_loss", ones(2), ones(2), ones(1)),
+    refusal(RuntimeError, "broadcast", "soft_margin_loss", ones(2), ones(2, 2)),
+    refusal(ValueError, "margin", "triplet_margin_loss", ones(2), ones(2), ones(2), 0),
+    refusal(ValueError, "holds -1", "gaussian_nll_loss", ones(2), ones(2), -ones(2)),
+    refusal(ValueError, r"got \(3,\)", "gaussian_nll_loss", ones(2, 3), ones(2, 3), ones(3)),
+    refusal(RuntimeError, "a matrix", "pdist", ones(2)),
+    refusal(RuntimeError, "same leading", "bilinear", ones(2, 3), ones(1, 4), ones(5, 3, 4)),
+    refusal(RuntimeError, "depth, height", "conv3d", ones(1, 2, 2), ones(1, 1, 1, 1, 1)),
+    refusal(RuntimeError, "input's 2 channels", "conv_transpose1d", ones(1, 2, 3), ones(1, 2, 1)),
+    refusal(RuntimeError, "output_padding", "conv_transpose1d", ones(1, 1, 3), ones(1, 1, 2), output_padding=1),
+    refusal(RuntimeError, "less padding", "conv_transpose1d", ones(1, 1, 1), ones(1, 1, 2), padding=1),
+    refusal(RuntimeError, "index 4 is outside", "max_unpool1d", ones(2, 2), labels(0, 4, 0, 1).reshape(2, 2), 2),
+    refusal(RuntimeError, "index -1", "max_unpool1d", ones(1, 2), labels(0, -1)[None], 2),
+    refusal(ValueError, "output_size", "max_unpool1d", ones(1, 2), labels(0, 3)[None], 2, output_size=(6,)),
+    refusal(RuntimeError, r"channels \* 4, 4", "fold", ones(4, 5), 3, 2),
+    refusal(RuntimeError, "multiple of 2", "pixel_shuffle", ones(3, 2, 2), 2),
+    refusal(ValueError, "too few", "instance_norm", ones(2, 3, 1)),
+    refusal(RuntimeError, "needs running_mean", "instance_norm", ones(2, 3, 2), use_input_stats=False),
+    refusal(ValueError, "either size or", "interpolate", ones(1, 1, 2), 4, 2),
+    refusal(ValueError, "align_corners", "interpolate", ones(1, 1, 2), 4, align_corners=False),
+    refusal(ValueError, "antialias", "interpolate", ones(1, 1, 2), 4, mode="linear", antialias=True),
+    refusal(NotImplementedError, "'linear'", "interpolate", ones(1, 1, 2), 4, mode="bilinear"),
+    refusal(RuntimeError, r"size of \(0,\)", "interpolate", ones(1, 1, 2), scale_factor=0.1),
+    refusal(RuntimeError, "grid must have", "grid_sample", ones(1, 1, 2, 2), ones(1, 2, 2, 3)),
+    refusal(ValueError, "theta of shape", "affine_grid", ones(2, 2, 3), (1, 1, 2, 2)),
     refusal(IndexError, "target 3 is out of bounds for 3", "cross_entropy", ones(2, 3), labels(0, 3)),
     refusal(IndexError, "target -1", "nll_loss", ones(2, 3), labels(-100, -1)),
     refusal(ValueError, r"indices of shape \(2,\)", "cross_entropy", ones(2, 3), labels(0, 1, 2)),
@@ -318,3 +347,35 @@ def test_attention_never_holds_all_of_its_scores():
     finally:
         tracemalloc.stop()
     assert peak < length * length * 4 / 4
+
+
+def test_bags_may_come_after_their_table_with_a_warning():
+    with pytest.warns(UserWarning, match="input first"):
+        assert F.embedding_bag(aiograd.tensor([[1.0], [3.0]]), aiograd.tensor([[0, 1]])).tolist() == [[2]]
+
+
+@pytest.mark.parametrize("mode", ["nearest", "bilinear", "bicubic"])
+@pytest.mark.parametrize("poison", [inf, nan])
+def test_resizing_takes_a_value_that_is_not_finite_only_to_its_neighbours(mode, poison):
+    def outcome(value):
+        x, upstream = normal(2, 3, 12, 12), normal(2, 3, 24, 24)
+        x[1, 1, 0, 0] = upstream[1, 1, 0, 0] = value
+        result = F.interpolate(leaf := aiograd.tensor(x, requires_grad=True), scale_factor=2, mode=mode)
+        return result.detach().numpy(), aiograd.autograd.grad(result, leaf, aiograd.tensor(upstream))[0].numpy()
+
+    for found, clean in zip(outcome(poison), outcome(0)):
+        assert not np.isfinite(found[1, 1, 0, 0])
+        found[1, 1, :5, :5] = clean[1, 1, :5, :5]
+        assert_all_close([found], [clean], 1e-12)
+
+
+def test_a_point_outside_meets_no_value_and_one_that_is_not_finite_names_no_place():
+    image, grid = aiograd.full((1, 1, 2, 2), inf), aiograd.tensor([[[[3.0, 0], [1e30, 0], [nan, 0], [-inf, 0]]]])
+    np.testing.assert_equal(F.grid_sample(image, grid).flatten().tolist(), [0, 0, nan, nan])
+    assert F.grid_sample(image, grid, "nearest").flatten().tolist() == [0] * 4
+
+
+def test_bytes_are_resized_as_bytes():
+    x = aiograd.tensor([[[[0, 0, 255, 255]]]], dtype=aiograd.uint8)
+    assert F.interpolate(x, (1, 2)).tolist() == [[[[0, 255]]]]
+    assert F.interpolate(x, (1, 7), mode="bicubic", align_corners=True).tolist() == [[[[0, 0, 0, 128, 255, 255, 255]]]]

@@ -6,7 +6,7 @@ import pytest
 import aiograd as ag
 from aiograd import linalg
 from aiograd._ops.linalg import matrices
-from aiograd._ops.nn import average_pooling, convolution, max_pooling
+from aiograd._ops.nn import average_pooling, columns, convolution, interpolation, max_pooling
 from aiograd.nn import functional as F
 from tests.ops import rows_nn_activations as activations
 from tests.ops.table import all_rows
@@ -23,7 +23,8 @@ def outcome(row):
     return trial.values() + trial.gradients()
 
 
-CUT = {name: row for name, row in all_rows().items() if any(part in name for part in ("linalg.", "conv", "pool"))}
+FAMILIES = "linalg.", "conv", "pool", "functional.unfold", "functional.fold", "interpolate"
+CUT = {name: row for name, row in all_rows().items() if any(part in name for part in FAMILIES)}
 
 
 @pytest.mark.parametrize("size", [1, 40])
@@ -33,6 +34,10 @@ def test_rows_of_the_table_give_the_same_in_the_smallest_pieces(size, monkeypatc
     monkeypatch.setattr(convolution, "_HOST_PIECE", 3 * size)
     monkeypatch.setattr(average_pooling, "_PIECE", size // 4)
     monkeypatch.setattr(max_pooling, "BLOCK", size // 8)
+    monkeypatch.setattr(columns, "LONG", size)
+    monkeypatch.setattr(columns, "_WORTH_PHASES", 0)
+    for name, value in {"BLOCK": size // 8, "_PIECE": size, "_TILE": 4, "_FEW_LINES": 40 - size}.items():
+        monkeypatch.setattr(interpolation, name, value)
     for name, row in CUT.items():
         for found, expected in zip(outcome(row), whole[name], strict=True):
             np.testing.assert_allclose(found, expected, 1e-9, 1e-9, err_msg=name, strict=True)
@@ -123,6 +128,10 @@ def test_attention_to_very_many_keys():
         lambda x: F.adaptive_avg_pool1d(x, 1),
         lambda x: F.max_pool1d(x, 2),
         lambda x: F.conv2d(x[None], ag.ones(1, 1, 1, 3)),
+        lambda x: F.conv3d(x.view(1, 2, -1, 2, 2), ag.ones(1, 2, 2, 1, 2)),
+        lambda x: F.conv_transpose1d(x, ag.ones(1, 1, 2)),
+        lambda x: F.unfold(x, 1),
+        lambda x: F.interpolate(x, scale_factor=0.1, mode="linear"),
         lambda x: F.pad(x, (1, 1)),
         lambda x: F.binary_cross_entropy(x, x),
         lambda x: F.one_hot(x.long(), 2),

@@ -1,11 +1,13 @@
 """Layers on random geometries, at sizes that are computed in pieces, and in narrow dtypes, against PyTorch."""
 
+import itertools
 import warnings
 
 import numpy as np
 import pytest
 import torch
 
+from aiograd._ops.nn import columns
 from tests.ops.table import Constant, all_rows, call
 from tests.ops.trial import Trial, assert_all_close, map_arrays
 
@@ -44,6 +46,37 @@ def random_conv(source, spatial):
     return call(f"{F}conv{spatial}d", x, weight, bias, stride, padding, dilation, groups)
 
 
+def random_conv_transpose(source, spatial):
+    groups, inputs, outputs, batch = some(source, 1, 3, 4)
+    x = source.standard_normal((batch, groups * inputs, *some(source, 1, 5, spatial)))
+    weight = source.standard_normal((groups * inputs, outputs, *some(source, 1, 4, spatial)))
+    stride, dilation = some(source, 1, 3 if source.random() < 0.6 else 1, spatial), some(source, 1, 2, spatial)
+    extra = source.integers(0, np.maximum(stride, dilation)).tolist()
+    options = source.standard_normal(groups * outputs), stride, some(source, 0, 2, spatial), extra, groups, dilation
+    return call(f"{F}conv_transpose{spatial}d", x, weight, *options)
+
+
+def random_resizing(source, spatial):
+    x = source.standard_normal((*some(source, 1, 4, 2), *some(source, 2, 9, spatial)))
+    smooth = [["linear"], ["bilinear", "bicubic", "lanczos"] * 2, ["trilinear"]][spatial - 1]
+    mode = str(source.choice(["nearest", "nearest-exact", "area", *smooth]))
+    options = {"align_corners": source.random() < 0.5 and mode != "lanczos"} if mode in smooth else {}
+    options["antialias"] = mode == "lanczos" or (mode.startswith("bi") and source.random() < 0.5)
+    if source.random() < 0.5:
+        return call(F + "interpolate", x, some(source, 1, 14, spatial), mode=mode, **options)
+    # With other factors, PyTorch's gradient is not always that of its result.
+    factors, recompute = source.choice([0.6, 1.5, 1.7, 2, 3], spatial).tolist(), source.random() < 0.5
+    return call(F + "interpolate", x, None, factors, mode, recompute_scale_factor=recompute, **options)
+
+
+def random_sampling(source, spatial):
+    x = source.standard_normal((2, 2, *some(source, 1, 5, spatial)))
+    grid = source.uniform(-4, 4, (2, *some(source, 1, 3, spatial), spatial)) * source.choice([0.3, 1])
+    mode = str(source.choice(["bilinear", "nearest", "bicubic"][: 5 - spatial]))
+    padding = str(source.choice(["zeros", "border", "reflection"]))
+    return call(F + "grid_sample", x, grid, mode, padding, source.random() < 0.5)
+
+
 def pooling(source, spatial):
     x = source.integers(-2, 3, (2, 2, *some(source, 3, 11, spatial))).astype(float)  # full of ties
     return x, some(source, 1, 8, spatial), some(source, 1, 4, spatial), some(source, 0, 1, spatial)
@@ -64,6 +97,12 @@ def random_adaptive_pool(source, spatial):
     return call(f"{F}adaptive_avg_pool{spatial}d", pooling(source, spatial)[0], some(source, 1, 13, spatial))
 
 
+def random_adaptive_max_pool(source, spatial):
+    return call(
+        f"{F}adaptive_max_pool{spatial}d", random_max_pool(source, spatial).args[0], some(source, 1, 13, spatial), True
+    )
+
+
 def random_pad(source, spatial):
     x = source.standard_normal((2, 2, *some(source, 5, 7, spatial)))
     mode = str(source.choice(["constant", "reflect", "replicate", "circular"]))
@@ -75,6 +114,20 @@ def random_pad(source, spatial):
 def test_random_geometries(make, spatial):
     source = np.random.default_rng(spatial)
     assert sum(compare(make(source, spatial).gives(0)) for _ in range(150)) > 40
+
+
+@pytest.mark.parametrize(
+    ("make", "spatial"),
+    [
+        *((make, 3) for make in (random_conv, random_max_pool, random_adaptive_pool)),
+        *itertools.product([random_conv_transpose, random_adaptive_max_pool, random_resizing], [1, 2, 3]),
+        *((random_sampling, spatial) for spatial in (2, 3)),
+    ],
+)
+def test_random_geometries_of_volumes_and_resizing(make, spatial, monkeypatch):
+    monkeypatch.setattr(columns, "_WORTH_PHASES", 0)
+    source = np.random.default_rng(spatial)
+    assert sum(compare(make(source, spatial).gives(0)) for _ in range(80)) > 15
 
 
 def large_calls():
@@ -89,6 +142,15 @@ def large_calls():
         call(F + "conv2d", normal(2, 8, 150, 130), normal(4, 8, 3, 3), None, 1, 1),
         call(F + "conv2d", normal(2, 8, 250, 130), normal(4, 4, 5, 3), None, 2, (3, 0), 1, 2),
         call(F + "conv1d", normal(2, 16, 30_000), normal(4, 16, 5), None, 1, 2, 2),
+        call(F + "conv2d", normal(2, 8, 256, 256), normal(4, 8, 3, 3), None, 2, 1),
+        call(F + "conv3d", normal(2, 16, 16, 16, 32), normal(8, 8, 3, 3, 3), normal(8), 1, 1, 1, 2),
+        call(F + "conv3d", normal(2, 6, 30, 30, 30), normal(4, 6, 3, 3, 3)),
+        call(F + "conv_transpose2d", normal(3, 8, 64, 64), normal(8, 8, 4, 4), normal(8), 2, 1),
+        call(F + "unfold", normal(2, 1, 300, 300), 3, 1, 1),
+        call(F + "interpolate", normal(2, 3, 150, 130), None, 2, "bilinear"),
+        call(F + "interpolate", normal(2, 3, 150, 130), (200, 77)),
+        call(F + "interpolate", normal(1, 3, 400, 300), (3, 90), None, "bicubic", antialias=True),
+        call(F + "interpolate", normal(1, 2, 70_000), None, 2, "linear"),
         call(F + "max_pool2d", normal(8, 16, 41, 40), 3, 2, 1),
         call(F + "max_pool1d", normal(80, 30, 300), 300),
         call(F + "avg_pool2d", normal(8, 16, 41, 40), 3, 2, 1),

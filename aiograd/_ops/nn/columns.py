@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 _ALL = slice(None)
 _WORTH_PHASES = 1 << 13  # elements of a tap
+_WORTH_STAGGERING = 1 << 17  # elements
 
 
 class _Shift(NamedTuple):
@@ -88,9 +89,17 @@ def _flat(images: Array) -> Array:
     return images.reshape(*images.shape[:2], math.prod(images.shape[2:]))
 
 
+def staggered(like: Array, rows: int, width: int) -> Array:
+    """An empty matrix. Rows that lie a multiple of 2 KiB apart would compete for a few sets of the cache."""
+    if rows * width < _WORTH_STAGGERING or width * like.itemsize % 2048 or type(like) is not np.ndarray:
+        return empty(like, rows, width)
+    return empty(like, rows, width + 16)[:, :width]
+
+
 def columns_of(x: Array, windows: Windows) -> Array:
     """(channels, taps, samples, *positions), so that every copy moves whole rows of the input."""
-    columns = empty(x, x.shape[1], math.prod(windows.kernel), len(x), *windows.count)
+    shape = x.shape[1], math.prod(windows.kernel), len(x), *windows.count
+    columns = staggered(x, shape[0] * shape[1], math.prod(shape[2:])).reshape(shape)
     by_tap = columns.swapaxes(0, 1)
     if phases := _phases(x, by_tap, windows):
         for elements, shifts in phases:

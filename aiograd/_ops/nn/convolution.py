@@ -20,7 +20,7 @@ from aiograd._kernels.slabs import empty, into, reshaped, zeros
 from aiograd._ops.core.arguments import as_int, check_same_dtype, data_of
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.precision import WideOp
-from aiograd._ops.nn.columns import add_columns, columns_of
+from aiograd._ops.nn.columns import add_columns, columns_of, staggered
 from aiograd._ops.nn.windows import Sizes, Windows, per_dimension, slide, spatial_size
 from aiograd._ops.views import reshape, squeeze, unsqueeze
 from aiograd._values.dtypes import Array, Shape
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 
 _HOST_PIECE, _DEVICE_PIECE = 1 << 20, 1 << 26  # elements
 _MOST_TRACED_PIECES = 16
+_LARGE_PRODUCT = 1 << 22  # multiply-adds
 _ALL = slice(None)
 
 
@@ -52,7 +53,16 @@ def _grouped(array: Array, groups: int, rows: int = 1) -> Array:
 
 def _columns(x: Array, groups: int, windows: Windows) -> Array:
     """(groups, channels * taps, samples * positions)."""
-    return _grouped(columns_of(x, windows), groups, 2)
+    rows = x.shape[1] // groups * math.prod(windows.kernel)
+    return columns_of(x, windows).reshape(groups, rows, len(x) * math.prod(windows.count))
+
+
+def _filtered(filters: Array, columns: Array) -> Array:
+    """Their product."""
+    (groups, rows, inner), width = filters.shape, columns.shape[2]
+    if rows * inner * width < _LARGE_PRODUCT or not type(filters) is type(columns) is np.ndarray:
+        return blas.product(filters, columns)
+    return blas.product_into(staggered(columns, groups * rows, width).reshape(groups, rows, width), filters, columns)
 
 
 def _by_channel(images: Array, groups: int) -> Array:
@@ -103,28 +113,38 @@ def _convolve(x: Array, weight: Array, bias: Array | None, groups: int, windows:
         copy_into(result, 0 if bias is None else bias[:, None, None, None])
         filters = _grouped(layered.by_tap(weight), groups, 2)
         for samples, within, across in layered.pieces(len(x), filters):
-            add_columns(result[samples], blas.product(filters, _columns(x[samples], groups, within)), across)
+            add_columns(result[samples], _filtered(filters, _columns(x[samples], groups, within)), across)
         return result
     filters = _grouped(weight, groups)
     for index, part in _pieces(x, weight.shape, groups, windows):
         target = result[index].swapaxes(0, 1)
-        values = blas.product(filters, _columns(x[index[0]], groups, part))
+        values = _filtered(filters, _columns(x[index[0]], groups, part))
         if bias is not None:
             values += _grouped(bias, groups)
         target[...] = values.reshape(target.shape)
     return result
 
 
+def _convolve_mirrored(grad: Array, weight: Array, size: Shape, groups: int, windows: Windows) -> Array:
+    """With a stride of 1, the transpose of a volume's convolution is another, with the filters mirrored."""
+    by_group = weight.reshape(groups, len(weight) // groups, *weight.shape[1:])
+    mirrored = reshaped(by_group.swapaxes(1, 2)[..., ::-1, ::-1, ::-1], (-1, by_group.shape[1], *windows.kernel))
+    before = tuple((taps - 1) * gap - pad for taps, _, gap, pad, _ in zip(*windows))
+    return _convolve(grad, mirrored, None, groups, windows._replace(before=before, count=size))
+
+
 def _convolve_transposed(grad: Array, weight: Array, shape: Shape, groups: int, windows: Windows) -> Array:
+    if windows.stride == (1, 1, 1) and windows.count[1:] != shape[3:] and weight.size:
+        return _convolve_mirrored(grad, weight, shape[2:], groups, windows)  # short rows are quicker copied than added
     result = zeros(grad, *shape)
     if layered := _Layered.of(grad, shape[2:], weight.shape, groups, windows):
         filters = _grouped(layered.by_tap(weight), groups, 2).swapaxes(1, 2)
         for samples, within, across in layered.pieces(len(grad), filters):
-            add_columns(result[samples], blas.product(filters, _columns(grad[samples], groups, across)), within)
+            add_columns(result[samples], _filtered(filters, _columns(grad[samples], groups, across)), within)
         return result
     filters = _grouped(weight, groups).swapaxes(1, 2)
     for index, part in _pieces(grad, weight.shape, groups, windows):
-        add_columns(result[index[0]], blas.product(filters, _by_channel(grad[index], groups)), part)
+        add_columns(result[index[0]], _filtered(filters, _by_channel(grad[index], groups)), part)
     return result
 
 
@@ -161,7 +181,7 @@ def _transposed_fused(
     filters, totals = _grouped(weight, groups), _grouped(weight_grad, groups)
     for index, part in _pieces(g, weight_shape, groups, windows):
         columns, target = _columns(g[index[0]], groups, part), grad_grad[index].swapaxes(0, 1)
-        target[...] = blas.product(filters, columns).reshape(target.shape)
+        target[...] = _filtered(filters, columns).reshape(target.shape)
         _add_correlation(totals, columns, _by_channel(grad[index], groups))
     return [grad_grad, weight_grad]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -105,6 +106,9 @@ def embedding_bag(
         per_sample_weights: a factor for each index, with mode "sum".
         padding_idx: an index that is in no bag.
     """
+    if data_of(input, _OP).dtype.kind == "f" and data_of(weight, _OP, "weight").dtype == int64:
+        warnings.warn(f"{_OP}: the order (weight, input) is outdated; pass input first", stacklevel=2)
+        input, weight = weight, input
     if mode not in ("sum", "mean", "max"):
         raise ValueError(f"{_OP}: mode must be 'sum', 'mean' or 'max', got {mode!r}")
     padding_idx = checked_padding(_OP, input, weight, padding_idx, scale_grad_by_freq, sparse)
