@@ -211,10 +211,10 @@ class _InstanceNorm(_RunningNorm):
             if self.affine or self.track_running_stats:
                 raise ValueError(problem)
             warnings.warn(problem, stacklevel=2)
-        statistics = (self.running_mean, self.running_var) if self.track_running_stats else (None, None)
-        options = self.training or not self.track_running_stats, self.momentum or 0.0, self.eps
+        mean, variance = (self.running_mean, self.running_var) if self.track_running_stats else (None, None)
+        options = self.training or mean is None, self.momentum or 0.0, self.eps
         batch = input if len(shape) == batched else input.unsqueeze(0)
-        result = F.instance_norm(batch, *statistics, self.weight, self.bias, *options)
+        result = F.instance_norm(batch, mean, variance, self.weight, self.bias, *options)
         return result if len(shape) == batched else result.squeeze(0)
 
 

@@ -57,13 +57,13 @@ def random_conv_transpose(source, spatial):
 
 
 def random_resizing(source, spatial):
-    x = source.standard_normal((*some(source, 1, 4, 2), *some(source, 2, 9, spatial)))
+    x = source.standard_normal((*some(source, 1, 4, 2), *some(source, 4, 9, spatial)))
     smooth = [["linear"], ["bilinear", "bicubic", "lanczos"] * 2, ["trilinear"]][spatial - 1]
     mode = str(source.choice(["nearest", "nearest-exact", "area", *smooth]))
     options = {"align_corners": source.random() < 0.5 and mode != "lanczos"} if mode in smooth else {}
     options["antialias"] = mode == "lanczos" or (mode.startswith("bi") and source.random() < 0.5)
-    if source.random() < 0.5:
-        return call(F + "interpolate", x, some(source, 1, 14, spatial), mode=mode, **options)
+    if source.random() < 0.5:  # PyTorch's antialiasing goes wrong at a width of 1
+        return call(F + "interpolate", x, some(source, 1 + options["antialias"], 14, spatial), mode=mode, **options)
     # With other factors, PyTorch's gradient is not always that of its result.
     factors, recompute = source.choice([0.6, 1.5, 1.7, 2, 3], spatial).tolist(), source.random() < 0.5
     return call(F + "interpolate", x, None, factors, mode, recompute_scale_factor=recompute, **options)

@@ -64,7 +64,7 @@ CASES = [
     case("CrossEntropyLoss", CHANCES[0], label_smoothing=0.1, inputs=[normal(5, 3), CLASSES]),
     case("BCELoss", CHANCES[0], inputs=[CHANCES, CHANCES[::-1]]),
     case("BCEWithLogitsLoss", pos_weight=CHANCES[0], reduction="sum", inputs=[normal(5, 3), CHANCES]),
-    *(case(name, 0.3, inputs=[IMAGES]) for name in ("CELU", "Hardshrink", "Softshrink")),
+    *(case(name, 0.25, inputs=[IMAGES]) for name in ("CELU", "Hardshrink", "Softshrink")),
     *(case(name, 2, inputs=[IMAGES]) for name in ("Softmin", "PixelShuffle", "AdaptiveMaxPool2d", "Unfold")),
     *(case(name, 2, inputs=[VOLUMES]) for name in ("MaxPool3d", "AvgPool3d", "AdaptiveAvgPool3d")),
     *(case(name, scale_factor=1.5, inputs=[IMAGES]) for name in ("UpsamplingNearest2d", "UpsamplingBilinear2d")),

@@ -68,7 +68,7 @@ def gaussian_nll_loss(
     shape = float_data_of(input, op).shape
     broadcast_shape(op, shape, data_of(target, op, "target").shape)
     reduction = as_reduction(op, reduction)
-    variance: Tensor = var if isinstance(var, TensorBase) else input.new_full(shape, var)  # type: ignore[assignment]
+    variance: Tensor = var if isinstance(var, TensorBase) else input.new_full(shape, var)
     given = float_data_of(variance, op, "var").shape
     if given != shape and given == shape[:-1]:
         variance = variance.unsqueeze(-1)
