@@ -97,6 +97,8 @@ def _hindrance(mode: Mode) -> str | None:
         return "ran under anomaly detection or saved-tensor hooks"
     if mode.module_tables is not None:
         return "ran inside functional_call; capture the function that calls that"
+    if mode.caches:
+        return "ran inside parametrize.cached; enter that in the captured function"
     if any([each.sees_ops for each in mode.interpreters]):
         return "ran inside a checkpoint, a Function, forward mode, a transform or another capture"
     return None
@@ -139,7 +141,7 @@ class Captured(Generic[P, T]):
             reason := "is async"
             if self._is_async
             else None
-            if mode.plain and mode.module_tables is None
+            if mode.plain and mode.module_tables is None and not mode.caches
             else _hindrance(mode)
         ) is not None:
             _count(self._reasons, reason)
@@ -153,7 +155,7 @@ class Captured(Generic[P, T]):
     def _if_quick(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], T] | None:
         """The call, to be made at once, if it is a replay that is short enough for the loop."""
         variant, inputs = self._find(call := _Call(args, kwargs, current_mode()))
-        if variant is None or (replay := variant.replay) is None or not call.mode.plain:
+        if variant is None or (replay := variant.replay) is None or not call.mode.plain or call.mode.caches:
             return None
         executable = replay.forward.numpy if current_engine().deterministic else replay.forward.native
         is_quick = (executable or replay.forward.numpy).cost <= HEAVY and not replay.recording.device.is_cuda

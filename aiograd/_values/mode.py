@@ -27,6 +27,7 @@ class Mode:
     saved_hooks: SavedHooks | None = None
     # By a module's id and the name of its table of parameters or buffers: what this task has in place of that.
     module_tables: dict[tuple[int, str], dict[str, Any]] | None = None
+    caches: tuple[Any, ...] = ()  # of parametrized tensors: one for each `parametrize.cached` block around this task
     interpreters: tuple[Interpreter, ...] = ()  # the newest last
 
     # What every op reads is in slots, which are quicker.

@@ -116,7 +116,7 @@ class Conditions:
     def recording(self) -> Iterator[None]:
         self._kept = self._first  # for a backward pass inside the function
         try:
-            with interpreting(self._first, *self._draws):
+            with interpreting(self._first, *self._draws, caches=()):  # which the second run might not have
                 yield
         finally:
             self._kept = Pins(self._first)
@@ -134,7 +134,9 @@ class Conditions:
             raise modified_error("checkpoint", "an input", version, expected)
         reads = _SameReads(self._kept)
         try:
-            with interpreting(reads, *map(_DrawReplayer, self._draws), grad=True, evaluating=self._evaluating):
+            with interpreting(
+                reads, *map(_DrawReplayer, self._draws), grad=True, evaluating=self._evaluating, caches=()
+            ):
                 yield
         finally:
             reads.close()
