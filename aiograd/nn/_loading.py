@@ -73,9 +73,13 @@ def _matched(
     check_awaited(op, "state_dict", state)
     if not isinstance(state, Mapping):
         raise TypeError(f"{op}: expected a dict of tensors, got {type(state).__name__}; read a file with aiograd.load")
+    owners = list(module.named_modules(remove_duplicate=False))
+    former = {dotted(path, old): dotted(path, new) for path, each in owners for old, new in each._former_keys().items()}
+    if renamed := {old: new for old, new in former.items() if old in state and new not in state}:
+        state = {renamed.get(key, key): value for key, value in state.items()}
     slots = {
         dotted(path, name): _Slot(table, name, table[name], name in owner._optional_keys)
-        for path, owner in module.named_modules(remove_duplicate=False)
+        for path, owner in owners
         for table, name in owner._saved_entries()
     }
     missing = [key for key, slot in slots.items() if key not in state and not slot.optional]

@@ -315,6 +315,10 @@ class Module:
                 if tensor is not None and name not in self._non_persistent_buffers_set:
                     yield table, name
 
+    def _former_keys(self) -> dict[str, str]:
+        """Keys that older state dicts have, each with the one that it is loaded as."""
+        return {}
+
     def state_dict(
         self, *, destination: dict[str, Tensor] | None = None, prefix: str = "", keep_vars: bool = False
     ) -> dict[str, Tensor]:
@@ -348,7 +352,7 @@ class Module:
     def extra_repr(self) -> str:
         """The settings that `repr` shows. Override it to show your own."""
         values = {name: getattr(self, name) for name in self._shown}
-        if "bias" in self._parameters and "bias" in values:
+        if "bias" in values and ("bias" in self._parameters or isinstance(values["bias"], Tensor)):
             values["bias"] = values["bias"] is not None
         return ", ".join(f"{name}={value!r}" for name, value in values.items())
 
