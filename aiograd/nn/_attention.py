@@ -1,11 +1,11 @@
-"""Multi-head attention and the transformer encoder."""
+"""Multi-head attention, what all transformer layers share, and the encoder."""
 
 from __future__ import annotations
 
 import copy
 import math
 from collections.abc import Callable
-from typing import Unpack
+from typing import ClassVar, Unpack
 
 from aiograd._ops.copies import cat
 from aiograd._ops.core.arguments import data_of
@@ -168,8 +168,10 @@ def _additive(name: str, mask: Tensor, like: Tensor, shapes: list[tuple[int, ...
     return mask.to(like.dtype)
 
 
-class TransformerEncoderLayer(Module):
-    """Self-attention and a two-layer network, each with a residual connection and a layer norm."""
+class TransformerLayer(Module):
+    """Blocks of attention, then a two-layer network. Block n has a residual connection, `norm<n>` and `dropout<n>`."""
+
+    _attentions: ClassVar[tuple[str, ...]]
 
     def __init__(
         self,
@@ -186,18 +188,62 @@ class TransformerEncoderLayer(Module):
     ) -> None:
         super().__init__()
         if not callable(activation) and activation not in ("relu", "gelu"):
-            raise RuntimeError(
-                f"TransformerEncoderLayer: activation is 'relu', 'gelu' or a function, got {activation!r}"
-            )
-        self.self_attn = MultiheadAttention(d_model, nhead, dropout, bias, batch_first=batch_first, **placement)
+            raise RuntimeError(f"{type(self).__name__}: activation is 'relu', 'gelu' or a function, got {activation!r}")
+        for name in self._attentions:
+            attention = MultiheadAttention(d_model, nhead, dropout, bias, batch_first=batch_first, **placement)
+            self.add_module(name, attention)
         self.linear1 = Linear(d_model, dim_feedforward, bias, **placement)
         self.dropout = Dropout(dropout)
         self.linear2 = Linear(dim_feedforward, d_model, bias, **placement)
         self.norm_first = norm_first
-        self.norm1 = LayerNorm(d_model, layer_norm_eps, bias=bias, **placement)
-        self.norm2 = LayerNorm(d_model, layer_norm_eps, bias=bias, **placement)
-        self.dropout1, self.dropout2 = Dropout(dropout), Dropout(dropout)
+        blocks = range(1, len(self._attentions) + 2)
+        for block in blocks:
+            self.add_module(f"norm{block}", LayerNorm(d_model, layer_norm_eps, bias=bias, **placement))
+        for block in blocks:
+            self.add_module(f"dropout{block}", Dropout(dropout))
         self.activation = activation if callable(activation) else getattr(F, activation)
+
+    def _through_blocks(self, x: Tensor, *attentions: Callable[[Tensor], Tensor]) -> Tensor:
+        for number, block in enumerate((*attentions, self._feed_forward), 1):
+            norm, dropout = getattr(self, f"norm{number}"), getattr(self, f"dropout{number}")
+            x = x + dropout(block(norm(x))) if self.norm_first else norm(x + dropout(block(x)))
+        return x
+
+    def _feed_forward(self, x: Tensor) -> Tensor:
+        return self.linear2(self.dropout(self.activation(self.linear1(x))))  # type: ignore[no-any-return]
+
+
+def attending(
+    attention: Module, memory: Tensor | None, mask: Tensor | None, padding: Tensor | None, is_causal: bool
+) -> Callable[[Tensor], Tensor]:
+    """The block in which its input attends to `memory`, or without one to itself."""
+
+    def attend(x: Tensor) -> Tensor:
+        keys = x if memory is None else memory
+        masks = {"attn_mask": mask, "key_padding_mask": padding, "is_causal": is_causal}
+        return attention(x, keys, keys, need_weights=False, **masks)[0]  # type: ignore[no-any-return]
+
+    return attend
+
+
+class TransformerStack(Module):
+    """Copies of a layer, and a norm to follow the last."""
+
+    def __init__(self, layer: Module, num_layers: int, norm: Module | None) -> None:
+        super().__init__()
+        self.layers = ModuleList(copy.deepcopy(layer) for _ in range(num_layers))
+        self.num_layers, self.norm = num_layers, norm
+
+    def _through_layers(self, x: Tensor, *memory: Tensor, **masks: Tensor | bool | None) -> Tensor:
+        for layer in self.layers:
+            x = layer(x, *memory, **masks)
+        return x if self.norm is None else self.norm(x)
+
+
+class TransformerEncoderLayer(TransformerLayer):
+    """Self-attention and a two-layer network, each with a residual connection and a layer norm."""
+
+    _attentions = ("self_attn",)
 
     def forward(
         self,
@@ -207,21 +253,10 @@ class TransformerEncoderLayer(Module):
         is_causal: bool = False,
     ) -> Tensor:
         """The masks are those of `MultiheadAttention`."""
-
-        def attend(x: Tensor) -> Tensor:
-            masks = {"attn_mask": src_mask, "key_padding_mask": src_key_padding_mask, "is_causal": is_causal}
-            return self.dropout1(self.self_attn(x, x, x, need_weights=False, **masks)[0])  # type: ignore[no-any-return]
-
-        def transform(x: Tensor) -> Tensor:
-            hidden = self.dropout(self.activation(self.linear1(x)))
-            return self.dropout2(self.linear2(hidden))  # type: ignore[no-any-return]
-
-        for block, norm in ((attend, self.norm1), (transform, self.norm2)):
-            src = src + block(norm(src)) if self.norm_first else norm(src + block(src))
-        return src
+        return self._through_blocks(src, attending(self.self_attn, None, src_mask, src_key_padding_mask, is_causal))
 
 
-class TransformerEncoder(Module):
+class TransformerEncoder(TransformerStack):
     """Copies of an encoder layer, one after another. The last two arguments are accepted and change nothing."""
 
     def __init__(
@@ -232,9 +267,7 @@ class TransformerEncoder(Module):
         enable_nested_tensor: bool = True,
         mask_check: bool = True,
     ) -> None:
-        super().__init__()
-        self.layers = ModuleList(copy.deepcopy(encoder_layer) for _ in range(num_layers))
-        self.num_layers, self.norm = num_layers, norm
+        super().__init__(encoder_layer, num_layers, norm)
 
     def forward(
         self,
@@ -244,6 +277,6 @@ class TransformerEncoder(Module):
         is_causal: bool | None = None,
     ) -> Tensor:
         """The masks are those of `MultiheadAttention`."""
-        for layer in self.layers:
-            src = layer(src, src_mask=mask, src_key_padding_mask=src_key_padding_mask, is_causal=bool(is_causal))
-        return src if self.norm is None else self.norm(src)
+        return self._through_layers(
+            src, src_mask=mask, src_key_padding_mask=src_key_padding_mask, is_causal=bool(is_causal)
+        )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple, TypeAlias, Unpack
+from typing import Any, ClassVar, NamedTuple, TypeAlias, Unpack, overload
 
 from aiograd._ops.copies import cat, stack
 from aiograd._ops.core.arguments import as_int, data_of
@@ -11,6 +11,7 @@ from aiograd._ops.factories import zeros
 from aiograd._tensor import Tensor
 from aiograd.nn import functional as F
 from aiograd.nn._module import Module
+from aiograd.nn._packed import PackedSequence, checked_batch_sizes
 from aiograd.nn._weights import Placement, add_weight, check_choice, check_probability, fill_uniform
 
 # The hidden state, then for an LSTM the cell state.
@@ -140,6 +141,30 @@ def _for_user(state: State) -> Any:
     return state[0] if len(state) == 1 else tuple(state)
 
 
+def _reordered(state: State, order: Tensor | None) -> State:
+    return state if order is None else [part.index_select(1, order) for part in state]
+
+
+def _rejoined(running: State, resting: State) -> State:
+    return [cat(parts) for parts in zip(running, resting)] if resting else running
+
+
+class _Steps(NamedTuple):
+    """Where the time steps lie: along dimension `time`, or packed, with `sizes` rows each."""
+
+    time: int
+    sizes: list[int] | None = None
+
+    def cut(self, whole: Tensor) -> list[tuple[Tensor, int | None]]:
+        """Each step, with its number of rows if that may vary."""
+        if self.sizes is None:
+            return [(step, None) for step in whole.unbind(self.time)]
+        return list(zip(whole.split(self.sizes), self.sizes))
+
+    def join(self, steps: list[Tensor]) -> Tensor:
+        return stack(steps, self.time) if self.sizes is None else cat(steps)
+
+
 class _Cell(_Recurrent):
     """One time step."""
 
@@ -190,17 +215,39 @@ class _Stack(_Recurrent):
     def flatten_parameters(self) -> None:
         """Does nothing, as the weights need no special layout. It is here for code written for PyTorch."""
 
-    def forward(self, input: Tensor, hx: Tensor | State | None = None) -> tuple[Tensor, Any]:
+    @overload
+    def forward(self, input: Tensor, hx: Tensor | State | None = None) -> tuple[Tensor, Any]: ...
+    @overload
+    def forward(self, input: PackedSequence, hx: Tensor | State | None = None) -> tuple[PackedSequence, Any]: ...
+    def forward(self, input: Tensor | PackedSequence, hx: Tensor | State | None = None) -> tuple[Any, Any]:
         """The last layer's output at every step, and the final state of each layer and direction.
 
         The input is (length, batch, input_size), with `batch_first` (batch, length, input_size), or without a batch.
+        A `PackedSequence` gives a packed output, and each sequence's state at its own end.
         """
+        if isinstance(input, PackedSequence):
+            return self._run_packed(input, hx)
         self._check_input(input, (2, 3))
         time = 1 if self.batch_first and input.ndim == 3 else 0
         if not input.shape[time]:
             raise RuntimeError(f"{type(self).__name__}: the sequence is empty, of shape {tuple(input.shape)}")
         batch = input.shape[1 - time : 2 - time] if input.ndim == 3 else ()
         initial = self._initial_state(hx, input, (self.num_layers * len(self._directions), *batch))
+        output, final = self._run(input, _Steps(time), initial)
+        return output, _for_user(final)
+
+    def _run_packed(self, packed: PackedSequence, hx: Tensor | State | None) -> tuple[PackedSequence, Any]:
+        name, data = type(self).__name__, packed.data
+        sizes = checked_batch_sizes(name, packed)
+        if data.shape[1:] != (self.input_size,):
+            raise RuntimeError(
+                f"{name}: packed data must have shape (steps, input_size={self.input_size}), got {tuple(data.shape)}"
+            )
+        initial = self._initial_state(hx, data, (self.num_layers * len(self._directions), sizes[0]))
+        output, final = self._run(data, _Steps(0, sizes), _reordered(initial, packed.sorted_indices))
+        return packed._replace(data=output), _for_user(_reordered(final, packed.unsorted_indices))
+
+    def _run(self, input: Tensor, steps: _Steps, initial: State) -> tuple[Tensor, State]:
         starts, ends = zip(*(part.unbind() for part in initial)), []
         for layer in range(self.num_layers):
             if layer:
@@ -208,19 +255,23 @@ class _Stack(_Recurrent):
             outputs = []
             for direction in self._directions:
                 weights = self._weights(f"_l{layer}{direction}")
-                output, end = self._scan(input, time, -1 if direction else 1, next(starts), weights)
+                output, end = self._scan(input, steps, -1 if direction else 1, next(starts), weights)
                 outputs.append(output)
                 ends.append(end)
             input = cat(outputs, -1) if self.bidirectional else outputs[0]
-        return input, _for_user([stack(parts) for parts in zip(*ends)])
+        return input, [stack(parts) for parts in zip(*ends)]
 
-    def _scan(self, input: Tensor, time: int, step: int, state: State, weights: _Weights) -> tuple[Tensor, State]:
-        outputs = []
+    def _scan(self, input: Tensor, steps: _Steps, stride: int, state: State, weights: _Weights) -> tuple[Tensor, State]:
+        outputs, running = [], None
+        resting: State = ()  # of the packed sequences that have ended or, going backward, are yet to start
         # The input's share of the gates for all steps is one large product, which is far quicker than many small.
-        for from_input in F.linear(input, weights.weight_ih, weights.bias_ih).unbind(time)[::step]:
+        for from_input, rows in steps.cut(F.linear(input, weights.weight_ih, weights.bias_ih))[::stride]:
+            if rows is not None and rows != running:
+                state, resting = zip(*(part.split([rows, len(part) - rows]) for part in _rejoined(state, resting)))
+                running = rows
             state = self._advance(from_input, state, weights)
             outputs.append(state[0])
-        return stack(outputs[::step], time), state
+        return steps.join(outputs[::stride]), _rejoined(state, resting)
 
 
 class RNNCell(_Cell, _Elman):

@@ -1,0 +1,161 @@
+"""The transformer decoder, and the whole transformer."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Unpack
+
+from aiograd._ops.core.arguments import data_of
+from aiograd._ops.factories import full
+from aiograd._tensor import Tensor
+from aiograd._values.devices import DeviceLike
+from aiograd._values.dtypes import DTypeLike
+from aiograd.nn import init
+from aiograd.nn._attention import (
+    TransformerEncoder,
+    TransformerEncoderLayer,
+    TransformerLayer,
+    TransformerStack,
+    attending,
+)
+from aiograd.nn._module import Module
+from aiograd.nn._normalization import LayerNorm
+from aiograd.nn._weights import Placement, check_placement
+
+
+class TransformerDecoderLayer(TransformerLayer):
+    """Self-attention, attention to the encoder's output and a two-layer network, each with a residual and a norm."""
+
+    _attentions = ("self_attn", "multihead_attn")
+
+    def forward(
+        self,
+        tgt: Tensor,
+        memory: Tensor,
+        tgt_mask: Tensor | None = None,
+        memory_mask: Tensor | None = None,
+        tgt_key_padding_mask: Tensor | None = None,
+        memory_key_padding_mask: Tensor | None = None,
+        tgt_is_causal: bool = False,
+        memory_is_causal: bool = False,
+    ) -> Tensor:
+        """The masks are those of `MultiheadAttention`."""
+        data_of(memory, type(self).__name__, "memory")
+        return self._through_blocks(
+            tgt,
+            attending(self.self_attn, None, tgt_mask, tgt_key_padding_mask, tgt_is_causal),
+            attending(self.multihead_attn, memory, memory_mask, memory_key_padding_mask, memory_is_causal),
+        )
+
+
+class TransformerDecoder(TransformerStack):
+    """Copies of a decoder layer, one after another."""
+
+    def __init__(self, decoder_layer: Module, num_layers: int, norm: Module | None = None) -> None:
+        super().__init__(decoder_layer, num_layers, norm)
+
+    def forward(
+        self,
+        tgt: Tensor,
+        memory: Tensor,
+        tgt_mask: Tensor | None = None,
+        memory_mask: Tensor | None = None,
+        tgt_key_padding_mask: Tensor | None = None,
+        memory_key_padding_mask: Tensor | None = None,
+        tgt_is_causal: bool | None = None,
+        memory_is_causal: bool = False,
+    ) -> Tensor:
+        """The masks are those of `MultiheadAttention`."""
+        return self._through_layers(
+            tgt,
+            memory,
+            tgt_mask=tgt_mask,
+            memory_mask=memory_mask,
+            tgt_key_padding_mask=tgt_key_padding_mask,
+            memory_key_padding_mask=memory_key_padding_mask,
+            tgt_is_causal=bool(tgt_is_causal),
+            memory_is_causal=memory_is_causal,
+        )
+
+
+class Transformer(Module):
+    """An encoder and a decoder (Vaswani et al.). All matrices are drawn anew, also those of custom halves."""
+
+    def __init__(
+        self,
+        d_model: int = 512,
+        nhead: int = 8,
+        num_encoder_layers: int = 6,
+        num_decoder_layers: int = 6,
+        dim_feedforward: int = 2048,
+        dropout: float = 0.1,
+        activation: str | Callable[[Tensor], Tensor] = "relu",
+        custom_encoder: Module | None = None,
+        custom_decoder: Module | None = None,
+        layer_norm_eps: float = 1e-5,
+        batch_first: bool = False,
+        norm_first: bool = False,
+        bias: bool = True,
+        **placement: Unpack[Placement],
+    ) -> None:
+        super().__init__()
+        check_placement(self, placement)
+        settings = d_model, nhead, dim_feedforward, dropout, activation, layer_norm_eps, batch_first, norm_first, bias
+
+        def half(stack: Callable[..., Module], layer: type[TransformerLayer], count: int) -> Module:
+            norm = LayerNorm(d_model, layer_norm_eps, bias=bias, **placement)
+            return stack(layer(*settings, **placement), count, norm)
+
+        if custom_encoder is None:
+            custom_encoder = half(TransformerEncoder, TransformerEncoderLayer, num_encoder_layers)
+        if custom_decoder is None:
+            custom_decoder = half(TransformerDecoder, TransformerDecoderLayer, num_decoder_layers)
+        self.encoder, self.decoder = custom_encoder, custom_decoder
+        self.d_model, self.nhead, self.batch_first = d_model, nhead, batch_first
+        for parameter in self.parameters():
+            if parameter.ndim > 1:
+                init.xavier_uniform_(parameter)
+
+    def forward(
+        self,
+        src: Tensor,
+        tgt: Tensor,
+        src_mask: Tensor | None = None,
+        tgt_mask: Tensor | None = None,
+        memory_mask: Tensor | None = None,
+        src_key_padding_mask: Tensor | None = None,
+        tgt_key_padding_mask: Tensor | None = None,
+        memory_key_padding_mask: Tensor | None = None,
+        src_is_causal: bool | None = None,
+        tgt_is_causal: bool | None = None,
+        memory_is_causal: bool = False,
+    ) -> Tensor:
+        """The decoder's output, in the shape of `tgt`. The masks are those of `MultiheadAttention`."""
+        self._check_shapes(data_of(src, "Transformer", "src").shape, data_of(tgt, "Transformer", "tgt").shape)
+        memory = self.encoder(src, mask=src_mask, src_key_padding_mask=src_key_padding_mask, is_causal=src_is_causal)
+        return self.decoder(  # type: ignore[no-any-return]
+            tgt,
+            memory,
+            tgt_mask=tgt_mask,
+            memory_mask=memory_mask,
+            tgt_key_padding_mask=tgt_key_padding_mask,
+            memory_key_padding_mask=memory_key_padding_mask,
+            tgt_is_causal=tgt_is_causal,
+            memory_is_causal=memory_is_causal,
+        )
+
+    def _check_shapes(self, src: tuple[int, ...], tgt: tuple[int, ...]) -> None:
+        batch = 0 if self.batch_first else 1
+        if src[-1:] + tgt[-1:] != (self.d_model,) * 2 or (len(src) == len(tgt) == 3 and src[batch] != tgt[batch]):
+            raise RuntimeError(
+                f"Transformer: src and tgt have shapes {src} and {tgt}; both must end in d_model={self.d_model}, "
+                f"and have the same batch size in dimension {batch}"
+            )
+
+    @staticmethod
+    def generate_square_subsequent_mask(
+        sz: int, device: DeviceLike | None = None, dtype: DTypeLike | None = None
+    ) -> Tensor:
+        """The float mask that hides later positions: minus infinity above the diagonal, and 0 elsewhere."""
+        return full((sz, sz), -math.inf, dtype=dtype, device=device).triu(1)
