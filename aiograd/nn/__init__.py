@@ -110,6 +110,7 @@ from aiograd.nn._spatial import (
     MaxUnpool2d,
     MaxUnpool3d,
 )
+from aiograd.nn._transformer import Transformer, TransformerDecoder, TransformerDecoderLayer
 from aiograd.nn.parameter import Parameter
 
 # fmt: off
@@ -127,7 +128,8 @@ __all__ = [
     "PairwiseDistance", "Parameter", "ParameterDict", "ParameterList", "PixelShuffle", "PixelUnshuffle",
     "PoissonNLLLoss", "RMSNorm", "RNN", "RNNCell", "ReLU", "ReLU6", "SELU", "Sequential", "SiLU", "Sigmoid",
     "SmoothL1Loss", "SoftMarginLoss", "Softmax", "Softmin", "Softplus", "Softshrink", "Softsign", "Tanh", "Tanhshrink",
-    "Threshold", "TransformerEncoder", "TransformerEncoderLayer", "TripletMarginLoss", "Unflatten", "Unfold",
-    "Upsample", "UpsamplingBilinear2d", "UpsamplingNearest2d", "functional", "init", "parameter", "utils",
+    "Threshold", "Transformer", "TransformerDecoder", "TransformerDecoderLayer", "TransformerEncoder",
+    "TransformerEncoderLayer", "TripletMarginLoss", "Unflatten", "Unfold", "Upsample", "UpsamplingBilinear2d",
+    "UpsamplingNearest2d", "functional", "init", "parameter", "utils",
 ]
 # fmt: on

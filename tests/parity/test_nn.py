@@ -187,6 +187,9 @@ def test_every_layer_has_a_case():
         "ParameterDict",
         "ParameterList",
         "Sequential",
+        "Transformer",
+        "TransformerDecoder",
+        "TransformerDecoderLayer",
         "TransformerEncoder",
     }
     assert {name for name in aiograd.nn.__all__ if name[0].isupper()} - containers == {case.id for case in CASES}
