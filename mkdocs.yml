@@ -9,6 +9,7 @@ nav:
   - services.md
   - capture.md
   - models.md
+  - data.md
   - autograd.md
   - func.md
   - custom-ops.md
