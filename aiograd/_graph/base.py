@@ -138,6 +138,12 @@ def grad_holder_for(mode: Mode) -> GradHolder:
     return mode.interpret("accumulation", lambda: state_of) if mode.interpreters else state_of
 
 
+def visible_grad_holder() -> GradHolder:
+    """What `.grad` means in this task. Its passes may add elsewhere, as in a transaction."""
+    mode = current_mode()
+    return mode.interpret("grads", lambda: state_of) if mode.interpreters else state_of
+
+
 def link_of(tensor: TensorBase) -> ViewLink | None:
     """How a view is tied to its base; None for other tensors."""
     return None if tensor._state is None else tensor._state.view

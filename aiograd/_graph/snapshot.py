@@ -142,6 +142,16 @@ class Snapshot(Interpreter):
             self._writes_in_place += before.version is None
             replaced[key] = old
 
+    def show(self, tensor: Tensor, memory: Memory) -> None:
+        """Answer for the tensor with memory that it has never had."""
+        with LOCK:
+            self.replaced[id(tensor)] = _Old(Before(tensor, *memory))
+
+    def catch_up(self, tensor: Tensor) -> None:
+        """Answer for the tensor as it is now."""
+        with LOCK:
+            self.replaced.pop(id(tensor), None)
+
     def needs_whole(self, tensor: Tensor) -> bool:
         old = self.replaced.get(id(tensor))
         return old is not None and old.array is tensor._data and old.count > len(old.array)

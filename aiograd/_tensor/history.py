@@ -20,6 +20,7 @@ from aiograd._graph.base import (
     set_history,
     state_of,
     submit,
+    visible_grad_holder,
 )
 from aiograd._graph.hooks import Hooks, RemovableHandle
 from aiograd._graph.node import Node
@@ -126,9 +127,11 @@ class Differentiable(TensorBase):
     @property
     def grad(self) -> Tensor | None:
         """The sum of the gradients of all committed passes."""
-        announce("uses a .grad")
         state = self._state
-        if state is not None and (state.grad is not None or state.retains_grad):
+        if current_mode().interpreters:
+            announce("uses a .grad")
+            state = state and visible_grad_holder()(self)  # type: ignore[arg-type]
+        if state is not None and (state.grad is not None or self.retains_grad):
             return state.grad
         if self._edge is not None:
             message = "this tensor is not a leaf, so backward leaves its .grad empty; call .retain_grad() on it first"
@@ -137,8 +140,10 @@ class Differentiable(TensorBase):
 
     @grad.setter
     def grad(self, grad: Tensor | None) -> None:
-        announce("uses a .grad")
         state = self._state or state_of(self)
+        if current_mode().interpreters:
+            announce("uses a .grad")
+            state = visible_grad_holder()(self)  # type: ignore[arg-type]
         if grad is not None and grad is not state.grad:
             self._check_grad(grad)
             grad._writes.aliased = True

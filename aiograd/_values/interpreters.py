@@ -84,6 +84,10 @@ class Interpreter:
         """A pass starts, and asks where to add each leaf's gradient."""
         return proceed()
 
+    def grads(self, proceed: Callable[[], GradHolder]) -> GradHolder:
+        """The task is about to read, assign or clear `.grad`s, and asks where they are."""
+        return proceed()
+
     def made(self, tensor: Tensor, array: Array) -> None:
         """A tensor has been made from values that no op computed, such as a list's or a draw's."""
 
