@@ -143,9 +143,13 @@ class Snapshot(Interpreter):
             replaced[key] = old
 
     def show(self, tensor: Tensor, memory: Memory) -> None:
-        """Answer for the tensor with memory that it has never had."""
+        """Answer for the tensor, and for its views, with memory that it has never had."""
         with LOCK:
-            self.replaced[id(tensor)] = _Old(Before(tensor, *memory))
+            shown, own = _Old(Before(tensor, *memory)), tensor._data
+            is_alike = (own.shape, own.strides) == (shown.array.shape, shown.array.strides)
+            if is_alike and tensor._writes.aliased and other_holders_of(tensor, "_writes"):
+                shown.viewed, self.replaced.has_views = own, True
+            self.replaced[id(tensor)] = shown
 
     def catch_up(self, tensor: Tensor) -> None:
         """Answer for the tensor as it is now."""
