@@ -16,7 +16,7 @@ from aiograd._ops.factories import full_like, zeros, zeros_like
 from aiograd._values.dtypes import Array, float32
 from aiograd.optim._fused import Factors, State
 from aiograd.optim._optimizer import Optimizer, Params
-from aiograd.optim._state import state_device
+from aiograd.optim._state import scalar_dtype, state_device
 from aiograd.optim._update import Group
 
 _STEPS_BETWEEN_FLUSHES = 32
@@ -43,6 +43,14 @@ def _refuse_weight_decay(optimizer: Optimizer, op: str, group: Group) -> None:
 
 def _if_fused(fused: bool | None) -> Group:
     return {"fused": True} if fused else {}
+
+
+def _refuse_modes(optimizer: Optimizer, capturable: bool, differentiable: bool) -> None:
+    if capturable or differentiable:
+        raise NotImplementedError(
+            f"{optimizer._name}: a step is part of no graph, so it cannot have capturable={capturable} and "
+            f"differentiable={differentiable}; leave both False, or write the update with ops"
+        )
 
 
 def _common_factors(group: Group) -> Factors:
@@ -79,9 +87,33 @@ def _without_subnormals(average: Array) -> Array:
     return dropped(average, np.abs(average) < np.finfo(average.dtype).smallest_normal)
 
 
+def _adam_factors(step: float, group: Group) -> Factors:
+    """What Adam and its kin share: both averages' shares, and either kind of weight decay."""
+    factors, (beta1, beta2) = _common_factors(group), map(float, group["betas"])
+    shrinks = factors["decay"] is not None and group.get("decoupled_weight_decay")
+    return {
+        **factors,
+        **_shares(beta1, "beta1"),
+        **_shares(beta2, "beta2"),
+        "eps": float(group["eps"]),
+        "decay": None if shrinks else factors["decay"],
+        "shrink": 1 - factors["rate"] * factors["decay"] if shrinks else None,
+        "flushes": bool(group.get("fused")) or not step % _STEPS_BETWEEN_FLUSHES,  # which is free in a fused loop
+    }
+
+
+def _shrunk(parameter: Array, factors: Factors) -> Array:
+    return parameter if factors["shrink"] is None else parameter * factors["shrink"]
+
+
+def _mean_gradient(state: State, grad: Array, factors: Factors) -> Array:
+    average = _moving_average(state, "exp_avg", grad, factors["beta1"], factors["1-beta1"])
+    return _without_subnormals(average) if factors.get("flushes") else average
+
+
 def _adam_averages(state: State, grad: Array, factors: Factors) -> State:
     return {
-        "exp_avg": _moving_average(state, "exp_avg", grad, factors["beta1"], factors["1-beta1"]),
+        "exp_avg": _mean_gradient(state, grad, factors),
         "exp_avg_sq": _moving_average(state, "exp_avg_sq", grad * grad, factors["beta2"], factors["1-beta2"]),
     }
 
@@ -166,30 +198,18 @@ class Adam(Optimizer):
         _check_betas(self, group)
 
     def _factors(self, step: float, group: Group) -> Factors:
-        factors, (beta1, beta2) = _common_factors(group), map(float, group["betas"])
-        shrinks = factors["decay"] is not None and group["decoupled_weight_decay"]
-        return {
-            **factors,
-            **_shares(beta1, "beta1"),
-            **_shares(beta2, "beta2"),
-            "rate": factors["rate"] / (1 - beta1**step),
-            "root_correction": math.sqrt(1 - beta2**step),
-            "eps": float(group["eps"]),
-            "decay": None if shrinks else factors["decay"],
-            "shrink": 1 - factors["rate"] * factors["decay"] if shrinks else None,
-            "amsgrad": bool(group["amsgrad"]),
-            "flushes": bool(group.get("fused")) or not step % _STEPS_BETWEEN_FLUSHES,  # which is free in a fused loop
-        }
+        factors = _adam_factors(step, group)
+        factors["rate"] /= 1 - factors["beta1"] ** step
+        factors["root_correction"] = math.sqrt(1 - factors["beta2"] ** step)
+        factors["amsgrad"] = bool(group["amsgrad"])
+        return factors
 
     def _update(self, parameter: Array, grad: Array, state: State, factors: Factors) -> tuple[Array, State]:
-        if factors["shrink"] is not None:
-            parameter = parameter * factors["shrink"]
+        parameter = _shrunk(parameter, factors)
         new = _adam_averages(state, _descent(parameter, grad, factors), factors)
         square = new["exp_avg_sq"]
         if factors["amsgrad"]:
             square = new["max_exp_avg_sq"] = np.maximum(square, state.get("max_exp_avg_sq", 0))
-        if factors["flushes"]:
-            new["exp_avg"] = _without_subnormals(new["exp_avg"])
         scale = np.sqrt(square)
         scale /= factors["root_correction"]
         scale += factors["eps"]
@@ -216,6 +236,191 @@ class AdamW(Adam):
     def _loaded_group(self, op: str, own: Group, saved: Group) -> Group:
         # It stays an AdamW when it takes over the state of an Adam.
         return super()._loaded_group(op, own, {**saved, "decoupled_weight_decay": True})
+
+
+class NAdam(Optimizer):
+    """Adam with Nesterov momentum (Dozat), which rises with the steps at a pace set by `momentum_decay`."""
+
+    _numpy_calls = 16
+    _state_names = frozenset({"step", "mu_product", "exp_avg", "exp_avg_sq"})
+    _product_name = "mu_product"
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 2e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        momentum_decay: float = 4e-3,
+        decoupled_weight_decay: bool = False,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+    ) -> None:
+        _refuse_modes(self, capturable, differentiable)
+        settings = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, momentum_decay=momentum_decay)
+        switches = dict(decoupled_weight_decay=decoupled_weight_decay, maximize=maximize)
+        super().__init__(params, {**settings, **switches, **_if_fused(fused)})
+
+    def _check_settings(self, group: Group) -> None:
+        _check_not_negative(self, group, "lr", "eps", "weight_decay", "momentum_decay")
+        _check_betas(self, group)
+
+    @staticmethod
+    def _momentum(step: float, group: Group) -> float:
+        return float(group["betas"][0]) * (1 - math.pow(0.96, step * float(group["momentum_decay"])) / 2)
+
+    def _next_product(self, product: float, step: float, group: Group) -> float:
+        stored = scalar_dtype("mu_product").type
+        return float(stored(product) * stored(self._momentum(step, group)))
+
+    def _factors(self, step: float, group: Group) -> Factors:
+        factors, product = _adam_factors(step, group), group["mu_product"]
+        now, ahead = self._momentum(step, group), self._momentum(step + 1, group)
+        return factors | {
+            "root_correction": math.sqrt(1 - factors["beta2"] ** step),
+            "grad_rate": factors["rate"] * (1 - now) / (1 - product),
+            "rate": factors["rate"] * ahead / (1 - product * ahead),
+        }
+
+    def _update(self, parameter: Array, grad: Array, state: State, factors: Factors) -> tuple[Array, State]:
+        grad = _descent(parameter, grad, factors)
+        new = _adam_averages(state, grad, factors)
+        scale = np.sqrt(new["exp_avg_sq"]) / factors["root_correction"] + factors["eps"]
+        change = factors["grad_rate"] * (grad / scale) + factors["rate"] * (new["exp_avg"] / scale)
+        return _shrunk(parameter, factors) - change, new
+
+
+class RAdam(Optimizer):
+    """Rectified Adam (Liu et al.): plain momentum until the gradient's variance is known well enough to divide by."""
+
+    _numpy_calls = 14
+    _state_names = frozenset({"step", "exp_avg", "exp_avg_sq"})
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        decoupled_weight_decay: bool = False,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+    ) -> None:
+        _refuse_modes(self, capturable, differentiable)
+        settings = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, maximize=maximize)
+        super().__init__(params, {**settings, "decoupled_weight_decay": decoupled_weight_decay, **_if_fused(fused)})
+
+    def _check_settings(self, group: Group) -> None:
+        _check_not_negative(self, group, "lr", "eps", "weight_decay")
+        _check_betas(self, group)
+
+    def _factors(self, step: float, group: Group) -> Factors:
+        factors = _adam_factors(step, group)
+        rate, faded = factors["rate"] / (1 - factors["beta1"] ** step), factors["beta2"] ** step
+        # How many gradients the average of squares is worth in the long run, and by now.
+        limit = 2 / factors["1-beta2"] - 1
+        length = limit - 2 * step * faded / (1 - faded)
+        if adapts := length > 5:
+            rate *= math.sqrt((1 - faded) * (length - 4) * (length - 2) * limit / ((limit - 4) * (limit - 2) * length))
+        return factors | {"rate": rate, "adapts": adapts}
+
+    def _update(self, parameter: Array, grad: Array, state: State, factors: Factors) -> tuple[Array, State]:
+        new = _adam_averages(state, _descent(parameter, grad, factors), factors)
+        direction = new["exp_avg"]
+        if factors["adapts"]:
+            direction = direction / (np.sqrt(new["exp_avg_sq"]) + factors["eps"])
+        return _shrunk(parameter, factors) - factors["rate"] * direction, new
+
+
+class Adamax(Optimizer):
+    """Adam that divides by a fading maximum of the gradient's size (Kingma and Ba)."""
+
+    _numpy_calls = 11
+    _state_names = frozenset({"step", "exp_avg", "exp_inf"})
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 2e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        foreach: bool | None = None,
+        *,
+        maximize: bool = False,
+        differentiable: bool = False,
+        capturable: bool = False,
+        fused: bool | None = None,
+    ) -> None:
+        _refuse_modes(self, capturable, differentiable)
+        settings = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, maximize=maximize)
+        super().__init__(params, {**settings, **_if_fused(fused)})
+
+    def _check_settings(self, group: Group) -> None:
+        _check_not_negative(self, group, "lr", "eps", "weight_decay")
+        _check_betas(self, group)
+
+    def _factors(self, step: float, group: Group) -> Factors:
+        factors = _adam_factors(step, group)
+        return factors | {"rate": factors["rate"] / (1 - factors["beta1"] ** step)}
+
+    def _update(self, parameter: Array, grad: Array, state: State, factors: Factors) -> tuple[Array, State]:
+        grad = _descent(parameter, grad, factors)
+        mean, peak = _mean_gradient(state, grad, factors), np.abs(grad) + factors["eps"]
+        if "exp_inf" in state:
+            peak = np.maximum(peak, factors["beta2"] * state["exp_inf"])
+        return parameter - factors["rate"] * (mean / peak), {"exp_avg": mean, "exp_inf": peak}
+
+
+class Adadelta(Optimizer):
+    """Scales the gradient by the running size of the changes over that of the gradients (Zeiler)."""
+
+    _numpy_calls = 16
+    _state_names = frozenset({"step", "square_avg", "acc_delta"})
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1.0,
+        rho: float = 0.9,
+        eps: float = 1e-6,
+        weight_decay: float = 0,
+        foreach: bool | None = None,
+        *,
+        capturable: bool = False,
+        maximize: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+    ) -> None:
+        _refuse_modes(self, capturable, differentiable)
+        settings = dict(lr=lr, rho=rho, eps=eps, weight_decay=weight_decay, maximize=maximize)
+        super().__init__(params, {**settings, **_if_fused(fused)})
+
+    def _check_settings(self, group: Group) -> None:
+        _check_not_negative(self, group, "lr", "eps", "weight_decay")
+        if not 0 <= group["rho"] <= 1:
+            raise ValueError(f"{self._name}: rho must be from 0 to 1, got {group['rho']}")
+
+    def _factors(self, step: float, group: Group) -> Factors:
+        return {**_common_factors(group), **_shares(float(group["rho"]), "rho"), "eps": float(group["eps"])}
+
+    def _update(self, parameter: Array, grad: Array, state: State, factors: Factors) -> tuple[Array, State]:
+        grad, shares, eps = _descent(parameter, grad, factors), (factors["rho"], factors["1-rho"]), factors["eps"]
+        square = _moving_average(state, "square_avg", grad * grad, *shares)
+        earlier = state["acc_delta"] if "acc_delta" in state else np.zeros_like(grad)
+        change = np.sqrt(earlier + eps) / np.sqrt(square + eps) * grad
+        new = {"square_avg": square, "acc_delta": _moving_average(state, "acc_delta", change * change, *shares)}
+        return parameter - factors["rate"] * change, new
 
 
 class RMSprop(Optimizer):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import operator
 import warnings
 from collections import defaultdict
@@ -11,19 +12,21 @@ from typing import Any, ClassVar, TypeAlias, TypeVar
 
 from aiograd._atomic import LOCK, publish
 from aiograd._graph.base import alias, own_memory
+from aiograd._graph.hooks import RemovableHandle
 from aiograd._ops.core.arguments import data_of
 from aiograd._ops.core.inplace import check_writable
 from aiograd._ops.factories import tensor
 from aiograd._tensor import Tensor
 from aiograd._tensor.arguments import check_awaited
 from aiograd._tensor.grads import clear_grads
-from aiograd._values.dtypes import Array, float32
+from aiograd._values.dtypes import Array
 from aiograd._values.interrupt import uninterrupted
 from aiograd._values.routines import is_async
 from aiograd.autograd.grad_mode import enable_grad
 from aiograd.optim._fused import Factors, State
+from aiograd.optim._hooks import StepHooks, calling_hooks
 from aiograd.optim._pieces import in_pieces
-from aiograd.optim._state import state_device
+from aiograd.optim._state import SCALARS, scalar_dtype, state_device
 from aiograd.optim._step import AwaitedStep, step_in_place
 from aiograd.optim._update import Group, Guard, Update
 
@@ -42,7 +45,19 @@ class Optimizer:
 
     _numpy_calls: ClassVar[int] = 1  # about how many `_update` makes, which decides whether a step leaves the loop
     _state_names: ClassVar[frozenset[str]] = frozenset()  # the entries of a parameter's state that `_update` reads
+    _product_name: ClassVar[str | None] = None  # of a scalar among those that `_next_product` carries on
+    _why_alone: ClassVar[str | None] = None  # why it cannot be part of a transaction, if it is built in
     _steps_landed = 0
+    _step_hooks: StepHooks | None = None
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for name in ("step", "step_async"):
+            method = inspect.getattr_static(cls, name)
+            # A plain def that stands for `step_async` returns before its step is made.
+            is_whole = inspect.isfunction(method) if name == "step" else inspect.iscoroutinefunction(method)
+            if is_whole and (hooked := calling_hooks(method)) is not method:
+                setattr(cls, name, hooked)
 
     def __init__(self, params: Params, defaults: dict[str, Any]) -> None:
         self.defaults = defaults
@@ -75,6 +90,10 @@ class Optimizer:
         Read each through `float`: it may be a Tensor, or a NumPy float64 that would widen the parameter.
         """
         return {}
+
+    def _next_product(self, product: float, step: float, group: Group) -> float:
+        """From 1 before the first step. `_factors` finds the result in its group, under `_product_name`."""
+        return product
 
     def _update(self, parameter: Array, grad: Array, state: State, factors: Factors) -> tuple[Array, State]:
         """The new parameter and the state entries that change. Elementwise, and it writes to no argument."""
@@ -117,6 +136,21 @@ class Optimizer:
         """Clear every `.grad`. Do not call it after `step_async`: it would discard other tasks' gradients."""
         clear_grads(self._groups_by_parameter(), set_to_none)
 
+    def register_step_pre_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        """Call `hook(optimizer, args, kwargs)` before each step. It may return `(args, kwargs)` to use instead.
+
+        `args` starts with the optimizer. Hooks run in the task that steps, and an awaited step awaits async ones.
+        In a transaction they run as the block ends, and find the gradients that it has gathered in `.grad`.
+        """
+        return self._own_hooks().before.add(hook, f"{self._name}.register_step_pre_hook")
+
+    def register_step_post_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        """Call `hook(optimizer, args, kwargs)` after each step that was applied. An error in it does not undo that."""
+        return self._own_hooks().after.add(hook, f"{self._name}.register_step_post_hook")
+
+    def _own_hooks(self) -> StepHooks:
+        return vars(self).setdefault("_step_hooks", StepHooks())  # type: ignore[no-any-return]
+
     def _check_gradient(self, op: str, grad: Array) -> None:
         """Raise for a dense gradient if the algorithm takes none."""
 
@@ -133,6 +167,7 @@ class Optimizer:
             grad, state = grad.astype(dtype), {name: array.astype(dtype) for name, array in state.items()}
         return in_pieces(self._update, parameter, grad, state, factors)
 
+    @calling_hooks
     def step(self, closure: Callable[[], T] | None = None) -> T | None:
         """Apply each `.grad`, in place and to all parameters or none. Calls `closure` first, and returns its result."""
         if is_async(closure):
@@ -150,6 +185,7 @@ class Optimizer:
         step_in_place(Update(f"{self._name}.step", [self], Guard(), in_place=True))
         return loss
 
+    @calling_hooks
     async def step_async(
         self,
         grads: Grads | None = None,
@@ -269,9 +305,9 @@ class Optimizer:
             if name not in self._state_names or value is None:
                 state[name] = _copied(value, None if name == "step" else parameter)
                 continue
-            dtype = float32 if name == "step" else parameter.dtype
+            dtype = scalar_dtype(name) if name in SCALARS else parameter.dtype
             loaded = tensor(value, dtype=dtype, device=state_device(parameter, name))
-            expected = () if name == "step" else tuple(parameter.shape)
+            expected = () if name in SCALARS else tuple(parameter.shape)
             if loaded.shape != expected:
                 raise ValueError(
                     f"{subject} needs {name!r} of shape {expected}, got {tuple(loaded.shape)}; "
@@ -279,6 +315,14 @@ class Optimizer:
                 )
             state[name] = loaded
         return state
+
+    def __getstate__(self) -> Any:
+        """Pickles and copies leave out the hooks."""
+        state: Any = super().__getstate__()
+        if self._step_hooks is None:
+            return state
+        attributes = {name: value for name, value in vars(self).items() if name != "_step_hooks"}
+        return (attributes, state[1]) if isinstance(state, tuple) else attributes
 
     def __repr__(self) -> str:
         lines = [f"{self._name}("]

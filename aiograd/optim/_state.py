@@ -13,12 +13,20 @@ from aiograd._atomic import Action, Version
 from aiograd._graph.base import new
 from aiograd._tensor import Tensor
 from aiograd._values.devices import CPU, Device
-from aiograd._values.dtypes import Array, float32
+from aiograd._values.dtypes import Array, DType, float32, float64, get_default_dtype
+
+# The entries that are one number for a whole parameter.
+SCALARS = frozenset({"step", "mu_product"})
+
+
+def scalar_dtype(name: str) -> DType:
+    """As PyTorch's state dicts hold it."""
+    return float64 if name != "step" and get_default_dtype() == float64 else float32
 
 
 def state_device(parameter: Tensor, name: str) -> Device:
-    """Rules read the step count as a number, which on a GPU would mean a wait for each parameter."""
-    return CPU if name == "step" and parameter._device.is_cuda else parameter._device
+    """Rules read a scalar as a number, which on a GPU would mean a wait for each parameter."""
+    return CPU if name in SCALARS and parameter._device.is_cuda else parameter._device
 
 
 class NewState:
@@ -56,9 +64,8 @@ class NewState:
             )
         self._new[name] = column
 
-    def set_count(self, step: float) -> None:
-        """As PyTorch's state dicts hold it."""
-        self.set("step", [*map(np.array, repeat(step, len(self.parameters)), repeat(float32))])
+    def set_scalar(self, name: str, value: float) -> None:
+        self.set(name, [*map(np.array, repeat(value, len(self.parameters)), repeat(scalar_dtype(name)))])
 
     def actions(self) -> list[Action] | None:
         """None if the entries are others by now."""

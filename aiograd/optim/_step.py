@@ -11,7 +11,7 @@ from typing import Any
 
 from aiograd._atomic import LOCK, attempts, keep_trying, publish
 from aiograd._backward import Commit
-from aiograd._graph.base import state_of
+from aiograd._graph.base import visible_grad_holder
 from aiograd._scheduler import LoopDriver, Phases, Work, call_on
 from aiograd._tensor import Tensor
 from aiograd._tensor.grads import current_grads
@@ -49,6 +49,7 @@ class AwaitedStep(Work):
         self.update = update
         self._owed: dict[Tensor, Tensor] = {}  # by parameter
         self._giving_back: Commit | None = None
+        self._holder_of = visible_grad_holder()
 
     def enter(self) -> None:
         self.engine._enter_step(self, self.op)
@@ -78,7 +79,8 @@ class AwaitedStep(Work):
     def _take_grads(self) -> dict[Tensor, Tensor]:
         with LOCK:
             grads = current_grads(self.update.owners)
-            publish([*[(setattr, tensor._state, "grad", None) for tensor in grads], (self._owed.update, grads)])
+            holders = map(self._holder_of, grads)
+            publish([*[(setattr, holder, "grad", None) for holder in holders], (self._owed.update, grads)])
         return grads
 
     def _try_publish(self) -> bool:
@@ -99,11 +101,11 @@ class AwaitedStep(Work):
     def _start_giving_back(self) -> Commit:
         """Put back each `.grad` whose place is still empty. The others are to be added by the commit."""
         if self._giving_back is None:
-            commit = Commit(create_graph=False)
+            commit = Commit(False, self._holder_of)
             with LOCK:
                 for tensor, grad in list(self._owed.items()):
-                    if state_of(tensor).grad is None:
-                        publish([(setattr, tensor._state, "grad", grad), (self._owed.pop, tensor)])
+                    if (holder := self._holder_of(tensor)).grad is None:
+                        publish([(setattr, holder, "grad", grad), (self._owed.pop, tensor)])
                     else:
                         commit.stage(tensor, grad._data)
             self._giving_back = commit

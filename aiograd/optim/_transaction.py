@@ -9,64 +9,20 @@ from contextlib import contextmanager
 from typing import Any, Self
 
 from aiograd._atomic import LOCK
-from aiograd._graph.base import GradHolder, TensorState, wrap
 from aiograd._graph.snapshot import snapshot
-from aiograd._ops.core.inplace import is_statistic
 from aiograd._scheduler import Work, current_engine, running_loop
 from aiograd._tensor import Tensor
 from aiograd._values.errors import NonFiniteError
-from aiograd._values.interpreters import Interpreter, Write
+from aiograd._values.interpreters import Write
 from aiograd._values.mode import change_mode, current_mode
 from aiograd._values.routines import Routine
 from aiograd.optim._optimizer import Optimizer, check_max_norm
+from aiograd.optim._staging import Staging, apply_statistic
 from aiograd.optim._step import AwaitedStep
 from aiograd.optim._update import Guard, Update
 from aiograd.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 _OP = "transaction"
-
-
-class _Staging(Interpreter):
-    """While open, it takes some parameters' gradients in place of their `.grad`, and all updates of statistics."""
-
-    sees_ops = False
-    follows_passes = True
-
-    def __init__(self, parameters: Iterable[Tensor]) -> None:
-        self.is_open = True
-        self.holders = {parameter: TensorState() for parameter in parameters}
-        self.statistics: list[Write] = []
-
-    def accumulation(self, proceed: Callable[[], GradHolder]) -> GradHolder:
-        outer = proceed()
-
-        def holder_of(tensor: Tensor) -> TensorState:
-            if tensor not in self.holders:
-                return outer(tensor)
-            if not self.is_open:
-                raise RuntimeError(
-                    "backward: the transaction in which this pass started has ended, so its gradients have nowhere "
-                    "to go; await the pass inside the block"
-                )
-            return self.holders[tensor]
-
-        return holder_of if self.is_open else outer
-
-    def write(self, proceed: Callable[[Write], None], write: Write) -> None:
-        with LOCK:
-            if self.is_open and is_statistic(write):
-                return self.statistics.append(write)
-        proceed(write)
-
-    def close(self) -> tuple[dict[Tensor, Tensor], list[Write]]:
-        with LOCK:
-            self.is_open = False
-            grads = {parameter: holder.grad for parameter, holder in self.holders.items() if holder.grad is not None}
-            statistics, self.statistics, self.holders = self.statistics, [], dict.fromkeys(self.holders, _NOWHERE)
-        return grads, statistics
-
-
-_NOWHERE = TensorState()
 
 
 class _Commit(AwaitedStep):
@@ -84,12 +40,8 @@ class _Commit(AwaitedStep):
         yield from super().compute()
         values, staged = self.update.values, dict[Tensor, Tensor]()
         for write in self._statistics:
-            function, *args = write.args
-            for target in write.targets:
-                if target not in staged:
-                    staged[target] = wrap(values.read(target), target._device)
-            self._check_finite(write, args)
-            staged.update(zip(write.targets, function(*map(staged.__getitem__, write.targets), *args)))
+            self._check_finite(write, write.args[1:])
+            apply_statistic(write, staged, values)
             yield self.update.place_with(write.targets[0]._device)
         for target, result in staged.items():
             values.set(target, result._data)
@@ -109,7 +61,8 @@ class _Commit(AwaitedStep):
         transaction, optimizers = self._transaction, self.update.optimizers
         transaction._last_check()
         landed = [each._steps_landed for each in optimizers]
-        tables = [*map(vars, transaction._schedules), *(group for each in optimizers for group in each.param_groups)]
+        schedules = [part for schedule in transaction._schedules for part in schedule._with_parts()]
+        tables = [*map(vars, schedules), *(group for each in optimizers for group in each.param_groups)]
         earlier = [(table, copy.copy(table)) for table in tables] if transaction._schedules else []
         try:
             for schedule in transaction._schedules:
@@ -135,6 +88,7 @@ class Transaction:
     _fuses = False  # whatever the optimizers' own `fused` says
     _names: Mapping[Tensor, str] = {}  # of parameters and buffers, for errors
     _last_check: Callable[[], object] = tuple  # it may raise, under the lock, just before the publishing
+    _on_applied: Callable[[], object] = tuple  # in the turn of the publishing, before any hook
 
     def __init__(
         self, optimizers: Sequence[Optimizer], max_norm: float | None, schedules: Iterable[LRScheduler], priority: float
@@ -150,7 +104,7 @@ class Transaction:
         self._update = Update(_OP, self._optimizers, self._guard, fuses=self._fuses)
         self._update.names = self._names
         self._engine._enter_step(self, _OP)
-        self._snapshot, self._staging = snapshot(), _Staging(self._update.owners)
+        self._snapshot, self._staging = snapshot(), Staging(self._update.owners)
         with LOCK:
             self._snapshot.__enter__()
             self._landed_at_start = [each._steps_landed for each in self._optimizers]
@@ -159,10 +113,16 @@ class Transaction:
 
     async def __aexit__(self, error_type: object, *details: object) -> None:
         assert self._snapshot is not None
+        hooked = [(each, each._step_hooks) for each in self._optimizers if each._step_hooks and error_type is None]
         try:
-            grads, statistics = self._staging.close()
-            change_mode(interpreters=current_mode().interpreters_without(self._staging))
-            self._snapshot.__exit__()
+            try:
+                for optimizer, hooks in hooked:
+                    self._staging.shows_grads = True
+                    await hooks.call_before_transaction(optimizer)
+            finally:
+                grads, statistics = self._staging.close()
+                change_mode(interpreters=current_mode().interpreters_without(self._staging))
+                self._snapshot.__exit__()
             if error_type is None:
                 with self._engine.use():
                     committing = _Commit(self, self._update, statistics).apply(grads)
@@ -172,6 +132,10 @@ class Transaction:
         finally:
             del self._update
             self._engine._leave_step(self)
+        if error_type is None:
+            self._on_applied()
+        for optimizer, hooks in hooked:
+            await hooks.call_after(optimizer, (optimizer,), {})
 
 
 def checked_schedules(op: str, optimizers: Sequence[Optimizer], schedules: Iterable[LRScheduler]) -> list[LRScheduler]:
@@ -182,6 +146,8 @@ def checked_schedules(op: str, optimizers: Sequence[Optimizer], schedules: Itera
         if not isinstance(each, Optimizer):
             remedy = "pass several as `*optimizers`" if isinstance(each, list | tuple) else "pass one such as optim.SGD"
             raise TypeError(f"{op}: expected an aiograd.optim.Optimizer, got a {type(each).__name__}; {remedy}")
+        if each._why_alone is not None:
+            raise NotImplementedError(f"{op}: {type(each).__name__} {each._why_alone}")
         if type(each).step is not Optimizer.step or type(each).step_async is not Optimizer.step_async:
             raise NotImplementedError(
                 f"{op}: {type(each).__name__} has a step() or step_async() of its own, which cannot be made all or "

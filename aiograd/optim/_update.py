@@ -48,6 +48,11 @@ class Algorithm(Protocol):
     @property
     def _state_names(self) -> frozenset[str]: ...
 
+    @property
+    def _product_name(self) -> str | None: ...
+
+    def _next_product(self, product: float, step: float, group: Group) -> float: ...
+
     def _factors(self, step: float, group: Group) -> Factors: ...
 
     def _rule(self, parameter: Array, grad: Array, state: State, factors: Factors) -> tuple[Array, State]:
@@ -149,19 +154,25 @@ class Update:
         with LOCK:
             for parameter in parameters:
                 optimizer, group = self.owners[parameter]
-                entries = optimizer.state.get(parameter) or {}
+                entries: dict[Any, Any] = optimizer.state.get(parameter) or {}
                 count = float(step._data) if isinstance(step := entries.get("step"), Tensor) else 0.0
                 alone = (type(grads[parameter]) is RowSparse or parameter in self.values.tied) and id(parameter)
-                kind = count, id(group), parameter._device, alone, *entries, *map(type, entries.values())
+                product = float(entries[name]._data) if (name := optimizer._product_name) in entries else 1.0
+                kind = count, product, id(group), parameter._device, alone, *entries, *map(type, entries.values())
                 sets.setdefault(kind, []).append(parameter)
-            for (count, *_), members in sets.items():
+            for (count, product, *_), members in sets.items():
                 optimizer, group = self.owners[members[0]]
                 state = NewState(optimizer.state, members, optimizer._state_names)
                 self.values.read_all(state.old.pop("step", ()))
-                found.append((state, optimizer, self._settings.get(id(group), group), count + 1))
+                settings = self._settings.get(id(group), group)
+                if (name := optimizer._product_name) is not None:
+                    self.values.read_all(state.old.pop(name, ()))
+                    settings = settings | {name: optimizer._next_product(product, count + 1, settings)}
+                    state.set_scalar(name, settings[name])
+                found.append((state, optimizer, settings, count + 1))
         for state, optimizer, _, step in found:
             if "step" in optimizer._state_names:
-                state.set_count(step)
+                state.set_scalar("step", step)
         return [(state, optimizer._factors(step, settings)) for state, optimizer, settings, step in found]
 
     def _computing(self, state: NewState, grads: list[Array], scale: float, factors: Factors) -> Routine[None]:

@@ -2,31 +2,42 @@
 
 from __future__ import annotations
 
+import bisect
 import copy
 import inspect
+import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, SupportsFloat
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from numbers import Integral, Real
+from typing import Any, ClassVar, SupportsFloat
 
 from aiograd._atomic import LOCK
 from aiograd._tensor.arguments import check_awaited
 from aiograd.optim._optimizer import Optimizer
 
 __all__ = [
+    "ChainedScheduler",
+    "ConstantLR",
     "CosineAnnealingLR",
+    "CosineAnnealingWarmRestarts",
     "ExponentialLR",
     "LRScheduler",
     "LambdaLR",
     "LinearLR",
     "MultiStepLR",
+    "OneCycleLR",
+    "PolynomialLR",
     "ReduceLROnPlateau",
+    "SequentialLR",
     "StepLR",
 ]
 
 
 class LRScheduler:
     """The base of all schedules. One of your own overrides `get_lr`."""
+
+    _compounds: ClassVar[bool] = False  # it scales the rate in force, so to take over from another it must reset that
 
     def __init__(self, optimizer: Optimizer, last_epoch: int = -1) -> None:
         name = type(self).__name__
@@ -39,8 +50,15 @@ class LRScheduler:
         self.optimizer = optimizer
         self.base_lrs: list[float] = [group.setdefault("initial_lr", group["lr"]) for group in optimizer.param_groups]
         self.last_epoch = last_epoch
+        self._begin()
+
+    def _begin(self) -> None:
         self._step_count = 0
         self.step()
+
+    def _with_parts(self) -> Iterator[LRScheduler]:
+        """Itself, and all schedules that its `step` may move."""
+        yield self
 
     def get_lr(self) -> list[float]:
         """Work out each group's rate for `last_epoch`. To read the rates in force, use `get_last_lr`."""
@@ -103,8 +121,35 @@ def _check_positive(op: str, name: str, value: int) -> int:
     return value
 
 
+def _for_each_group(op: str, name: str, value: float | Sequence[float], optimizer: Optimizer) -> list[float]:
+    groups = len(optimizer.param_groups)
+    values = list(value) if isinstance(value, Sequence) else [value] * groups
+    if len(values) != groups:
+        raise ValueError(f"{op}: {name} has {len(values)} values for {groups} groups; give one number, or one for each")
+    return values
+
+
+def _check_strategy(op: str, strategy: str) -> str:
+    if strategy not in ("cos", "linear"):
+        raise ValueError(f"{op}: anneal_strategy must be 'cos' or 'linear', got {strategy!r}")
+    return strategy
+
+
+def _eased(strategy: str, done: float) -> float:
+    """The share of the way that lies behind, once that share of the time is `done`."""
+    return done if strategy == "linear" else (1 - math.cos(math.pi * done)) / 2
+
+
+def _check_count(op: str, name: str, value: int | None, least: int = 1) -> int:
+    if not isinstance(value, Integral) or value < least:
+        raise ValueError(f"{op}: {name} must be an integer of {least} or more, got {value!r}")
+    return int(value)
+
+
 class StepLR(LRScheduler):
     """Multiplies the rate by `gamma` every `step_size` epochs."""
+
+    _compounds = True
 
     def __init__(self, optimizer: Optimizer, step_size: int, gamma: float = 0.1, last_epoch: int = -1) -> None:
         self.step_size = _check_positive("StepLR", "step_size", step_size)
@@ -118,6 +163,8 @@ class StepLR(LRScheduler):
 
 class MultiStepLR(LRScheduler):
     """Multiplies the rate by `gamma` at each epoch in `milestones`, as often as it is listed."""
+
+    _compounds = True
 
     def __init__(
         self, optimizer: Optimizer, milestones: Iterable[int], gamma: float = 0.1, last_epoch: int = -1
@@ -133,6 +180,8 @@ class MultiStepLR(LRScheduler):
 class ExponentialLR(LRScheduler):
     """Multiplies the rate by `gamma` every epoch."""
 
+    _compounds = True
+
     def __init__(self, optimizer: Optimizer, gamma: float, last_epoch: int = -1) -> None:
         self.gamma = gamma
         super().__init__(optimizer, last_epoch)
@@ -141,8 +190,45 @@ class ExponentialLR(LRScheduler):
         return [rate * self.gamma if self._step_count else rate for rate in self._rates()]
 
 
+class ConstantLR(LRScheduler):
+    """Scales the rate by `factor` for the first `total_iters` epochs."""
+
+    _compounds = True
+
+    def __init__(self, optimizer: Optimizer, factor: float = 1 / 3, total_iters: int = 5, last_epoch: int = -1) -> None:
+        if not 0 <= factor <= 1:
+            raise ValueError(f"ConstantLR: factor must be from 0 to 1, got {factor}")
+        self.factor, self.total_iters = factor, total_iters
+        super().__init__(optimizer, last_epoch)
+
+    def get_lr(self) -> list[float]:
+        if self.last_epoch == 0:
+            return [rate * self.factor for rate in self._rates()]
+        if self.last_epoch != self.total_iters:
+            return self._rates()
+        return [rate / self.factor for rate in self._rates()] if self.factor else self.base_lrs
+
+
+class PolynomialLR(LRScheduler):
+    """Scales the rate by the share of `total_iters` epochs that is still to come, to the given `power`."""
+
+    _compounds = True
+
+    def __init__(self, optimizer: Optimizer, total_iters: int = 5, power: float = 1.0, last_epoch: int = -1) -> None:
+        self.total_iters, self.power = total_iters, power
+        super().__init__(optimizer, last_epoch)
+
+    def get_lr(self) -> list[float]:
+        left = self.total_iters - self.last_epoch
+        if self._step_count == 0 or left < 0:
+            return self._rates()
+        return [rate * (left / (left + 1)) ** self.power for rate in self._rates()]
+
+
 class LinearLR(LRScheduler):
     """Scales the rate by a factor that goes evenly from `start_factor` to `end_factor` in `total_iters` epochs."""
+
+    _compounds = True
 
     def __init__(
         self,
@@ -175,6 +261,8 @@ class LinearLR(LRScheduler):
 class CosineAnnealingLR(LRScheduler):
     """Lowers the rate to `eta_min` along half a cosine wave of `T_max` epochs, after which it rises again."""
 
+    _compounds = True
+
     def __init__(self, optimizer: Optimizer, T_max: int, eta_min: float = 0.0, last_epoch: int = -1) -> None:
         self.T_max = _check_positive("CosineAnnealingLR", "T_max", T_max)
         self.eta_min = eta_min
@@ -193,6 +281,151 @@ class CosineAnnealingLR(LRScheduler):
         if (epoch - 1) % (2 * self.T_max) == self.T_max:  # leaving the bottom, where the height is 0
             return [rate + (base - floor) * height for rate, base in zip(self._rates(), self.base_lrs)]
         return [floor + (rate - floor) * height / self._height(epoch - 1) for rate in self._rates()]
+
+
+class CosineAnnealingWarmRestarts(LRScheduler):
+    """Lowers the rate to `eta_min` along half a cosine wave of `T_0` epochs, then starts one `T_mult` times as long."""
+
+    def __init__(
+        self, optimizer: Optimizer, T_0: int, T_mult: int = 1, eta_min: float = 0.0, last_epoch: int = -1
+    ) -> None:
+        name = type(self).__name__
+        self.T_0 = self.T_i = _check_count(name, "T_0", T_0)
+        self.T_mult = _check_count(name, "T_mult", T_mult)
+        if not isinstance(eta_min, Real):
+            raise ValueError(f"{name}: eta_min must be a number, got {eta_min!r}")
+        self.eta_min: float = eta_min
+        self.T_cur: float = last_epoch  # how far into the wave, whose length is `T_i`
+        super().__init__(optimizer, last_epoch)
+
+    def get_lr(self) -> list[float]:
+        height = (1 + math.cos(math.pi * self.T_cur / self.T_i)) / 2
+        return [self.eta_min + (base - self.eta_min) * height for base in self.base_lrs]
+
+    def step(self, epoch: float | None = None) -> None:
+        """Move on by one epoch, or go to `epoch`, which may have a fraction."""
+        if epoch is not None and not 0 <= epoch < math.inf:
+            raise ValueError(f"{type(self).__name__}.step: epoch must be finite and 0 or more, got {epoch}")
+        with LOCK:
+            earlier = self.T_cur, self.T_i, self.last_epoch
+            if epoch is not None or self.last_epoch < 0:
+                self.T_cur, self.T_i = self._place_of(epoch or 0)
+                self.last_epoch = math.floor(epoch or 0) - 1
+            elif self.T_cur + 1 < self.T_i:
+                self.T_cur += 1
+            else:
+                self.T_cur, self.T_i = (self.T_cur + 1) % self.T_i, self.T_i * self.T_mult
+            try:
+                super().step()
+            except BaseException:
+                self.T_cur, self.T_i, self.last_epoch = earlier
+                raise
+
+    def _place_of(self, epoch: float) -> tuple[float, int]:
+        length = self.T_0
+        if self.T_mult == 1:
+            return epoch % length, length
+        while epoch >= length:
+            epoch, length = epoch - length, length * self.T_mult
+        return epoch, length
+
+
+class OneCycleLR(LRScheduler):
+    """Raises the rate to `max_lr` and lowers it far below its start, while the momentum does the opposite (Smith).
+
+    Step it after each batch. `max_lr` and the momenta are each one number, or one for each group.
+
+    Args:
+        total_steps: the length of the cycle; or give `epochs` and `steps_per_epoch`.
+        pct_start: the share of it in which the rate rises.
+        anneal_strategy: "cos" or "linear".
+        cycle_momentum: move `momentum`, or the first of `betas`, from `max_momentum` to `base_momentum` and back.
+        div_factor: the first rate is `max_lr` over this, and the last is the first over `final_div_factor`.
+        three_phase: come back to the first rate as fast as it rose, and only then go below it.
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        max_lr: float | Sequence[float],
+        total_steps: int | None = None,
+        epochs: int | None = None,
+        steps_per_epoch: int | None = None,
+        pct_start: float = 0.3,
+        anneal_strategy: str = "cos",
+        cycle_momentum: bool = True,
+        base_momentum: float | Sequence[float] = 0.85,
+        max_momentum: float | Sequence[float] = 0.95,
+        div_factor: float = 25.0,
+        final_div_factor: float = 1e4,
+        three_phase: bool = False,
+        last_epoch: int = -1,
+    ) -> None:
+        name = type(self).__name__
+        _check_optimizer(name, optimizer)
+        if total_steps is None:
+            if epochs is None or steps_per_epoch is None:
+                raise ValueError(f"{name}: the cycle has no length; give total_steps, or epochs and steps_per_epoch")
+            total_steps = _check_count(name, "epochs", epochs) * _check_count(name, "steps_per_epoch", steps_per_epoch)
+        self.total_steps = _check_count(name, "total_steps", total_steps)
+        if not 0 <= pct_start <= 1:
+            raise ValueError(f"{name}: pct_start must be from 0 to 1, got {pct_start}")
+        self._schedule_phases = self._phases(pct_start * total_steps - 1, total_steps - 1, three_phase)
+        self._anneal_func_type, self.cycle_momentum = _check_strategy(name, anneal_strategy), cycle_momentum
+        peaks = _for_each_group(name, "max_lr", max_lr, optimizer)
+        starts = [peak / div_factor for peak in peaks]
+        levels = {"initial_lr": starts, "max_lr": peaks, "min_lr": [start / final_div_factor for start in starts]}
+        if cycle_momentum:
+            if not optimizer.defaults.keys() & {"momentum", "betas"}:
+                raise ValueError(f"{name}: {optimizer._name} has no momentum or betas; pass cycle_momentum=False")
+            self.use_beta1 = "betas" in optimizer.defaults
+            for key, value in ("max_momentum", max_momentum), ("base_momentum", base_momentum):
+                levels[key] = _for_each_group(name, key, value, optimizer)
+        with LOCK:
+            for group, *values in zip(optimizer.param_groups, *levels.values()) if last_epoch == -1 else ():
+                group.update(zip(levels, values))
+            super().__init__(optimizer, last_epoch)
+
+    @staticmethod
+    def _phases(peak: float, last: int, three_phase: bool) -> list[dict[str, Any]]:
+        """Each names the settings of a group that it goes from and to, as in PyTorch's state dicts."""
+        start, top, end = ("initial_lr", "max_momentum"), ("max_lr", "base_momentum"), ("min_lr", "max_momentum")
+        stops = [(0, start), (peak, top), *([(2 * peak, start)] if three_phase else []), (last, end)]
+        return [
+            dict(end_step=step, start_lr=old[0], end_lr=new[0], start_momentum=old[1], end_momentum=new[1])
+            for (_, old), (step, new) in itertools.pairwise(stops)
+        ]
+
+    def _values(self, setting: str) -> list[float]:
+        begin, phases = 0, self._schedule_phases
+        for phase in phases:
+            if self.last_epoch <= phase["end_step"] or phase is phases[-1]:
+                break
+            begin = phase["end_step"]
+        length = phase["end_step"] - begin
+        share = _eased(self._anneal_func_type, (self.last_epoch - begin) / length if length else 1)
+        old, new = phase[f"start_{setting}"], phase[f"end_{setting}"]
+        return [group[old] * (1 - share) + group[new] * share for group in self.optimizer.param_groups]
+
+    def get_lr(self) -> list[float]:
+        name = type(self).__name__
+        if self.last_epoch > self.total_steps:
+            raise ValueError(
+                f"{name}.step: this is step {self.last_epoch} of a cycle of {self.total_steps}; "
+                "make total_steps the number of all batches"
+            )
+        if not all("max_lr" in group for group in self.optimizer.param_groups):
+            raise ValueError(f"{name}.step: a group has no 'max_lr'; make the schedule after the last add_param_group")
+        return self._values("lr")
+
+    def step(self) -> None:
+        """Move on by one batch, and set the optimizer's rates and momenta."""
+        with LOCK:
+            super().step()
+            for group, value in zip(
+                self.optimizer.param_groups, self._values("momentum") if self.cycle_momentum else ()
+            ):
+                group.update({"betas": (value, *group["betas"][1:])} if self.use_beta1 else {"momentum": value})
 
 
 class LambdaLR(LRScheduler):
@@ -306,3 +539,125 @@ class ReduceLROnPlateau(LRScheduler):
                     if group["lr"] - lowered > self.eps:
                         group["lr"] = lowered
             self._last_lr = self._rates()
+
+
+class _Combined(LRScheduler):
+    """A schedule that is made of others. They have each taken their first step, so it takes none."""
+
+    _compounds = True
+
+    def __init__(self, optimizer: Optimizer | None, schedulers: Iterable[LRScheduler]) -> None:
+        name, self._schedulers = type(self).__name__, list(schedulers)
+        if not self._schedulers:
+            raise ValueError(f"{name}: the list of schedules is empty; give at least one")
+        for each in self._schedulers:
+            if not isinstance(each, LRScheduler):
+                raise TypeError(f"{name}: expected schedules such as StepLR, got a {type(each).__name__}")
+            if isinstance(each, ReduceLROnPlateau):
+                raise ValueError(f"{name}: ReduceLROnPlateau needs a metric for each step; step it yourself")
+        self.optimizer = self._schedulers[0].optimizer if optimizer is None else optimizer
+        for each in self._schedulers:
+            if each.optimizer is not self.optimizer:
+                raise ValueError(f"{name}: the {type(each).__name__} belongs to another optimizer; use one for all")
+        self._last_lr = self._rates()
+
+    def _with_parts(self) -> Iterator[LRScheduler]:
+        yield self
+        for each in self._schedulers:
+            yield from each._with_parts()
+
+    def state_dict(self) -> dict[str, Any]:
+        """As for other schedules, with those of its parts."""
+        with LOCK:
+            return {**super().state_dict(), "_schedulers": [each.state_dict() for each in self._schedulers]}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Take over what `state_dict` gave. If that of one part does not fit, nothing changes."""
+        op = f"{type(self).__name__}.load_state_dict"
+        check_awaited(op, "state_dict", state_dict)
+        if len(saved := state_dict.get("_schedulers", ())) != len(self._schedulers):
+            raise KeyError(
+                f"{op}: the state is that of {len(saved)} schedules, and this one is made of "
+                f"{len(self._schedulers)}; build it from the same ones"
+            )
+        with LOCK:
+            earlier = [(table, table.copy()) for table in map(vars, self._with_parts())]
+            try:
+                super().load_state_dict({**state_dict, "_schedulers": self._schedulers})
+                for each, state in zip(self._schedulers, saved):
+                    each.load_state_dict(state)
+            except BaseException:
+                for table, entries in earlier:
+                    table.clear()
+                    table.update(entries)
+                raise
+
+
+class ChainedScheduler(_Combined):
+    """Steps several schedules of one optimizer, in order."""
+
+    def __init__(self, schedulers: Sequence[LRScheduler], optimizer: Optimizer | None = None) -> None:
+        super().__init__(optimizer, schedulers)
+
+    def _begin(self) -> None:
+        for each in self._schedulers:
+            each._begin()
+        self._last_lr = self._rates()
+
+    def step(self) -> None:
+        """Move each schedule on by one epoch."""
+        with LOCK:
+            for each in self._schedulers:
+                each.step()
+            self._last_lr = self._rates()
+
+
+class SequentialLR(_Combined):
+    """Follows one schedule after another. At each epoch in `milestones` the next starts from its own beginning."""
+
+    def __init__(
+        self, optimizer: Optimizer, schedulers: Sequence[LRScheduler], milestones: Sequence[int], last_epoch: int = -1
+    ) -> None:
+        name = type(self).__name__
+        _check_optimizer(name, optimizer)
+        super().__init__(optimizer, schedulers)
+        self._milestones = list(milestones)
+        if len(self._milestones) != len(self._schedulers) - 1 or self._milestones != sorted(self._milestones):
+            raise ValueError(
+                f"{name}: got milestones {self._milestones} for {len(self._schedulers)} schedules; "
+                "give one epoch between each two, in ascending order"
+            )
+        with LOCK:
+            self.last_epoch = last_epoch + 1
+            for each in self._with_parts():  # take back the first steps, which were made all on top of each other
+                if hasattr(each, "last_epoch"):
+                    each.last_epoch -= 1
+            for group in optimizer.param_groups:
+                group["lr"] = group["initial_lr"]
+            self._begin()
+
+    def _begin(self) -> None:
+        self.last_epoch += 1
+        self._schedulers[0]._begin()
+        self._last_lr = self._rates()
+
+    def step(self) -> None:
+        """Move on by one epoch of the schedule whose turn it is."""
+        with LOCK:
+            epoch = self.last_epoch + 1
+            schedule = self._schedulers[bisect.bisect_right(self._milestones, epoch)]
+            if epoch in self._milestones:
+                self._hand_over_to(schedule)
+            else:
+                schedule.step()
+            self.last_epoch, self._last_lr = epoch, self._rates()
+
+    def _hand_over_to(self, schedule: LRScheduler) -> None:
+        for each in schedule._with_parts():
+            if hasattr(each, "last_epoch"):
+                each.last_epoch = -1
+        if schedule._compounds:
+            first = next(each for each in schedule._with_parts() if not isinstance(each, _Combined))
+            for group, rate in zip(self.optimizer.param_groups, first.base_lrs):
+                group["lr"] = rate
+        schedule._begin()

@@ -16,6 +16,10 @@ CASES = [
     (optim.RMSprop, dict(centered=True, momentum=0.5)),
     (optim.Adagrad, dict(lr_decay=0.1)),
     (optim.SparseAdam, {}),
+    (optim.NAdam, dict(weight_decay=0.1, decoupled_weight_decay=True)),
+    (optim.RAdam, dict(weight_decay=0.1, betas=(0.9, 0.99))),
+    (optim.Adamax, dict(maximize=True)),
+    (optim.Adadelta, dict(weight_decay=0.1)),
 ]
 
 

@@ -45,6 +45,10 @@ RULES = [
     (optim.RMSprop, {"alpha": 0.75, "eps": 0}, 1 - 0.2 + 0.1),
     (optim.RMSprop, {"alpha": 0.75, "eps": 0, "momentum": 0.25}, 1 - 0.2 + 0.05),
     (optim.RMSprop, {"alpha": 0.5, "eps": 0, "centered": True}, 1 - 0.2 + 0.2 / math.sqrt(6)),
+    (optim.NAdam, {**HALVES, "momentum_decay": 0}, 1 - 0.1 * (1 + 2 / 15) + 0.16 / math.sqrt(8)),
+    (optim.RAdam, {**HALVES, "weight_decay": 1, "decoupled_weight_decay": True}, (0.9 - 0.4) * 0.9),
+    (optim.Adamax, {"betas": (0.75, 0.25), "eps": 0}, 0.9 - 0.1 * (0.25 / 0.4375) / 2),
+    (optim.Adadelta, {"rho": 0, "eps": 9}, 1 - 0.24 + 0.2 * math.sqrt((2.4**2 + 9) / 13)),
 ]
 
 
@@ -65,6 +69,10 @@ def test_two_steps(kind, settings, expected, shape):
         (optim.SGD, ["momentum", "dampening"]),
         (optim.Adam, ["eps"]),
         (optim.AdamW, ["eps"]),
+        (optim.NAdam, ["eps", "momentum_decay"]),
+        (optim.RAdam, ["eps"]),
+        (optim.Adamax, ["eps"]),
+        (optim.Adadelta, ["eps", "rho"]),
         (optim.RMSprop, ["alpha", "eps", "momentum"]),
     ],
 )

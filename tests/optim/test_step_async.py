@@ -65,6 +65,10 @@ async def blocked_step(**settings):
         lambda p: optim.SGD(p, 0.1, momentum=0.9, nesterov=True, weight_decay=0.1),
         lambda p: optim.AdamW(p, amsgrad=True),
         lambda p: optim.RMSprop(p, momentum=0.5, centered=True),
+        lambda p: optim.NAdam(p, weight_decay=0.1),
+        optim.RAdam,
+        optim.Adamax,
+        optim.Adadelta,
     ],
 )
 async def test_it_gives_the_same_bits_as_step(make, size):

@@ -305,6 +305,7 @@ class OwnStep(optim.SGD):
         (lambda w, sgd: optim.transaction([sgd]), TypeError, r"\*optimizers"),
         (lambda w, sgd: optim.transaction(sgd, optim.Adam([w])), ValueError, "two of the optimizers"),
         (lambda w, sgd: optim.transaction(OwnStep([w])), NotImplementedError, "OwnStep has a step"),
+        (lambda w, sgd: optim.transaction(optim.LBFGS([w])), NotImplementedError, r"step_async\(closure\)"),
         (lambda w, sgd: optim.transaction(sgd, max_norm=math.nan), ValueError, "max_norm"),
         (lambda w, sgd: optim.transaction(sgd, schedules=[lr_scheduler.ReduceLROnPlateau(sgd)]), TypeError, "yourself"),
         (
@@ -317,6 +318,18 @@ class OwnStep(optim.SGD):
 def test_what_cannot_be_all_or_nothing_is_refused(make, error, words):
     with pytest.raises(error, match=words):
         make(*scalar())
+
+
+@pytest.mark.parametrize("kind", [optim.NAdam, optim.RAdam, optim.Adamax, optim.Adadelta])
+async def test_other_rules_make_their_ordinary_step(kind):
+    ours, other = (kind([scalar()[0]]) for _ in range(2))
+    (w,), (v,) = ours.param_groups[0]["params"], other.param_groups[0]["params"]
+    for _ in range(7):
+        async with optim.transaction(ours):
+            await w.exp().backward_async()
+        await other.step_async([v.detach().exp()])
+    assert w.item() == v.item() < 0
+    assert plain(ours.state_dict()) == plain(other.state_dict())
 
 
 async def test_one_object_makes_one_step():
