@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -97,6 +98,7 @@ class Teacher:
         """Make a step on the batch, unless `last_check` raises. Returns what was wrong with the examples."""
         step = transaction(*self.optimizers, max_norm=self.max_norm, schedules=self.schedules)
         step._names, step._last_check, step._fuses = self._names, last_check, bool(self.captured_sizes)
+        step._on_applied = lambda: self.on_learned(batch, losses)
         device = device_of(self.model)
         try:
             async with step:
@@ -106,8 +108,11 @@ class Teacher:
         except (_NotApplied, Overloaded):
             raise
         except BaseException as error:
-            return as_users_error(error)
-        self.on_learned(batch, losses)
+            failure = as_users_error(error)
+            if math.isnan(step.grad_norm):
+                return failure
+            # The examples have been learned, and must not be tried again.
+            step.loop.call_exception_handler({"message": "Learner: a step post-hook raised", "exception": failure})
         return None
 
     def _arguments(self, batch: list[Call], device: Device) -> Arguments:
