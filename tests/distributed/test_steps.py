@@ -145,3 +145,23 @@ async def test_a_learner_can_learn_through_replicas(client):
         calls = [learner.learn([x], 0.0) for x in (1.0, float("nan"), 3.0)]
         assert isinstance((await asyncio.gather(*calls, return_exceptions=True))[1], ag.NonFiniteError)
         assert (await learner.predict([1.0])).item() == 2
+
+
+async def test_replicas_see_the_points_that_lbfgs_tries(client):
+    local = nn.Sequential(nn.Linear(2, 3), nn.Tanh(), nn.Linear(3, 1)).double()
+    x = ag.randn(6, 2, dtype=ag.float64)
+
+    async def fitted(model, call):
+        optimizer = optim.LBFGS(model.parameters(), max_iter=3, line_search_fn="strong_wolfe")
+
+        async def closure():
+            optimizer.zero_grad()
+            loss = (await call(x) - x[:, :1].sin()).square().mean()
+            await loss.backward_async()
+            return loss
+
+        await optimizer.step_async(closure)
+        return nn.utils.parameters_to_vector(model.parameters()).tolist()
+
+    async with await replicate(copy.deepcopy(local), client) as parallel:
+        assert await fitted(parallel, parallel) == pytest.approx(await fitted(local, lambda x: ag.offload(local, x)))
