@@ -1,7 +1,8 @@
 """Fit gravity and air drag through a simulator that sits behind HTTP.
 
-Each step makes 16 calls in its forward pass and 16 in its backward pass, and each set overlaps, so a step costs about
-two round trips. `--trace FILE` saves the last backward pass for Perfetto.
+Each evaluation of the loss makes 16 calls in its forward pass and 16 in its backward pass, and each set overlaps, so it
+costs about two round trips. L-BFGS does the fit, and SGD then has to reach the same loss, to count the calls saved.
+`--trace FILE` saves L-BFGS's last backward pass for Perfetto.
 """
 
 import argparse
@@ -82,36 +83,64 @@ class Simulate(ag.autograd.Function):
         return await call(ctx.client, "/derivatives", ctx.throw) @ grad, None, None
 
 
-async def fit(client, steps):
-    """The fitted gravity and drag, and a profile of the last backward pass."""
-    observed = ag.tensor([fly(angle, TRUE_GRAVITY, TRUE_DRAG) for angle in ANGLES])
-    log_constants = ag.tensor([math.log(5.0), math.log(0.1)], requires_grad=True)  # logarithms keep both positive
-    optimizer = ag.optim.SGD([log_constants], lr=0.01, momentum=0.3)
-    with tqdm(range(steps), desc="fitting", unit="step") as bar:
-        for _ in bar:
-            constants = log_constants.exp()
-            positions = await asyncio.gather(*(Simulate.apply_async(constants, angle, client) for angle in ANGLES))
-            loss = ((ag.stack(positions) - observed) ** 2).mean()
-            with Profiler() as profiler:
-                await loss.backward_async()
+class Fit:
+    """Two constants, from a poor guess, and a count of the remote calls that were made for them."""
+
+    def __init__(self, client):
+        self.client, self.calls = client, 0
+        self.observed = ag.tensor([fly(angle, TRUE_GRAVITY, TRUE_DRAG) for angle in ANGLES])
+        # Logarithms keep both positive.
+        self.log_constants = ag.tensor([math.log(5.0), math.log(0.1)], requires_grad=True)
+
+    async def post(self, path, json):
+        self.calls += 1
+        return await self.client.post(path, json=json)
+
+    async def evaluate(self):
+        """The loss, with its gradient in `.grad`."""
+        self.log_constants.grad = None
+        constants = self.log_constants.exp()
+        positions = await asyncio.gather(*(Simulate.apply_async(constants, angle, self) for angle in ANGLES))
+        loss = ((ag.stack(positions) - self.observed) ** 2).mean()
+        with Profiler() as self.profiler:
+            await loss.backward_async()
+        self.loss = loss.item()
+        return loss
+
+    async def with_lbfgs(self):
+        """One step is the whole search. Other tasks see the first guess until it ends, and a cancel leaves that."""
+        optimizer = ag.optim.LBFGS([self.log_constants], tolerance_grad=1e-2, line_search_fn="strong_wolfe")
+        await optimizer.step_async(self.evaluate)
+
+    async def with_sgd(self, target, most_steps=100):
+        optimizer = ag.optim.SGD([self.log_constants], lr=0.01, momentum=0.3)
+        for _ in tqdm(range(most_steps), desc="SGD", unit="step", leave=False):
+            if await self.evaluate() <= target:
+                return
             await optimizer.step_async()
-            bar.set_postfix(loss=loss.item())
-    return log_constants.exp().tolist(), profiler
 
 
-async def main(trace_path, steps=15):
+async def report(name, fit, fitting):
+    start = time.perf_counter()
+    await fitting
+    seconds, (gravity, drag) = time.perf_counter() - start, fit.log_constants.exp().tolist()
+    print(f"{name}: gravity {gravity:.3f}, drag {drag:.4f}, loss {fit.loss:.0e}; {fit.calls} calls in {seconds:.1f} s")
+
+
+async def main(trace_path):
+    print(f"The true gravity is {TRUE_GRAVITY}, and the true drag {TRUE_DRAG}.")
     async with loopback.serving(simulator()) as url, httpx.AsyncClient(base_url=url, trust_env=False) as client:
-        start = time.perf_counter()
-        (gravity, drag), profiler = await fit(client, steps)
-        seconds = time.perf_counter() - start
-    print(f"gravity {gravity:.3f} (true {TRUE_GRAVITY}), drag {drag:.4f} (true {TRUE_DRAG})")
-    print(f"{2 * len(ANGLES) * steps} calls in {seconds:.1f} s")
-    calls = sum(each.end - each.start for each in profiler.timeline() if each.awaited)
-    whole = sum(each.end - each.start for each in profiler.timeline() if each.track == "passes")
-    print(f"\nThe last backward pass took {whole * 1e3:.0f} ms; its calls add up to {calls * 1e3:.0f} ms.")
-    print(profiler.table(row_limit=4))
+        lbfgs, sgd = Fit(client), Fit(client)
+        await report("L-BFGS", lbfgs, lbfgs.with_lbfgs())
+        await report("SGD", sgd, sgd.with_sgd(target=lbfgs.loss))
+    print(f"L-BFGS saved {sgd.calls - lbfgs.calls} of {sgd.calls} remote calls.")
+    timeline = lbfgs.profiler.timeline()
+    calls = sum(each.end - each.start for each in timeline if each.awaited)
+    whole = sum(each.end - each.start for each in timeline if each.track == "passes")
+    print(f"\nIts last backward pass took {whole * 1e3:.0f} ms; the calls in it add up to {calls * 1e3:.0f} ms.")
+    print(lbfgs.profiler.table(row_limit=4))
     if trace_path:
-        profiler.export_chrome_trace(trace_path)
+        lbfgs.profiler.export_chrome_trace(trace_path)
 
 
 if __name__ == "__main__":

@@ -100,8 +100,11 @@ async def test_the_simulator_fit_overlaps_all_calls_and_finds_the_constants(exam
     app = remote.simulator(latency=asyncio.Barrier(16).wait)  # no call is answered until all 16 have arrived
     monkeypatch.setattr(remote, "simulator", lambda: app)
     await remote.main(tmp_path / "trace.json")
-    found = re.search(r"gravity ([\d.]+) .* drag ([\d.]+)", capsys.readouterr().out)
-    assert list(map(float, found.groups())) == pytest.approx([remote.TRUE_GRAVITY, remote.TRUE_DRAG], rel=0.01)
+    output = capsys.readouterr().out
+    lbfgs, sgd = ([*map(float, each)] for each in re.findall(r"gravity ([\d.]+), drag ([\d.]+).* (\d+) calls", output))
+    for found in lbfgs, sgd:
+        assert found[:2] == pytest.approx([remote.TRUE_GRAVITY, remote.TRUE_DRAG], rel=0.01)
+    assert lbfgs[2] < sgd[2] and f"saved {sgd[2] - lbfgs[2]:.0f} of {sgd[2]:.0f} remote calls" in output
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     assert len({event["tid"] for event in events if event["name"] == "SimulateBackward"}) == 16
 
