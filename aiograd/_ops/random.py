@@ -20,6 +20,7 @@ from aiograd._ops.core.operands import broadcast_shape, promoted_tensors
 from aiograd._ops.factories import Options, dtype_option, finish, like, shape_option
 from aiograd._ops.searching import searchsorted
 from aiograd._values.dtypes import Array, DType, Shape, float16, float32, float64, int64
+from aiograd._values.memory import on_host
 from aiograd._values.quiet import quiet
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 
 Fill: TypeAlias = "Callable[[np.random.Generator, Array], None]"
 _PIECE = 1 << 17  # numbers
+_LARGEST_RATE = 9e18  # NumPy counts in int64
 
 
 def manual_seed(seed: int) -> Generator:
@@ -308,6 +310,35 @@ def multinomial(
     # A race of exponential clocks, each as fast as its weight.
     waits = -(-rand_like(weights, generator=generator)).log1p()
     return (weights / waits).nan_to_num().topk(count).indices
+
+
+def seed_for(input: Tensor, generator: Generator | None) -> Tensor:
+    """The draw for a sampler whose use of the stream depends on its parameters, which only a kernel may see."""
+    return randint(2**63 - 1, (2,), generator=generator, device=input._device)
+
+
+def drawn_from(seed: Array, parameter: Array, sample: Callable[[np.random.Generator, Array], Array]) -> Array:
+    """For kernels: `sample(source, piece)` for each piece of the parameter, in its dtype."""
+    source, values = np.random.default_rng(on_host(seed).tolist()), on_host(parameter)
+    result = np.empty(values.shape, values.dtype)
+    for piece in blocks(values.shape, _PIECE // 8):
+        result[piece] = sample(source, values[piece])
+    return np.asarray(result, like=parameter)
+
+
+def _check_rates(rates: Array) -> None:
+    low, high = map(float, _range_of(rates))
+    if not 0 <= low <= high <= _LARGEST_RATE:
+        raise RuntimeError(f"poisson: rates must be from 0 to {_LARGEST_RATE:g}, got values from {low} to {high}")
+
+
+_counts = Op("poisson", lambda rates, seed: drawn_from(seed, rates, np.random.Generator.poisson))
+
+
+def poisson(input: Tensor, generator: Generator | None = None) -> Tensor:
+    """Poisson counts, at the rate that each element gives and in its dtype."""
+    float_data_of(input, "poisson")
+    return _sampled(_counts(checked(input, _check_rates), seed_for(input, generator)), input)
 
 
 def _last_below(bound: float, dtype: DType) -> float:
