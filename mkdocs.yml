@@ -12,6 +12,7 @@ nav:
   - data.md
   - autograd.md
   - func.md
+  - distributions.md
   - custom-ops.md
   - numpy.md
   - devices.md
