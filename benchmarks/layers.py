@@ -24,6 +24,7 @@ CASES = {
     "conv_transpose2d_k2s2": ("conv_transpose2d", [(32, 64, 32, 32), (64, 32, 2, 2), (32,)], {"stride": 2}),
     "conv_transpose2d_k3s2": ("conv_transpose2d", [(16, 32, 32, 32), (32, 16, 3, 3), (16,)], {"stride": 2}),
     "conv_transpose2d_k3s1": ("conv_transpose2d", [(8, 16, 32, 32), (16, 16, 3, 3), (16,)], {"padding": 1}),
+    "conv_transpose2d_full": ("conv_transpose2d", [(8, 16, 32, 32), (16, 32, 3, 3), (32,)], {}),
     "conv3d_16": ("conv3d", [(8, 16, 16, 16, 16), (16, 16, 3, 3, 3), (16,)], {"padding": 1}),
     "conv3d_32": ("conv3d", [(8, 32, 16, 16, 16), (32, 32, 3, 3, 3), (32,)], {"padding": 1}),
     "conv3d_valid": ("conv3d", [(8, 16, 16, 16, 16), (32, 16, 3, 3, 3), (32,)], {}),

@@ -164,7 +164,7 @@ ROWS = [
     ),
     *rows("conv_transpose1d", conv_transpose, (normal(4, 3), normal(4, 1, 2), normal(2), 1, 1, 2, 2, 3)),
     *rows("conv_transpose2d", conv_transpose, (normal(2, 2, 2, 3), normal(2, 3, 3, 2), normal(3), 2, (1, 0), (1, 0))),
-    *rows("conv_transpose3d", conv_transpose, (normal(1, 1, 2, 2, 2), normal(1, 2, 2, 2, 1))),
+    *rows("conv_transpose3d", conv_transpose, (normal(1, 1, 2, 3, 2), normal(1, 2, 2, 2, 1))),
     *rows("unfold", unfold, (normal(2, 2, 3, 4), (2, 2), (1, 2), (1, 0), (2, 1))),
     *rows("fold", fold, (normal(2, 8, 6), (3, 4), (2, 2))),
     *rows("max_pool3d", lambda x, _: adaptive(np.max)(x, (1, 2, 1)), (normal(2, 2, 4, 2), 2)),

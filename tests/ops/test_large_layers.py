@@ -35,7 +35,7 @@ def test_rows_of_the_table_give_the_same_in_the_smallest_pieces(size, monkeypatc
     monkeypatch.setattr(average_pooling, "_PIECE", size // 4)
     monkeypatch.setattr(max_pooling, "BLOCK", size // 8)
     monkeypatch.setattr(columns, "LONG", size)
-    monkeypatch.setattr(columns, "_WORTH_PHASES", 0)
+    monkeypatch.setattr(columns, "_LARGE_TAP", 0)
     for name, value in {"BLOCK": size // 8, "_PIECE": size, "_TILE": 4, "_FEW_LINES": 40 - size}.items():
         monkeypatch.setattr(interpolation, name, value)
     for name, row in CUT.items():

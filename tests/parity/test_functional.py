@@ -125,7 +125,7 @@ def test_random_geometries(make, spatial):
     ],
 )
 def test_random_geometries_of_volumes_and_resizing(make, spatial, monkeypatch):
-    monkeypatch.setattr(columns, "_WORTH_PHASES", 0)
+    monkeypatch.setattr(columns, "_LARGE_TAP", 0)
     source = np.random.default_rng(spatial)
     assert sum(compare(make(source, spatial).gives(0)) for _ in range(80)) > 15
 
@@ -146,6 +146,7 @@ def large_calls():
         call(F + "conv3d", normal(2, 16, 16, 16, 32), normal(8, 8, 3, 3, 3), normal(8), 1, 1, 1, 2),
         call(F + "conv3d", normal(2, 6, 30, 30, 30), normal(4, 6, 3, 3, 3)),
         call(F + "conv_transpose2d", normal(3, 8, 64, 64), normal(8, 8, 4, 4), normal(8), 2, 1),
+        call(F + "pdist", normal(200, 3)),
         call(F + "unfold", normal(2, 1, 300, 300), 3, 1, 1),
         call(F + "interpolate", normal(2, 3, 150, 130), None, 2, "bilinear"),
         call(F + "interpolate", normal(2, 3, 150, 130), (200, 77)),

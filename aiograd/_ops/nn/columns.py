@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from aiograd._tensor import Tensor
 
 _ALL = slice(None)
-_WORTH_PHASES = 1 << 13  # elements of a tap
+_LARGE_TAP = 1 << 13  # elements
 _WORTH_STAGGERING = 1 << 17  # elements
 
 
@@ -79,10 +79,13 @@ def _phases_of(windows: Windows, size: Shape) -> list[_Phase] | None:
     return phases
 
 
+def _is_large(by_tap: Array) -> bool:
+    """Whether a further pass over a tap can make up for its calls."""
+    return type(by_tap) is np.ndarray and by_tap[0].size >= _LARGE_TAP
+
+
 def _phases(x: Array, by_tap: Array, windows: Windows) -> list[_Phase] | None:
-    if max(windows.stride) > 1 and (type(x) is not np.ndarray or by_tap.size < _WORTH_PHASES * len(by_tap)):
-        return None
-    return _phases_of(windows, x.shape[2:])
+    return _phases_of(windows, x.shape[2:]) if max(windows.stride) == 1 or _is_large(by_tap) else None
 
 
 def _flat(images: Array) -> Array:
@@ -116,6 +119,16 @@ def columns_of(x: Array, windows: Windows) -> Array:
     return columns
 
 
+def _add_widened(frame: Array, by_tap: Array, windows: Windows) -> None:
+    """NumPy copies short rows much faster than it adds them. Filled up with zeros, they are added as one run."""
+    wide = zeros(frame, *frame.shape)
+    filled, source, target = wide[(..., *map(slice, windows.count))], wide.reshape(-1), frame.reshape(-1)
+    for column, (_, *place) in zip(by_tap, windows.taps()):
+        filled[...] = column
+        distance = sum(part.start * step for part, step in zip(place, frame.strides[2:])) // frame.itemsize
+        target[distance:] += source[: len(source) - distance]
+
+
 def add_columns(x: Array, columns: Array, windows: Windows) -> None:
     """The transpose of `columns_of`, into a row-major `x`. It uses the columns up."""
     by_tap = columns.reshape(x.shape[1], math.prod(windows.kernel), len(x), *windows.count).swapaxes(0, 1)
@@ -133,8 +146,11 @@ def add_columns(x: Array, columns: Array, windows: Windows) -> None:
                 phase += total
     else:
         frame = zeros(x, x.shape[1], len(x), *windows.span())
-        for column, place in zip(by_tap, windows.taps()):
-            frame[place] += column
+        if max(windows.stride) == 1 and _is_large(by_tap) and frame.size < 2 * by_tap[0].size:
+            _add_widened(frame, by_tap, windows)
+        else:
+            for column, place in zip(by_tap, windows.taps()):
+                frame[place] += column
         covered, in_frame = windows.overlap(x.shape[2:])
         x.swapaxes(0, 1)[covered] += frame[in_frame]
 

@@ -125,17 +125,7 @@ def _convolve(x: Array, weight: Array, bias: Array | None, groups: int, windows:
     return result
 
 
-def _convolve_mirrored(grad: Array, weight: Array, size: Shape, groups: int, windows: Windows) -> Array:
-    """With a stride of 1, the transpose of a volume's convolution is another, with the filters mirrored."""
-    by_group = weight.reshape(groups, len(weight) // groups, *weight.shape[1:])
-    mirrored = reshaped(by_group.swapaxes(1, 2)[..., ::-1, ::-1, ::-1], (-1, by_group.shape[1], *windows.kernel))
-    before = tuple((taps - 1) * gap - pad for taps, _, gap, pad, _ in zip(*windows))
-    return _convolve(grad, mirrored, None, groups, windows._replace(before=before, count=size))
-
-
 def _convolve_transposed(grad: Array, weight: Array, shape: Shape, groups: int, windows: Windows) -> Array:
-    if windows.stride == (1, 1, 1) and windows.count[1:] != shape[3:] and weight.size:
-        return _convolve_mirrored(grad, weight, shape[2:], groups, windows)  # short rows are quicker copied than added
     result = zeros(grad, *shape)
     if layered := _Layered.of(grad, shape[2:], weight.shape, groups, windows):
         filters = _grouped(layered.by_tap(weight), groups, 2).swapaxes(1, 2)

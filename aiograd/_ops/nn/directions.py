@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from aiograd._graph.base import wrap
 from aiograd._ops import indexing
 from aiograd._ops.choices import clamp_min
 from aiograd._ops.core.arguments import Dims, data_of, float_data_of
@@ -14,9 +13,12 @@ from aiograd._ops.core.operands import broadcast_shape
 from aiograd._ops.core.pointwise import pointwise
 from aiograd._ops.core.precision import widened
 from aiograd._ops.core.promotion import cast, promote
+from aiograd._ops.factories import arange
 from aiograd._ops.linalg.norms import vector_norm
 from aiograd._ops.reductions import sum
 from aiograd._ops.views import broadcast_tensors
+from aiograd._values.devices import Device
+from aiograd._values.dtypes import float64, int64
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
@@ -54,11 +56,17 @@ def pairwise_distance(x1: Tensor, x2: Tensor, p: float = 2.0, eps: float = 1e-6,
     return vector_norm(x1 - x2 + float(eps), p, -1, keepdim)
 
 
+def _pairs(count: int, device: Device) -> tuple[Tensor, Tensor]:
+    """Each i < j below `count`. Seen from the end, the runs of one i have 1, 2, 3... pairs: triangular numbers."""
+    from_end = arange(count * (count - 1) // 2 - 1, -1, -1, device=device)
+    run = cast(((8 * cast(from_end, float64) + 1).sqrt() - 1) / 2, int64)
+    return count - 2 - run, count - 1 - from_end + run * (run + 1) // 2
+
+
 def pdist(input: Tensor, p: float = 2.0) -> Tensor:
     """The `p`-norm distance between each two rows of a matrix: (0, 1), (0, 2) and so on, then (1, 2)."""
     x = float_data_of(input, "pdist")
     if x.ndim != 2 or not p >= 0:
         raise RuntimeError(f"pdist: expected a matrix and p >= 0, got shape {x.shape} and p={p}")
-    pairs = [wrap(np.asarray(rows, like=x), input._device) for rows in np.triu_indices(x.shape[0], 1)]
-    first, second = (indexing.take(input, (True,), rows) for rows in pairs)
+    first, second = (indexing.take(input, (True,), rows) for rows in _pairs(x.shape[0], input._device))
     return vector_norm(first - second, p if x.shape[1] else 1, -1)

@@ -31,7 +31,7 @@ _RANKS = {"linear": 1, "bilinear": 2, "bicubic": 2, "lanczos": 2, "trilinear": 3
 _RADII = {"linear": 1, "bilinear": 1, "trilinear": 1, "bicubic": 2, "lanczos": 3}  # in inputs, on each side
 _PIECE = 4 * BLOCK  # elements
 _TILE = 64  # inputs or outputs of a matrix; a larger one would be mostly zeros
-_FEW_LINES = 32  # for fewer, making a matrix costs more than it saves
+_FEW_LINES = 32  # for fewer, making a matrix costs more than it saves; a long axis needs many matrices
 _ALL = slice(None)
 
 
@@ -99,7 +99,7 @@ class _Resizing(NamedTuple):
         return np.minimum(inputs, self.size - 1), weights / weights.sum(1, keepdims=True)
 
 
-@functools.lru_cache(128)
+@functools.lru_cache(64)
 def _matrix(resizing: _Resizing, start: int, stop: int, dtype: DType, by_input: bool) -> tuple[slice, Array]:
     """The run of inputs that those outputs have, and a matrix of the weights, with a row for each output or input."""
     inputs, weights = resizing.terms(start, stop, dtype)
@@ -123,9 +123,10 @@ def _spans(lines: Array, each: int) -> Iterator[tuple[slice, slice, slice]]:
 def _by_products(target: Array, source: Array, resizing: _Resizing, transposed: bool) -> bool:
     """Whether it was done. It is not where a value is not finite, which the matrices' zeros would spread."""
     count, (before, _, after) = resizing.count, source.shape
-    if type(source) is not np.ndarray or before * after < _FEW_LINES or max(resizing.taps(), resizing.spacing) > _TILE:
-        return False
     step, by_input = max(1, int(_TILE / max(resizing.spacing, 1))), transposed != (after == 1)
+    is_worth_it = before * after >= _FEW_LINES * min(-(-count // step), 8)
+    if type(source) is not np.ndarray or not is_worth_it or max(resizing.taps(), resizing.spacing) > _TILE:
+        return False
     for span in _spans(source, min(max(resizing.size, count), 4 * _TILE)):
         given, results = source[span], target[span]
         for (band,) in blocks((count,), step):
