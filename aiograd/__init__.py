@@ -348,6 +348,7 @@ bernoulli = _taking_out(_random.bernoulli)
 multinomial = _taking_out(_random.multinomial, "same")
 normal = _taking_out(_random.normal)
 rand = _taking_out(_random.rand, "factory")
+poisson = _random.poisson
 randint = _taking_out(_random.randint, "factory")
 randn = _taking_out(_random.randn, "factory")
 randperm = _taking_out(_random.randperm, "factory")
@@ -492,9 +493,9 @@ __all__ = [
     "maximum", "mean", "median", "meshgrid", "min", "minimum", "mm", "mode", "moveaxis", "movedim", "mul",
     "multinomial", "multiply", "mv", "mvlgamma", "nan", "nan_to_num", "nanmean", "nanmedian", "nanquantile", "nansum",
     "narrow", "ne", "neg", "negative", "newaxis", "nextafter", "nn", "no_grad", "nonzero", "norm", "normal",
-    "not_equal", "numel", "offload", "ones", "ones_like", "outer", "permute", "pi", "pinverse", "polygamma", "positive",
-    "pow", "prod", "promote_types", "put", "quantile", "rad2deg", "rand", "rand_like", "randint", "randint_like",
-    "randn", "randn_like", "randperm", "ravel", "reciprocal", "relu", "relu_", "remainder", "renorm",
+    "not_equal", "numel", "offload", "ones", "ones_like", "outer", "permute", "pi", "pinverse", "poisson", "polygamma",
+    "positive", "pow", "prod", "promote_types", "put", "quantile", "rad2deg", "rand", "rand_like", "randint",
+    "randint_like", "randn", "randn_like", "randperm", "ravel", "reciprocal", "relu", "relu_", "remainder", "renorm",
     "repeat_interleave", "reshape", "result_type", "roll", "rot90", "round", "rsqrt", "rsub", "scatter", "scatter_add",
     "scatter_reduce", "searchsorted", "seed", "select", "select_scatter", "set_default_dtype", "set_grad_enabled",
     "set_rng_state", "sgn", "short", "sigmoid", "sign", "signbit", "sin", "sinc", "sinc_", "sinh", "slice_scatter",
