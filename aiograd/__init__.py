@@ -58,6 +58,7 @@ from aiograd._ops.inspecting import (
     iinfo,
     is_complex,
     is_floating_point,
+    is_inference,
     is_tensor,
     numel,
     result_type,
@@ -136,7 +137,14 @@ from aiograd._tensor.typed_constructors import (
 )
 from aiograd._tensor.values import Size
 from aiograd._values import lazy as _lazy
-from aiograd._values.devices import device
+from aiograd._values.devices import device, get_default_device, set_default_device
+from aiograd._values.memory_formats import (
+    channels_last,
+    channels_last_3d,
+    contiguous_format,
+    memory_format,
+    preserve_format,
+)
 from aiograd._values.dtypes import bool_ as bool
 from aiograd._values.dtypes import (
     can_cast,
@@ -170,6 +178,7 @@ from aiograd.autograd.grad_mode import (
 
 if TYPE_CHECKING:
     from aiograd import asgi as asgi
+    from aiograd import compat as compat
     from aiograd import cuda as cuda
     from aiograd import diagnostics as diagnostics
     from aiograd import distributed as distributed
@@ -183,6 +192,7 @@ if TYPE_CHECKING:
     from aiograd import serving as serving
     from aiograd import special as special
     from aiograd import stochastic as stochastic
+    from aiograd import testing as testing
     from aiograd import utils as utils
     from aiograd._capture import Captured as Captured
     from aiograd._capture import CaptureStatistics as CaptureStatistics
@@ -201,8 +211,8 @@ else:
     __getattr__, __dir__ = _lazy.loading_on_use(
         globals(),
         submodules=[
-            "asgi", "cuda", "diagnostics", "distributed", "distributions", "func", "library", "linalg", "nn", "optim",
-            "serialization", "serving", "special", "stochastic", "utils",
+            "asgi", "compat", "cuda", "diagnostics", "distributed", "distributions", "func", "library", "linalg", "nn", "optim",
+            "serialization", "serving", "special", "stochastic", "testing", "utils",
         ],
         members={
             **dict.fromkeys(["load", "load_async", "save", "save_async"], "serialization"),
@@ -473,37 +483,38 @@ __all__ = [
     "baddbmm", "bernoulli", "bincount", "bitwise_and", "bitwise_left_shift", "bitwise_not", "bitwise_or",
     "bitwise_right_shift", "bitwise_xor", "blas_threads", "block_diag", "bmm", "bool", "broadcast_shapes",
     "broadcast_tensors", "broadcast_to", "bucketize", "can_cast", "capture", "cartesian_prod", "cat", "cdist", "ceil",
-    "check_cancelled", "cholesky_inverse", "cholesky_solve", "chunk", "clamp", "clamp_max", "clamp_min", "clip",
-    "clone", "column_stack", "combinations", "concat", "concatenate", "copysign", "corrcoef", "cos", "cosh",
-    "count_nonzero", "cov", "cross", "cummax", "cummin", "cumprod", "cumsum", "cumulative_trapezoid", "current_engine",
-    "default_generator", "deg2rad", "det", "detach", "device", "diag", "diag_embed", "diagflat", "diagonal",
-    "diagonal_scatter", "diff", "digamma", "dist", "div", "divide", "dot", "double", "dsplit", "dstack", "dtype", "e",
-    "einsum", "empty", "empty_like", "enable_grad", "eq", "equal", "erf", "erfc", "erfinv", "eval_mode", "exp", "exp2",
-    "expm1", "eye", "fill_", "finfo", "flatten", "flip", "fliplr", "flipud", "float", "float16", "float32", "float64",
-    "float_power", "floor", "floor_divide", "fmax", "fmin", "fmod", "frac", "from_dlpack", "from_numpy", "full",
-    "full_like", "gather", "ge", "get_default_dtype", "get_rng_state", "gradient", "greater", "greater_equal", "gt",
-    "half", "hsplit", "hstack", "hypot", "i0", "i0_", "iinfo", "index_add", "index_copy", "index_fill", "index_put",
-    "index_put_", "index_reduce", "index_select", "inf", "inference_mode", "initial_seed", "inner", "int", "int16",
-    "int32", "int64", "int8", "inverse", "is_anomaly_check_nan_enabled", "is_anomaly_enabled", "is_complex",
-    "is_floating_point", "is_grad_enabled", "is_inference_mode_enabled", "is_tensor", "isclose", "isfinite", "isin",
-    "isinf", "isnan", "isneginf", "isposinf", "kron", "kthvalue", "ldexp", "ldexp_", "le", "lerp", "less", "less_equal",
+    "channels_last", "channels_last_3d", "check_cancelled", "cholesky_inverse", "cholesky_solve", "chunk", "clamp",
+    "clamp_max", "clamp_min", "clip", "clone", "column_stack", "combinations", "concat", "concatenate",
+    "contiguous_format", "copysign", "corrcoef", "cos", "cosh", "count_nonzero", "cov", "cross", "cummax", "cummin",
+    "cumprod", "cumsum", "cumulative_trapezoid", "current_engine", "default_generator", "deg2rad", "det", "detach",
+    "device", "diag", "diag_embed", "diagflat", "diagonal", "diagonal_scatter", "diff", "digamma", "dist", "div",
+    "divide", "dot", "double", "dsplit", "dstack", "dtype", "e", "einsum", "empty", "empty_like", "enable_grad", "eq",
+    "equal", "erf", "erfc", "erfinv", "eval_mode", "exp", "exp2", "expm1", "eye", "fill_", "finfo", "flatten", "flip",
+    "fliplr", "flipud", "float", "float16", "float32", "float64", "float_power", "floor", "floor_divide", "fmax",
+    "fmin", "fmod", "frac", "from_dlpack", "from_numpy", "full", "full_like", "gather", "ge", "get_default_device",
+    "get_default_dtype", "get_rng_state", "gradient", "greater", "greater_equal", "gt", "half", "hsplit", "hstack",
+    "hypot", "i0", "i0_", "iinfo", "index_add", "index_copy", "index_fill", "index_put", "index_put_", "index_reduce",
+    "index_select", "inf", "inference_mode", "initial_seed", "inner", "int", "int16", "int32", "int64", "int8",
+    "inverse", "is_anomaly_check_nan_enabled", "is_anomaly_enabled", "is_complex", "is_floating_point",
+    "is_grad_enabled", "is_inference", "is_inference_mode_enabled", "is_tensor", "isclose", "isfinite", "isin", "isinf",
+    "isnan", "isneginf", "isposinf", "kron", "kthvalue", "ldexp", "ldexp_", "le", "lerp", "less", "less_equal",
     "lgamma", "linspace", "log", "log10", "log1p", "log2", "log_softmax", "logaddexp", "logaddexp2", "logcumsumexp",
     "logdet", "logical_and", "logical_not", "logical_or", "logical_xor", "logit", "logspace", "logsumexp", "long", "lt",
     "manual_seed", "masked_fill", "masked_scatter", "masked_select", "matmul", "matrix_exp", "matrix_power", "max",
-    "maximum", "mean", "median", "meshgrid", "min", "minimum", "mm", "mode", "moveaxis", "movedim", "mul",
-    "multinomial", "multiply", "mv", "mvlgamma", "nan", "nan_to_num", "nanmean", "nanmedian", "nanquantile", "nansum",
-    "narrow", "ne", "neg", "negative", "newaxis", "nextafter", "nn", "no_grad", "nonzero", "norm", "normal",
+    "maximum", "mean", "median", "memory_format", "meshgrid", "min", "minimum", "mm", "mode", "moveaxis", "movedim",
+    "mul", "multinomial", "multiply", "mv", "mvlgamma", "nan", "nan_to_num", "nanmean", "nanmedian", "nanquantile",
+    "nansum", "narrow", "ne", "neg", "negative", "newaxis", "nextafter", "nn", "no_grad", "nonzero", "norm", "normal",
     "not_equal", "numel", "offload", "ones", "ones_like", "outer", "permute", "pi", "pinverse", "poisson", "polygamma",
-    "positive", "pow", "prod", "promote_types", "put", "quantile", "rad2deg", "rand", "rand_like", "randint",
-    "randint_like", "randn", "randn_like", "randperm", "ravel", "reciprocal", "relu", "relu_", "remainder", "renorm",
-    "repeat_interleave", "reshape", "result_type", "roll", "rot90", "round", "rsqrt", "rsub", "scatter", "scatter_add",
-    "scatter_reduce", "searchsorted", "seed", "select", "select_scatter", "set_default_dtype", "set_grad_enabled",
-    "set_rng_state", "sgn", "short", "sigmoid", "sign", "signbit", "sin", "sinc", "sinc_", "sinh", "slice_scatter",
-    "slogdet", "snapshot", "softmax", "sort", "split", "split_with_sizes", "sqrt", "square", "squeeze", "stack", "std",
-    "std_mean", "sub", "subtract", "sum", "swapaxes", "swapdims", "t", "take", "take_along_dim", "tan", "tanh",
-    "tensor", "tensor_split", "tensordot", "tile", "topk", "trace", "transpose", "trapezoid", "triangular_solve",
-    "tril", "tril_indices", "triu", "triu_indices", "true_divide", "trunc", "uint16", "uint32", "uint64", "uint8",
-    "unbind", "unflatten", "unique", "unsqueeze", "var", "var_mean", "vdot", "vmap", "vsplit", "vstack", "where",
-    "xlogy", "zero_", "zeros", "zeros_like",
+    "positive", "pow", "preserve_format", "prod", "promote_types", "put", "quantile", "rad2deg", "rand", "rand_like",
+    "randint", "randint_like", "randn", "randn_like", "randperm", "ravel", "reciprocal", "relu", "relu_", "remainder",
+    "renorm", "repeat_interleave", "reshape", "result_type", "roll", "rot90", "round", "rsqrt", "rsub", "scatter",
+    "scatter_add", "scatter_reduce", "searchsorted", "seed", "select", "select_scatter", "set_default_device",
+    "set_default_dtype", "set_grad_enabled", "set_rng_state", "sgn", "short", "sigmoid", "sign", "signbit", "sin",
+    "sinc", "sinc_", "sinh", "slice_scatter", "slogdet", "snapshot", "softmax", "sort", "split", "split_with_sizes",
+    "sqrt", "square", "squeeze", "stack", "std", "std_mean", "sub", "subtract", "sum", "swapaxes", "swapdims", "t",
+    "take", "take_along_dim", "tan", "tanh", "tensor", "tensor_split", "tensordot", "tile", "topk", "trace",
+    "transpose", "trapezoid", "triangular_solve", "tril", "tril_indices", "triu", "triu_indices", "true_divide",
+    "trunc", "uint16", "uint32", "uint64", "uint8", "unbind", "unflatten", "unique", "unsqueeze", "var", "var_mean",
+    "vdot", "vmap", "vsplit", "vstack", "where", "xlogy", "zero_", "zeros", "zeros_like",
 ]
 # fmt: on

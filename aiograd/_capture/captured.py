@@ -89,7 +89,8 @@ class _Call:
         self.args, self.kwargs, self.mode = args, kwargs, mode
         parts = self.parts = Parts()
         form = tuple(map(parts.form_of, args)), parts.form_of(kwargs) if kwargs else None
-        self.key = form, *map(_shape_of, parts.tensors), mode.grad, mode.inference, mode.evaluating, get_default_dtype()
+        modes = mode.grad, mode.inference, mode.evaluating, mode.default_device, get_default_dtype()
+        self.key = form, *map(_shape_of, parts.tensors), *modes
 
 
 def _hindrance(mode: Mode) -> str | None:

@@ -10,7 +10,8 @@ from aiograd._atomic import INFERENCE, LOCK, Version
 from aiograd._graph.accumulator import AccumulateGrad
 from aiograd._graph.hooks import Hooks
 from aiograd._graph.node import Node, next_order
-from aiograd._values.devices import Device
+from aiograd._values.blanks import refuse_values
+from aiograd._values.devices import META, Device
 from aiograd._values.dtypes import Array, DType
 from aiograd._values.interpreters import Memory, Write
 from aiograd._values.memory import place
@@ -69,7 +70,8 @@ class TensorBase:
 def wrap(data: Array, device: Device, edge: Node | None = None, writes: Version | None = None) -> Tensor:
     """A Tensor around an array, which is not checked, and is copied only to get it onto a GPU."""
     tensor = new(TensorBase._result_class)
-    tensor._data = place(data, device) if device.is_cuda else data
+    is_placed = not device._off_host or (device is META and not data.flags.writeable)
+    tensor._data = data if is_placed else place(data, device)
     tensor._device = device
     tensor._edge = edge
     tensor._state = None
@@ -99,6 +101,8 @@ def memory_of(tensor: TensorBase) -> Memory:
 
 def values_of(tensor: TensorBase) -> Array:
     """The array, for code that is not a kernel and has to look at values."""
+    if tensor._device is META:
+        refuse_values("reading a value", tensor._data.shape)
     mode = current_mode()
     return mode.interpret("read", _array_of, tensor) if mode.interpreters else tensor._data
 

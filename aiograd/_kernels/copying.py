@@ -41,7 +41,7 @@ def copied(x: Array, order: Literal["C", "K"] = "C") -> Array:
 
 def copied_to(x: Array, device: Device) -> Array:
     """A copy in the memory of `device`."""
-    return copied(x, "K") if type(x) is np.ndarray and not device.is_cuda else copy_to(x, device)
+    return copied(x, "K") if type(x) is np.ndarray and not device._off_host else copy_to(x, device)
 
 
 def converted(x: Array, dtype: DType) -> Array:

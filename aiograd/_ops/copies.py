@@ -18,6 +18,7 @@ from aiograd._ops.core.operands import at_dim, takes_axis, with_size
 from aiograd._ops.core.promotion import Operand, cast, promote
 from aiograd._ops.core.transfer import move
 from aiograd._ops.core.view_link import DetachOp
+from aiograd._values import memory_formats as formats
 from aiograd._values.dtypes import Array, Shape
 from aiograd._values.memory import write_array
 from aiograd._values.quiet import quiet
@@ -29,13 +30,21 @@ _clone = Op("clone", copied, x=lambda g: g, linear=True)
 _detach = DetachOp("detach", lambda x: x)
 
 
-def clone(input: Tensor) -> Tensor:
+def clone(input: Tensor, *, memory_format: formats.memory_format = formats.preserve_format) -> Tensor:
     """A copy that gradients flow through."""
+    if memory_format is not formats.preserve_format:
+        order = formats.slowest_first("clone", data_of(input, "clone").shape, memory_format)
+        if memory_format is formats.contiguous_format:
+            return _clone(input, "C")
+        return _clone(_clone(input.permute(order), "C").movedim(-1, 1), "K")
     return _clone(input, "C" if 0 in data_of(input, "clone").strides else "K")
 
 
-def contiguous(input: Tensor) -> Tensor:
-    """The tensor itself if its memory is in row-major order, else a copy whose memory is."""
+def contiguous(input: Tensor, memory_format: formats.memory_format = formats.contiguous_format) -> Tensor:
+    """The tensor itself if its memory is in that order, by default row-major, else a copy whose memory is."""
+    if memory_format is not formats.contiguous_format:
+        is_so = formats.has_format(data_of(input, "contiguous"), memory_format)
+        return input if is_so else clone(input, memory_format=memory_format)
     return input if data_of(input, "contiguous").flags.c_contiguous else _clone(input, "C")
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 import numpy as np
@@ -16,12 +16,13 @@ from aiograd._kernels.masking import triangle
 from aiograd._kernels.row_sparse import RowSparse
 from aiograd._kernels.selecting import positions
 from aiograd._kernels.tiles import LONG, blocks, blockwise
-from aiograd._ops.copies import clone
+from aiograd._ops.copies import clone, contiguous
 from aiograd._ops.core.arguments import as_int, as_ints, data_of
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.promotion import cast
 from aiograd._ops.core.transfer import move
-from aiograd._values.devices import CPU, Device, DeviceLike, as_device
+from aiograd._values.blanks import blank
+from aiograd._values.devices import CPU, META, Device, DeviceLike, as_device, get_default_device
 from aiograd._values.dtypes import (
     Array,
     DType,
@@ -36,6 +37,7 @@ from aiograd._values.dtypes import (
 )
 from aiograd._values.interrupt import check_cancelled, this_thread
 from aiograd._values.memory import on_host
+from aiograd._values.memory_formats import format_of, memory_format, preserve_format
 from aiograd._values.quiet import quiet
 
 if TYPE_CHECKING:
@@ -51,6 +53,7 @@ class Options(TypedDict, total=False):
     dtype: DTypeLike | None
     device: DeviceLike | None
     requires_grad: bool
+    memory_format: memory_format
     pin_memory: bool  # accepted, and without effect
 
 
@@ -67,8 +70,22 @@ def _check_keywords(op: str, options: Options) -> None:
 def finish(op: str, array: Array, options: Options) -> Tensor:
     """A new leaf on a fresh array."""
     _check_keywords(op, options)
-    leaf = wrap(array, as_device(options.get("device")))
+    return _as_asked(wrap(array, device_option(options)), options)
+
+
+def _as_asked(leaf: Tensor, options: Options) -> Tensor:
+    if "memory_format" in options:
+        leaf = contiguous(leaf, options["memory_format"]).detach()
     return leaf.requires_grad_() if options.get("requires_grad") else leaf
+
+
+def device_option(options: Options) -> Device:
+    return get_default_device() if (device := options.get("device")) is None else as_device(device)
+
+
+def filled(op: str, shape: Shape, dtype: DType, options: Options, make: Callable[[Shape, DType], Array]) -> Tensor:
+    """`finish`, for values that the meta device need not make."""
+    return finish(op, (blank if device_option(options) is META else make)(shape, dtype), options)
 
 
 def _copied_as(x: Array, dtype: DType) -> Array:
@@ -82,14 +99,15 @@ def _leaf_copy(op: str, source: Tensor, device: Device, options: Options) -> Ten
     """`finish` for values that come from a Tensor, and so through ops."""
     _check_keywords(op, options)
     device = device if options.get("device") is None else as_device(options["device"])
-    leaf = move(_copy(source, dtype_option(op, options, source.dtype)), device)
-    return leaf.requires_grad_() if options.get("requires_grad") else leaf
+    return _as_asked(move(_copy(source, dtype_option(op, options, source.dtype)), device), options)
 
 
 def like(op: str, input: Tensor, options: Options) -> Options:
     """Options that default to the dtype and device of `input`."""
     _check_keywords(op, options)
     dtype = dtype_option(op, options, data_of(input, op).dtype)
+    if options.get("memory_format") is preserve_format:
+        options = {**options, "memory_format": format_of(input._data)}
     return {**options, "dtype": dtype, "device": options.get("device") or input._device}
 
 
@@ -214,18 +232,21 @@ def from_dlpack(ext_tensor: Any) -> Tensor:
 
 def zeros(*sizes: int | Sequence[int], size: Sequence[int] | None = None, **options: Unpack[Options]) -> Tensor:
     """A tensor of zeros."""
-    return finish("zeros", np.zeros(shape_option("zeros", sizes, size), dtype_option("zeros", options)), options)
+    return filled("zeros", shape_option("zeros", sizes, size), dtype_option("zeros", options), options, np.zeros)
 
 
 def ones(*sizes: int | Sequence[int], size: Sequence[int] | None = None, **options: Unpack[Options]) -> Tensor:
     """A tensor of ones."""
-    array = np.empty(shape_option("ones", sizes, size), dtype_option("ones", options))
-    return finish("ones", copy_into(array, array.dtype.type(1)), options)
+    return filled("ones", shape_option("ones", sizes, size), dtype_option("ones", options), options, _everywhere(1))
+
+
+def _everywhere(value: Array | Number) -> Callable[[Shape, DType], Array]:
+    return lambda shape, dtype: copy_into(np.empty(shape, dtype), np.asarray(value, dtype))
 
 
 def empty(*sizes: int | Sequence[int], size: Sequence[int] | None = None, **options: Unpack[Options]) -> Tensor:
     """A tensor whose values have not been set."""
-    return finish("empty", np.empty(shape_option("empty", sizes, size), dtype_option("empty", options)), options)
+    return filled("empty", shape_option("empty", sizes, size), dtype_option("empty", options), options, np.empty)
 
 
 def full(size: Sequence[int], fill_value: Number, **options: Unpack[Options]) -> Tensor:
@@ -235,8 +256,8 @@ def full(size: Sequence[int], fill_value: Number, **options: Unpack[Options]) ->
         raise TypeError(f"full: fill_value must be a number, got shape {value.shape}; use expand(...).clone()")
     shape = shape_option("full", (size,))
     if isinstance(fill_value, TensorBase):
-        return _leaf_copy("full", value.expand(shape), CPU, options)
-    return finish("full", copy_into(np.empty(shape, value.dtype), value._data), options)
+        return _leaf_copy("full", value.expand(shape), get_default_device(), options)
+    return filled("full", shape, value._data.dtype, options, _everywhere(value._data))
 
 
 def zeros_like(input: Tensor, **options: Unpack[Options]) -> Tensor:

@@ -31,6 +31,12 @@ def is_complex(input: Tensor) -> bool:
     return bool(data_of(input, "is_complex").dtype.kind == "c")
 
 
+def is_inference(input: Tensor) -> bool:
+    """Whether it was made under `inference_mode`."""
+    data_of(input, "is_inference")
+    return input.is_inference()
+
+
 def numel(input: Tensor) -> int:
     """The number of elements."""
     return int(data_of(input, "numel").size)

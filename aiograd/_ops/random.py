@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias, Unpack
 
 import numpy as np
@@ -17,7 +18,7 @@ from aiograd._ops.core.arguments import as_int, data_of, float_data_of
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.generator import Generator, default_generator, draw
 from aiograd._ops.core.operands import broadcast_shape, promoted_tensors
-from aiograd._ops.factories import Options, dtype_option, finish, like, shape_option
+from aiograd._ops.factories import Options, dtype_option, filled, finish, like, shape_option
 from aiograd._ops.searching import searchsorted
 from aiograd._values.dtypes import Array, DType, Shape, float16, float32, float64, int64
 from aiograd._values.memory import on_host
@@ -110,7 +111,7 @@ def rand(
 ) -> Tensor:
     """Uniform on [0, 1)."""
     shape = shape_option("rand", sizes, size)
-    return finish("rand", uniform_array(shape, _float_dtype("rand", options), generator), options)
+    return filled("rand", shape, _float_dtype("rand", options), options, partial(uniform_array, generator=generator))
 
 
 def randn(
@@ -121,7 +122,7 @@ def randn(
 ) -> Tensor:
     """Normal, with mean 0 and variance 1."""
     shape = shape_option("randn", sizes, size)
-    return finish("randn", normal_array(shape, _float_dtype("randn", options), generator), options)
+    return filled("randn", shape, _float_dtype("randn", options), options, partial(normal_array, generator=generator))
 
 
 def rand_like(input: Tensor, *, generator: Generator | None = None, **options: Unpack[Options]) -> Tensor:

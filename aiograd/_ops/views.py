@@ -68,8 +68,8 @@ def _can_view(data: Array, shape: Shape) -> bool:
 def view(input: Tensor, *shape: Sizes | DType, size: Sequence[int] | None = None) -> Tensor:
     """The same memory with another shape (`reshape` may copy), or read as another dtype, without history."""
     data = data_of(input, "view")
-    if len(shape) == 1 and isinstance(shape[0], np.dtype):
-        return _reinterpreted(input, as_dtype(shape[0], "view"))
+    if len(shape) == 1 and hasattr(shape[0], "kind"):  # a dtype, or what stands for one
+        return _reinterpreted(input, as_dtype(shape[0], "view"))  # type: ignore[arg-type]
     resolved = _resolve_shape("view", data.shape, shape if size is None else (size,))
     if not _can_view(data, resolved):
         raise RuntimeError(

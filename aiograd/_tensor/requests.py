@@ -13,7 +13,8 @@ from aiograd._graph.base import TensorBase, edge_of, wrap
 from aiograd._graph.node import Node, name_of
 from aiograd._ops.core.promotion import cast
 from aiograd._ops.core.transfer import move
-from aiograd._values.devices import CPU
+from aiograd._values.blanks import refuse_values
+from aiograd._values.devices import CPU, META
 from aiograd._values.memory import place
 from aiograd._values.mode import STARTS_BACKWARD, announce, current_mode
 
@@ -71,6 +72,8 @@ def _edge(op: str, argument: str, position: int, endpoint: Any) -> Node:
 def _root_gradient(op: str, position: int, root: Node, given: Any) -> Tensor | None:
     shape, dtype, device = root._out_shape, root._out_dtype, root._out_device
     assert shape is not None
+    if device is META:
+        refuse_values(op, shape, NotImplementedError)
     if given is None:
         if not root._needs_gradient:
             return None

@@ -66,8 +66,8 @@ class Span(NamedTuple):
 
 def _owner(tensor: Tensor) -> object:
     """The same for all tensors that can overlap, and far quicker to find than an address."""
-    if tensor._device.is_cuda:
-        return tensor._device
+    if tensor._device._off_host:
+        return tensor._device if tensor._device.is_cuda else tensor._writes  # all blanks have the same addresses
     array = tensor._data
     while (base := getattr(array, "base", None)) is not None:
         array = base

@@ -6,7 +6,7 @@ import copy
 import math
 from collections.abc import Iterator
 from functools import partial
-from typing import TYPE_CHECKING, Any, SupportsIndex, TypeVar, overload
+from typing import TYPE_CHECKING, Any, NamedTuple, SupportsIndex, TypeVar, overload
 
 import numpy as np
 
@@ -21,8 +21,10 @@ from aiograd._ops.core.view_link import ViewOp, retyped
 from aiograd._tensor.history import Differentiable
 from aiograd._tensor.ties import note_parameter
 from aiograd._values import dtypes
-from aiograd._values.devices import CPU, Device, DeviceLike, as_device
-from aiograd._values.dtypes import Array, DType, DTypeLike, as_dtype, get_default_dtype
+from aiograd._values import memory_formats as formats
+from aiograd._values.blanks import blank
+from aiograd._values.devices import CPU, META, Device, DeviceLike, as_device
+from aiograd._values.dtypes import Array, DType, DTypeLike, Shape, as_dtype, get_default_dtype
 from aiograd._values.memory import address, on_host
 from aiograd._values.mode import current_mode
 
@@ -137,11 +139,11 @@ class Values(Differentiable):
 
     def data_ptr(self) -> int:
         """The address of the first element."""
-        return address(self._data)
+        return 0 if self._device is META else address(self._data)
 
-    def is_contiguous(self) -> bool:
-        """Whether the memory is in row-major order, without gaps."""
-        return self._data.flags.c_contiguous  # type: ignore[no-any-return]
+    def is_contiguous(self, memory_format: formats.memory_format = formats.contiguous_format) -> bool:
+        """Whether the memory is in that order, by default row-major, without gaps."""
+        return formats.has_format(self._data, memory_format)
 
     def is_floating_point(self) -> bool:
         """Whether the dtype is a float dtype."""
@@ -154,6 +156,7 @@ class Values(Differentiable):
         dtype: DTypeLike | None = None,
         non_blocking: bool = False,
         copy: bool = False,
+        memory_format: formats.memory_format = formats.preserve_format,
     ) -> Tensor:
         """The tensor on a device, with a dtype, or like another tensor; itself if nothing has to change."""
         flags: list[bool] = []  # `non_blocking`, then `copy`
@@ -170,6 +173,8 @@ class Values(Differentiable):
                 dtype = target
         where = self._device if device is None else as_device(device)
         result = move(self if dtype is None else cast(self, as_dtype(dtype, "to")), where)
+        if memory_format is not formats.preserve_format:
+            result = copies.contiguous(result, memory_format)
         return copies.clone(self) if result is self and (copy or any(flags[1:])) else result
 
     def cpu(self: Any) -> Tensor:
@@ -184,6 +189,11 @@ class Values(Differentiable):
     def is_cuda(self) -> bool:
         """Whether the memory is on a GPU."""
         return self._device.is_cuda
+
+    @property
+    def is_meta(self) -> bool:
+        """Whether it is on the `meta` device, with a shape and a dtype but no values."""
+        return self._device is META
 
     def type_as(self, other: Tensor) -> Tensor:
         """The tensor with the dtype of `other`."""
@@ -251,6 +261,9 @@ class Values(Differentiable):
         return format(self.item(), spec) if not self.ndim else object.__format__(self, spec)
 
     def __repr__(self) -> str:
+        if self._device is META:
+            learns = ", requires_grad=True" * requires_grad(self)
+            return f"tensor(..., size={self._data.shape}, device='meta', dtype={self._data.dtype}{learns})"
         data, prefix = on_host(values_of(self)), "tensor("
         show = partial(np.array2string, separator=", ", precision=4, prefix=prefix)
         is_sparse = type(data) is RowSparse
@@ -278,7 +291,8 @@ class Values(Differentiable):
         state = object.__getstate__(self)
         attributes, slots = state if isinstance(state, tuple) else (state, {})
         slots = {name: value for name, value in slots.items() if name not in TensorBase.__slots__}
-        arguments = (_PICKLE_FORMAT, type(self), on_host(values_of(values)), str(self._device), requires_grad(self))
+        data = _Blank(self._data.shape, self._data.dtype) if self._device is META else on_host(values_of(values))
+        arguments = (_PICKLE_FORMAT, type(self), data, str(self._device), requires_grad(self))
         return _rebuild, arguments, (attributes, slots)
 
     def __copy__(self) -> Any:
@@ -305,6 +319,13 @@ class Values(Differentiable):
         return _with_attributes(duplicate, *copy.deepcopy(attributes, memo))
 
 
+class _Blank(NamedTuple):
+    """What a pickle has for the array of a meta tensor. Pickles name this class."""
+
+    shape: Shape
+    dtype: DType
+
+
 def _is_replaced(tensor: TensorBase) -> bool:
     """Whether a snapshot has other memory for it, as after a write in place that came during a read."""
     return id(tensor) in (current_mode().replaced or ())
@@ -312,8 +333,8 @@ def _is_replaced(tensor: TensorBase) -> bool:
 
 def _copy_keeping_aliases(data: Array, memo: dict[int, Any]) -> Array:
     """Within one `deepcopy`, arrays that shared memory get copies that do too."""
-    if type(data) is RowSparse:
-        return data.copy()
+    if type(data) in (RowSparse, _Blank):
+        return copy.copy(data) if type(data) is _Blank else data.copy()
     owner = data
     while isinstance(owner.base, np.ndarray):
         owner = owner.base
@@ -335,6 +356,7 @@ def _rebuild(format_version: int, cls: type[Tensor], data: Array, device: str, n
     if format_version > _PICKLE_FORMAT:
         raise RuntimeError(f"this tensor was pickled in format {format_version}, by a newer aiograd; upgrade aiograd")
     dtype = as_dtype(data.dtype, "unpickle")
+    data = blank(data.shape, dtype) if type(data) is _Blank else data
     plain, tensor = (
         wrap(data.astype(dtype) if type(data) is RowSparse else data.view(dtype), as_device(device)),
         new(cls),

@@ -5,16 +5,24 @@ from __future__ import annotations
 import re
 from typing import Any, TypeAlias
 
+from aiograd._values.mode import change_mode, current_mode
+from aiograd._values.mode_switch import ModeSwitch
+
 MAX_INDEX = 127
-_NAME = re.compile(r"(cpu|cuda)(?::(0|[1-9][0-9]{0,8}))?")
+_NAME = re.compile(r"(cpu|cuda)(?::(0|[1-9][0-9]{0,8}))?|meta")
 
 
 class device:
-    """`device("cpu")`, `device("cpu:1")` or `device("cuda", 0)`. Equal devices are the same object."""
+    """`device("cpu")`, `device("cpu:1")`, `device("cuda", 0)` or `device("meta")`. Equal devices are the same object.
 
-    __slots__ = ("_index", "_type", "is_cuda")
+    Inside `with device:`, factories and layers make their tensors there. That holds for this task only.
+    """
+
+    __slots__ = ("_as_default", "_index", "_off_host", "_type", "is_cuda")
     _type: str
     _index: int | None
+    _as_default: ModeSwitch
+    _off_host: bool  # its kernels are not plain calls of NumPy
     is_cuda: bool
 
     def __new__(cls, type: DeviceLike, index: int | None = None) -> device:
@@ -27,9 +35,12 @@ class device:
             return _known[name]
         match = _NAME.fullmatch(name)
         if match is None or int(match[2] or 0) > MAX_INDEX:
-            raise RuntimeError(f"unknown device {name!r}; use 'cpu', 'cpu:N' or 'cuda:N', with N up to {MAX_INDEX}")
+            raise RuntimeError(
+                f"unknown device {name!r}; use 'meta', 'cpu', 'cpu:N' or 'cuda:N', with N up to {MAX_INDEX}"
+            )
         made = object.__new__(cls)
-        made._type, made.is_cuda, number = match[1], match[1] == "cuda", int(match[2] or 0)
+        made._type, made.is_cuda, number = match[1] or name, match[1] == "cuda", int(match[2] or 0)
+        made._off_host, made._as_default = made._type != "cpu", ModeSwitch(default_device=made)
         made._index = number if number or made.is_cuda else None  # "cpu:0" is "cpu", and "cuda" is "cuda:0"
         return _known.setdefault(str(made), made)
 
@@ -40,6 +51,13 @@ class device:
     @property
     def index(self) -> int | None:
         return self._index
+
+    def __enter__(self) -> device:
+        self._as_default.__enter__()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._as_default.__exit__()
 
     def __str__(self) -> str:
         return self._type if self._index is None else f"{self._type}:{self._index}"
@@ -55,8 +73,18 @@ class device:
 Device: TypeAlias = device
 DeviceLike: TypeAlias = device | str
 _known: dict[str, Device] = {}
-CPU = device("cpu")
+CPU, META = device("cpu"), device("meta")
 
 
 def as_device(name: DeviceLike | None) -> Device:
     return CPU if name is None else device(name)
+
+
+def get_default_device() -> Device:
+    """Where this task's factories make tensors, unless they are told otherwise."""
+    return current_mode().default_device or CPU
+
+
+def set_default_device(device: DeviceLike | None) -> None:
+    """Set that, for this task and those that it starts from now on."""
+    change_mode(default_device=None if device is None else Device(device))

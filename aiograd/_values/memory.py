@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from aiograd._values.devices import Device
+from aiograd._values.blanks import blank
+from aiograd._values.devices import META, Device
 from aiograd._values.dtypes import Array
 
 _ANYWHERE = nullcontext()
@@ -106,6 +107,8 @@ def on_host(array: Array) -> Array:
 
 def copy_to(array: Array, device: Device) -> Array:
     """A copy of any array in the memory of `device`."""
+    if device is META:
+        return blank(array.shape, array.dtype)
     if not device.is_cuda:
         if isinstance(array, HostArray):
             return array.copy()  # type: ignore[attr-defined]
@@ -123,7 +126,7 @@ def copy_to(array: Array, device: Device) -> Array:
 def place(array: Array, device: Device) -> Array:
     """The array itself if `device` can use it as it is, else a copy that it can."""
     if is_host(array):
-        return copy_to(array, device) if device.is_cuda else array
+        return copy_to(array, device) if device._off_host else array
     return array if device.is_cuda and array.device.id == device.index else copy_to(array, device)
 
 

@@ -24,6 +24,7 @@ class Mode:
     anomaly = False
     check_nan = True
     evaluating = False  # every module's `training` reads False
+    default_device: Any = None  # of factories; None means cpu
     saved_hooks: SavedHooks | None = None
     # By a module's id and the name of its table of parameters or buffers: what this task has in place of that.
     module_tables: dict[tuple[int, str], dict[str, Any]] | None = None

@@ -15,8 +15,12 @@ if TYPE_CHECKING:
     from aiograd.nn._module import Module
 
 
-def _leaves(module: Module) -> list[Tensor]:
-    parameters: list[Tensor] = [*module.parameters()]
+def _own(modules: list[Module], table: str) -> list[Tensor]:
+    return [*{tensor: None for module in modules for tensor in vars(module)[table].values() if tensor is not None}]
+
+
+def _leaves(modules: list[Module]) -> list[Tensor]:
+    parameters = _own(modules, "_parameters")
     return [*parameters, *current_grads(parameters).values()]
 
 
@@ -25,14 +29,14 @@ def _seen_together(tensors: Iterable[Tensor]) -> list[Seen]:
         return list(map(Seen.now, tensors))
 
 
-def convert_tensors(module: Module, convert: Callable[[Tensor], Tensor]) -> None:
+def convert_tensors(modules: list[Module], convert: Callable[[Tensor], Tensor]) -> None:
     """Parameters and their `.grad`s stay the same objects; buffers are replaced."""
     read: list[Seen] = []
     data: dict[Tensor, Tensor] = {}
     buffers: dict[Tensor, Tensor] = {}
 
     def compute() -> None:
-        leaves, old_buffers = _leaves(module), [*module.buffers()]
+        leaves, old_buffers = _leaves(modules), _own(modules, "_buffers")
         read[:] = _seen_together([*leaves, *old_buffers])
         data.clear()
         data.update(
@@ -42,11 +46,11 @@ def convert_tensors(module: Module, convert: Callable[[Tensor], Tensor]) -> None
 
     def try_publish() -> bool:
         with LOCK:
-            if not all(map(Seen.is_current, read)) or data.keys() != set(_leaves(module)):
+            if not all(map(Seen.is_current, read)) or data.keys() != set(_leaves(modules)):
                 return False
             for leaf, values in data.items():
                 leaf.data = values
-            for table in (each._buffers for each in module.modules()):
+            for table in (each._buffers for each in modules):
                 table.update({name: buffers.get(old, old) for name, old in table.items() if old is not None})
         return True
 

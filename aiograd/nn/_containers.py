@@ -216,7 +216,8 @@ class ModuleDict(_Dict[Module]):
 
     def __init__(self, modules: Mapping[str, Module] | Iterable[tuple[str, Module]] | None = None) -> None:
         super().__init__()
-        self.update(() if modules is None else modules)
+        if modules is not None:
+            self.update(modules)
 
     def __setitem__(self, key: str, module: Module) -> None:
         self.add_module(key, module)
@@ -234,7 +235,8 @@ class ParameterDict(_Dict[Parameter]):
 
     def __init__(self, parameters: NamedTensors | None = None) -> None:
         super().__init__()
-        self.update(() if parameters is None else parameters)
+        if parameters is not None:
+            self.update(parameters)
 
     def __setitem__(self, key: str, value: Tensor | None) -> None:
         self.register_parameter(key, _as_parameter(value))

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from aiograd._graph.hooks import Hooks, RemovableHandle
 from aiograd._values.routines import is_async
+from aiograd.nn._backward_hooks import HookedCall
+from aiograd.nn._extending import hooks_of
 
 if TYPE_CHECKING:
     from aiograd.nn._module import Module
@@ -34,6 +36,10 @@ def add_hook(op: str, module: Module, hooks: Hooks, hook: ForwardHook, prepend: 
         raise TypeError(f"{op}: the hook must be a function, got {hook.function!r}")
     if is_async(hook.function) and not is_async(module.forward):
         raise TypeError(f"{op}: nothing would await this hook, as {type(module).__name__}.forward is a def; use a def")
+    return added(op, hooks, hook, prepend)
+
+
+def added(op: str, hooks: Hooks, hook: Callable[..., Any], prepend: bool) -> RemovableHandle:
     handle = hooks.add(hook, op)
     if prepend:
         hooks.by_key = dict([hooks.by_key.popitem(), *hooks.by_key.items()])
@@ -85,7 +91,9 @@ def _calls(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Cal
             changed = yield hook(module, args, kwargs)
             if changed is not None:
                 args, kwargs = _arguments(hook, changed, kwargs)
-        output = yield module.forward(*args, **kwargs)
+        backward_hooks = hooks_of(module, "_backward_pre_hooks"), hooks_of(module, "_backward_hooks")
+        hooked = HookedCall(module, *backward_hooks) if any(backward_hooks) else None
+        output = yield module.forward(*(args if hooked is None else (args := hooked.entered(args))), **kwargs)
         while after:
             changed = yield after.pop(0)(module, args, kwargs, output)
             output = output if changed is None else changed
@@ -94,7 +102,7 @@ def _calls(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Cal
             if hook.always_call:
                 yield hook(module, args, kwargs, output)
         raise
-    return output
+    return output if hooked is None else hooked.left(output)
 
 
 def _arguments(hook: ForwardHook, changed: Any, kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -5,23 +5,30 @@ from __future__ import annotations
 import copy
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any, ClassVar, Self
 
 from aiograd._atomic import LOCK
 from aiograd._graph.hooks import Hooks, RemovableHandle
-from aiograd._ops.factories import empty
+from aiograd._ops.factories import empty, empty_like
 from aiograd._tensor import Tensor
 from aiograd._tensor.grads import clear_grads
+from aiograd._values import memory_formats as formats
 from aiograd._values.devices import CPU, DeviceLike
 from aiograd._values.dtypes import DTypeLike, float16, float32, float64
 from aiograd._values.interrupt import uninterrupted
 from aiograd._values.mode import announce, current_mode
 from aiograd.nn._all_tensors import convert_tensors, copy_tensors
-from aiograd.nn._hooks import ForwardHook, add_hook, call_with_hooks, renumbered
-from aiograd.nn._loading import IncompatibleKeys, dotted, load_state, load_state_async
-from aiograd.nn.parameter import Parameter
+from aiograd.nn._extending import EXTRA_STATE, add_state_hook, hooks_of, overridable, overrides
+from aiograd.nn._hooks import ForwardHook, add_hook, added, call_with_hooks, renumbered
+from aiograd.nn._loading import IncompatibleKeys, Load, dotted, load_own_part, load_state, load_state_async
+from aiograd.nn.parameter import Buffer, Parameter
 
 _TABLES = ("_parameters", "_buffers", "_modules")
+
+
+def _without_first(function: Callable[..., Any], _: object, *args: Any) -> Any:
+    return function(*args)
 
 
 class Module:
@@ -36,12 +43,22 @@ class Module:
     _non_persistent_buffers_set: set[str]
     _forward_pre_hooks: Hooks
     _forward_hooks: Hooks
+    _has_had_backward_hooks = False
+    _version = 1  # of what the class saves; `_load_from_state_dict` is told that of the state
+    call_super_init = False  # set it where a later base class needs its `__init__` called
     _shown: ClassVar[tuple[str, ...]] = ()  # the attributes in the repr
     _optional_keys: ClassVar[tuple[str, ...]] = ()  # what a state dict may lack, even when loading is strict
 
-    def __init__(self) -> None:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        if (args or kwargs) and not self.call_super_init:
+            raise TypeError(
+                f"{type(self).__name__}: Module.__init__ takes no arguments, got {(*args, *kwargs)}; "
+                "set call_super_init = True to pass them to the next base class"
+            )
         vars(self).update({table: {} for table in _TABLES}, training=True, _non_persistent_buffers_set=set())
         vars(self).update(_forward_pre_hooks=Hooks(), _forward_hooks=Hooks())
+        if self.call_super_init:
+            super().__init__(*args, **kwargs)
 
     @property
     def training(self) -> bool:
@@ -65,7 +82,7 @@ class Module:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         for interpreter in current_mode().interpreters:
             interpreter.module(self)
-        if self._forward_hooks.by_key or self._forward_pre_hooks.by_key:
+        if self._forward_hooks.by_key or self._forward_pre_hooks.by_key or self._has_had_backward_hooks:
             announce("calls a module that has hooks")
             return call_with_hooks(self, args, kwargs)
         return self.forward(*args, **kwargs)
@@ -83,6 +100,39 @@ class Module:
         """Call `hook(module, args, output)` after `forward`. It may return an output to use instead."""
         entry = ForwardHook(hook, with_kwargs, always_call)
         return add_hook("register_forward_hook", self, self._forward_hooks, entry, prepend)
+
+    def register_full_backward_pre_hook(self, hook: Callable[..., Any], prepend: bool = False) -> RemovableHandle:
+        """Call `hook(module, grad_output)`, a def or async def, before a pass enters. It may return a new tuple."""
+        return self._add_backward_hook("register_full_backward_pre_hook", "_backward_pre_hooks", hook, prepend)
+
+    def register_full_backward_hook(self, hook: Callable[..., Any], prepend: bool = False) -> RemovableHandle:
+        """Call `hook(module, grad_input, grad_output)`, a def or async def. It may return a new `grad_input`."""
+        return self._add_backward_hook("register_full_backward_hook", "_backward_hooks", hook, prepend)
+
+    def _add_backward_hook(self, op: str, table: str, hook: Callable[..., Any], prepend: bool) -> RemovableHandle:
+        self._has_had_backward_hooks = True
+        return added(op, vars(self).setdefault(table, Hooks()), hook, prepend)
+
+    def register_state_dict_pre_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        """Call `hook(module, prefix, keep_vars)` before `state_dict` reads this module."""
+        return add_state_hook("register_state_dict_pre_hook", self, "_state_dict_pre_hooks", hook)
+
+    def register_state_dict_post_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        """Call `hook(module, state_dict, prefix, local_metadata)` after that. It may edit the dict."""
+        return add_state_hook("register_state_dict_post_hook", self, "_state_dict_hooks", hook)
+
+    _register_state_dict_hook = register_state_dict_post_hook
+
+    def register_load_state_dict_pre_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        """Call `hook(module, ...)`, with the arguments of `_load_from_state_dict`, before this module is loaded."""
+        return add_state_hook("register_load_state_dict_pre_hook", self, "_load_state_dict_pre_hooks", hook)
+
+    def _register_load_state_dict_pre_hook(self, hook: Any, with_module: bool = False) -> RemovableHandle:
+        return self.register_load_state_dict_pre_hook(hook if with_module else partial(_without_first, hook))
+
+    def register_load_state_dict_post_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        """Call `hook(module, incompatible_keys)` once it and its children are loaded. It may edit the two lists."""
+        return add_state_hook("register_load_state_dict_post_hook", self, "_load_state_dict_post_hooks", hook)
 
     def register_parameter(self, name: str, param: Parameter | None) -> None:
         """Add a parameter. None keeps the name free of one, as for a layer without a bias."""
@@ -113,11 +163,13 @@ class Module:
             raise TypeError(f"{owner}: {name!r} must be a {kind.__name__} or None, got {type(value).__name__}{remedy}")
         if isinstance(value, Parameter) and not value.is_leaf:
             raise ValueError(f"{owner}: parameter {name!r} has a history; assign nn.Parameter(it.detach())")
-        if name not in vars(self)[table] and hasattr(self, name):
+        # Not `hasattr(self, name)`: a wrapper's `__getattr__` asks the very child that is being assigned.
+        is_taken = name in vars(self) or any(name in vars(self)[each] for each in _TABLES)
+        if name not in vars(self)[table] and (is_taken or hasattr(type(self), name)):
             # A method of the same name would hide the entry from every read.
             if not replace or hasattr(type(self), name):
                 raise KeyError(f"{owner} already has an attribute {name!r}; choose another name")
-            delattr(self, name)
+            Module.__delattr__(self, name)
         self._table(table)[name] = value
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -125,6 +177,9 @@ class Module:
             self._register("_parameters", name, value, Parameter, replace=True)
         elif isinstance(value, Module) or name in vars(self).get("_modules", ()):
             self._register("_modules", name, value, Module, replace=True)
+        elif isinstance(value, Buffer) and name not in vars(self).get("_buffers", ()):
+            self._register("_buffers", name, value, Tensor, replace=True)
+            self.register_buffer(name, value, vars(value)["persistent"])
         elif name in vars(self).get("_buffers", ()):
             self._register("_buffers", name, value, Tensor)
         else:
@@ -158,7 +213,7 @@ class Module:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._forward_pre_hooks, self._forward_hooks = map(renumbered, (self._forward_pre_hooks, self._forward_hooks))
+        vars(self).update({name: renumbered(each) for name, each in state.items() if isinstance(each, Hooks)})
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """The usual copy, with all weights from between the same two steps."""
@@ -225,6 +280,14 @@ class Module:
         """The module at a dotted path."""
         return self._find(target, Module)  # type: ignore[no-any-return]
 
+    def set_submodule(self, target: str, module: Module, strict: bool = False) -> None:
+        """Put a module at a dotted path. With `strict`, one must be there already."""
+        path, _, name = target.rpartition(".")
+        parent = self.get_submodule(path)
+        if strict or hasattr(parent, name):
+            self.get_submodule(target)
+        parent._register("_modules", name, module, Module)
+
     def get_parameter(self, target: str) -> Parameter:
         """The parameter at a dotted path."""
         return self._find(target, Parameter)  # type: ignore[no-any-return]
@@ -284,19 +347,40 @@ class Module:
         device: DeviceLike | None = None,
         dtype: DTypeLike | None = None,
         non_blocking: bool = False,
+        memory_format: formats.memory_format = formats.preserve_format,
     ) -> Self:
         """Move all parameters and buffers, and convert the float ones. Parameters stay the same objects."""
-        probe = empty(0).to(*targets, device=device, dtype=dtype)
+        probe = empty(0, device=CPU).to(*targets, device=device, dtype=dtype)
         if not probe.is_floating_point():
             raise TypeError(f"{type(self).__name__}.to: dtype must be a float dtype, got {probe.dtype}")
 
         def converted(tensor: Tensor) -> Tensor:
+            if tensor.ndim == formats.DIMENSIONS.get(memory_format, tensor.ndim):
+                tensor = tensor.to(memory_format=memory_format)
             if tensor.is_floating_point():
                 return tensor.to(*targets, device=device, dtype=dtype)
             return tensor.to(empty(0, device=tensor.device).to(*targets, device=device).device)
 
+        return self._apply(converted)
+
+    def to_empty(self, *, device: DeviceLike | None, recurse: bool = True) -> Self:
+        """Give all parameters and buffers new memory on a device, with unset values: the way off `meta`."""
+        return self._apply(partial(empty_like, device=device), **({} if recurse else {"recurse": False}))
+
+    @overridable
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Convert every tensor, as `to` does. Override it, and call it, to convert tensors that are not registered."""
+        plain, extended = [self], {}
+        for module in plain if recurse else ():
+            for child in module.children():
+                if overrides(child, "_apply"):
+                    extended[child] = None
+                else:
+                    plain.append(child)
         with uninterrupted():
-            convert_tensors(self, converted)
+            convert_tensors(plain, fn)
+            for child in extended:
+                child._apply(fn)
         return self
 
     def cpu(self) -> Self:
@@ -305,7 +389,7 @@ class Module:
 
     def cuda(self, device: int | None = None) -> Self:
         """`to("cuda:N")`."""
-        return self.to(empty(0).cuda(device).device)
+        return self.to(empty(0, device=CPU).cuda(device).device)
 
     def _saved_entries(self) -> Iterator[tuple[dict[str, Any], str]]:
         """This module's own part of a state dict: each name, with the table that holds it."""
@@ -319,18 +403,57 @@ class Module:
         """Keys that older state dicts have, each with the one that it is loaded as."""
         return {}
 
+    @overridable
+    def get_extra_state(self) -> Any:
+        """Override it, with `set_extra_state`, to have something that is no tensor in the state dict."""
+        raise NotImplementedError(f"{type(self).__name__} has no extra state; define get_extra_state")
+
+    @overridable
+    def set_extra_state(self, state: Any) -> None:
+        """Override it to take back what `get_extra_state` gave."""
+        raise NotImplementedError(f"{type(self).__name__} has no extra state; define set_extra_state")
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        """Add this module's own part."""
+        for table, name in self._saved_entries():
+            destination[prefix + name] = table[name] if keep_vars else table[name].detach()
+        if overrides(self, "get_extra_state"):
+            destination[prefix + EXTRA_STATE] = self.get_extra_state()
+
     def state_dict(
-        self, *, destination: dict[str, Tensor] | None = None, prefix: str = "", keep_vars: bool = False
-    ) -> dict[str, Tensor]:
+        self, destination: dict[str, Any] | None = None, prefix: str = "", keep_vars: bool = False
+    ) -> dict[str, Any]:
         """Parameters and persistent buffers by dotted path, sharing their memory, from between two steps."""
-        state = OrderedDict() if destination is None else destination
+        state: Any = OrderedDict() if destination is None else destination
+        metadata = {"version": self._version}
+        if destination is None:
+            state._metadata = {}
+        getattr(state, "_metadata", {})[prefix[:-1]] = metadata
+        for hook in hooks_of(self, "_state_dict_pre_hooks"):
+            hook(self, prefix, keep_vars)
         with LOCK:
-            for table, name in self._saved_entries():
-                state[prefix + name] = table[name] if keep_vars else table[name].detach()
+            self._save_to_state_dict(state, prefix, keep_vars)
             for name, child in self._modules.items():
                 if child is not None:
                     child.state_dict(destination=state, prefix=f"{prefix}{name}.", keep_vars=keep_vars)
-        return state
+        for hook in hooks_of(self, "_state_dict_hooks"):
+            state = state if (changed := hook(self, state, prefix, metadata)) is None else changed
+        return state  # type: ignore[no-any-return]
+
+    @overridable
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        """Load this module's own part, and add to the three lists. Override it, and call it, to read older states."""
+        load = Load(f"{type(self).__name__}.load_state_dict", missing_keys, unexpected_keys, error_msgs)
+        load_own_part(self, state_dict, prefix, local_metadata, strict, load)
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False

@@ -94,6 +94,8 @@ def trunc_normal_(
     data = float_data_of(tensor, "trunc_normal_", "tensor")
     if not (std > 0 and a < b):
         raise ValueError(f"trunc_normal_: std must be above 0 and a below b, got std={std}, a={a} and b={b}")
+    if tensor.is_meta:
+        return tensor
     low, high = (a - mean) / std, (b - mean) / std
     sign = -1 if high < 0 else 1  # so that the range never lies wholly below the mean
     low, high = sorted((sign * low, sign * high))
@@ -177,7 +179,7 @@ def kaiming_normal_(
 def orthogonal_(tensor: Tensor, gain: float = 1, generator: Generator | None = None) -> Tensor:
     """A random matrix with orthonormal rows or columns, times `gain` (Saxe et al.). Later dimensions count as one."""
     columns, rows = _fans(tensor, "orthogonal_")["fan_in"], len(tensor)
-    if not tensor.numel():
+    if not tensor.numel() or tensor.is_meta:
         return tensor
     q, r = between_forks(np.linalg.qr, normal_array((max(rows, columns), min(rows, columns)), float64, generator))
     q *= gain * np.sign(np.diagonal(r))  # without the signs, QR's own convention would bias the draw

@@ -33,6 +33,7 @@ from aiograd._ops.core.layout import Layout, Rule, parameters_of
 from aiograd._ops.core.op_node import Guards, OpNode, each_guard, pack
 from aiograd._ops.core.saved_attributes import saved_attributes
 from aiograd._ops.core.unrolled import KERNEL_ERRORS, recorder
+from aiograd._ops.core.without_values import results_without_values
 from aiograd._values.devices import Device
 from aiograd._values.dtypes import Array
 from aiograd._values.interpreters import Memory
@@ -224,7 +225,7 @@ class Op:
                     writes = memory[position][1]
                     guards = (writes, writes.ended, position, guards)
 
-        result = run_on(home, self.run_kernel, values) if home.is_cuda else self.run_kernel(values)
+        result = self._run_off_host(home, values) if home._off_host else self.run_kernel(values)
         keeps: Sequence[Array] = ()
         if self.keeps:
             result, keeps = result[0], result[1:]
@@ -266,6 +267,17 @@ class Op:
                 _link_pieces(node, len(args), outputs if self.several else ())
             if not self.several:
                 carrier._edge = node
+
+    def _run_off_host(self, home: Device, values: Sequence[Any]) -> Any:
+        if home.is_cuda:
+            return run_on(home, self.run_kernel, values)
+        if self.is_view:
+            return values[0] if self.name == "check" else self.run_kernel(values)
+
+        def kernel(*given: Any) -> Any:
+            return results_without_values(self.name, self.operand_count > 0, self.kernel, given)
+
+        return Op.run_kernel(self, values, kernel)  # not a subclass's, which would cut the work into blocks
 
     def run_kernel(self, values: Sequence[Any], kernel: Callable[..., Any] | None = None) -> Any:
         try:

@@ -38,6 +38,8 @@ from aiograd._ops.core.promotion import cast
 from aiograd._ops.core.view_link import ViewLink, written_through
 from aiograd._ops.core.window import has_repeats, window_of
 from aiograd._values import memory
+from aiograd._values.blanks import refuse_values
+from aiograd._values.devices import META
 from aiograd._values.dtypes import Array, can_cast
 from aiograd._values.interpreters import Write
 from aiograd._values.interrupt import check_cancelled, watching
@@ -97,9 +99,16 @@ def _update(write: Write, records: bool, function: Callable[..., Tensor], args: 
         old = standing_in(target, wrap(array, target._device, edge_of(target) if records else None, version))
         result = function(old, *[old if arg is target else arg for arg in args], **kwargs)
         _check_fits(write.op, result._data, seen.array)
+        _check_has_values(write.op, target, result)
         write.result = cast(result, seen.array.dtype) if goes_through_ops(result) else result
 
     keep_trying(lambda: _try_store(write, records, read), compute)
+
+
+def _check_has_values(op: str, target: Tensor, *sources: Any) -> None:
+    for source in sources:
+        if isinstance(source, TensorBase) and source._device is META and target._device is not META:
+            refuse_values(op, source._data.shape, NotImplementedError)
 
 
 def _check_fits(op: str, result: Array, target: Array) -> None:
@@ -130,7 +139,8 @@ def _try_store(write: Write, records: bool, read: Sequence[Seen]) -> bool:
     (target,), result = write.targets, write.result
     assert result is not None
     edge, rebase = (history_of(result), prepare_rebase(target)) if records else (None, None)
-    if not try_write(write.targets, lambda array: quiet().run(write_array, array, result._data), write.counted, read):
+    store = _already_written if target._device is META else lambda array: quiet().run(write_array, array, result._data)
+    if not try_write(write.targets, store, write.counted, read):
         return False
     if rebase is not None:
         _adopt_saved_output(edge, result, target)
@@ -145,7 +155,9 @@ def write_in_place(
 
     Whatever can be wrong with the values must make `check`, which gets the same arrays, raise before the write.
     """
-    submit(Write(op, targets, _write_in_place, kernel, check, *args))
+    _check_has_values(op, targets[0], *args)
+    if targets[0]._device is not META:
+        submit(Write(op, targets, _write_in_place, kernel, check, *args))
 
 
 def _write_in_place(write: Write, kernel: Callable[..., object], check: Check | None, *args: Any) -> None:
@@ -174,7 +186,8 @@ def update_together(op: str, targets: Sequence[Tensor], function: Callable[..., 
     """Make small tensors become `function(*targets, *args)`, with no history. Nobody sees only some of them change."""
     for target in targets:
         check_writable(op, target, False)
-    submit(Write(op, targets, _update_together, function, *args))
+    if targets[0]._device is not META:
+        submit(Write(op, targets, _update_together, function, *args))
 
 
 def is_by_ops(write: Write) -> bool:
@@ -256,7 +269,7 @@ def check_writable(op: str, target: Tensor, records: bool) -> None:
             f"{op}: several elements of this view (shape {data.shape}) share one memory location, as after "
             "expand(); write to its .clone()"
         )
-    if not getattr(data.flags, "writeable", True):
+    if not getattr(data.flags, "writeable", True) and target._device is not META:
         raise RuntimeError(f"{op}: this tensor's memory is a read-only NumPy array; write to its .clone()")
     if not records:
         return

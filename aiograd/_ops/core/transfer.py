@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 from aiograd._graph.base import TensorBase
 from aiograd._kernels.copying import copied_to
 from aiograd._ops.core.declare import Op
-from aiograd._values.devices import Device
+from aiograd._values.blanks import refuse_values
+from aiograd._values.devices import META, Device
 from aiograd._values.memory import place
 
 if TYPE_CHECKING:
@@ -31,4 +32,6 @@ _move = Op(
 
 
 def move(input: Tensor, device: Device) -> Tensor:
+    if input._device is META and device is not META:
+        refuse_values(f"to({str(device)!r})", input._data.shape, NotImplementedError)
     return input if input._device is device else _move.apply((input, input._device, device), device)

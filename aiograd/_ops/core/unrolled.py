@@ -57,7 +57,7 @@ def record({arguments}):
         if not isinstance(a0, TensorBase):
             return general({arguments})
         result_class = a0._result_class
-    if not mode.plain or (device := a0._device).is_cuda:
+    if not mode.plain or (device := a0._device)._off_host:
         return general({arguments})
     v0 = a0._data{view_version}
     {unwrap}

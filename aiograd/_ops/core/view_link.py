@@ -120,6 +120,11 @@ def link_view(view: Tensor, source: Tensor, writes: Version, restriction: tuple[
 
 def retyped(fresh: Tensor, cls: type[T]) -> T:
     """A tensor that nothing refers to yet, as an instance of `cls`."""
+    if getattr(cls, "__torch_function__", None) is not None:
+        raise NotImplementedError(
+            f"{cls.__name__} defines __torch_function__, which aiograd would never call; override the methods that "
+            "it is for, or write an autograd.Function"
+        )
     try:
         fresh.__class__ = cls
     except TypeError:  # the class has slots of its own
