@@ -316,3 +316,13 @@ def test_a_parameter_dict_registers_its_items_and_sorts_only_a_plain_dict():
     with pytest.raises(TypeError, match="must be a Tensor"):
         table["text"] = "text"
     assert len(table) == 4
+
+
+def test_a_subclass_with_a_torch_function_is_refused_and_not_ignored():
+    class Logged(nn.Parameter):
+        @classmethod
+        def __torch_function__(cls, *args): ...
+
+    for make in Logged, lambda x: x.as_subclass(Logged), lambda x: ag.Tensor._make_subclass(Logged, x):
+        with pytest.raises(NotImplementedError, match="Logged defines __torch_function__"):
+            make(ag.ones(1))

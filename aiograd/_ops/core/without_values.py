@@ -1,4 +1,4 @@
-"""An op on the `meta` device. Its own kernel, run on small zeros, tells the shapes and dtypes of its results."""
+"""An op on the `meta` device. Its own kernel, run on small arrays, tells the shapes and dtypes of its results."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def results_without_values(name: str, is_elementwise: bool, kernel: Callable[...
             f"{name}: on the meta device it takes at most {_MOST_ELEMENTS} elements, got {count}; use a smaller batch"
         )
     full = {shrunk: size for size, shrunk in small.items()}
-    result = kernel(*[_resized(value, small, np.zeros) for value in values])
+    result = kernel(*[_resized(value, small, np.ones if is_elementwise else np.zeros) for value in values])
     if type(result) in (tuple, list):
         return [_resized(each, full, blank) for each in result]
     return _resized(result, full, blank)
