@@ -1,6 +1,6 @@
 PYTHON ?= python3
 
-.PHONY: test test-debug test-pythons test-anyio test-tables interleavings released parity lint docs api install-check demo bench soak
+.PHONY: test test-debug test-pythons test-anyio test-tables interleavings released parity libraries lint docs api install-check demo bench soak
 
 test: .venv/installed
 	.venv/bin/python -m pytest -q -n 2 --dist worksteal
@@ -32,6 +32,10 @@ released: .venv/installed
 parity: .venv-parity/installed
 	.venv-parity/bin/python -m pytest -q -n 2 tests/parity/test_*.py
 
+# PyTorch's libraries on aiograd, where there is no PyTorch. The parity environment lends the oracle.
+libraries: .venv-libraries/installed .venv-parity/installed
+	ORACLE=.venv-parity/bin/python .venv-libraries/bin/python -m pytest -q -n 2 tests/libraries/test_*.py
+
 lint: .venv/tools-installed
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
@@ -55,7 +59,7 @@ demo: .venv/installed
 soak: .venv/installed
 	.venv/bin/python -m tests.soak
 
-bench: .venv-parity/installed
+bench: .venv-parity/installed .venv-libraries/installed
 	.venv-parity/bin/python benchmarks/speed.py
 	.venv-parity/bin/python benchmarks/speed.py --ours captured
 	.venv-parity/bin/python benchmarks/speed.py --ours captured --adam
@@ -63,6 +67,7 @@ bench: .venv-parity/installed
 	.venv-parity/bin/python benchmarks/service.py
 	.venv-parity/bin/python benchmarks/learning.py
 	.venv-parity/bin/python benchmarks/transforms.py
+	.venv-libraries/bin/python benchmarks/libraries.py .venv-parity/bin/python
 	.venv-parity/bin/python benchmarks/stalls.py
 	.venv-parity/bin/python benchmarks/digits.py
 	.venv-parity/bin/python benchmarks/remote.py
@@ -79,5 +84,11 @@ bench: .venv-parity/installed
 .venv-parity/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-parity
 	.venv-parity/bin/pip install -q torch==2.13.0
-	.venv-parity/bin/pip install -q -e '.[test]' expecttest transformers autograd
+	.venv-parity/bin/pip install -q -e '.[test]' expecttest autograd
+	touch $@
+
+.venv-libraries/installed: pyproject.toml tests/libraries/requirements.txt tests/libraries/requiring_torch.txt
+	$(PYTHON) -m venv .venv-libraries
+	.venv-libraries/bin/pip install -q -e '.[safetensors]' -r tests/libraries/requirements.txt
+	.venv-libraries/bin/pip install -q --no-deps -r tests/libraries/requiring_torch.txt
 	touch $@

@@ -1,10 +1,11 @@
-"""Which words made a published transformer call a sentence positive or negative?
+"""Which words made a published transformer give a text its label?
 
     python examples/explain_sentiment.py "A slow start, but a wonderful film." --html explanation.html
 
 The answer is by integrated gradients (Sundararajan et al., 2017). Nothing holds the event loop, so `explain` can be
 awaited in a request handler as it is, and under a deadline it returns the estimate so far.
 
+The model and its tokenizer are transformers' own, and may be any sequence classifier. PyTorch need not be installed.
 The default model is distilbert/distilbert-base-uncased-finetuned-sst-2-english: DistilBERT, fine-tuned by Hugging
 Face on the Stanford Sentiment Treebank and published under the Apache 2.0 licence.
 """
@@ -12,28 +13,32 @@ Face on the Stanford Sentiment Treebank and published under the Apache 2.0 licen
 import argparse
 import asyncio
 import html
-import json
 import math
 import os
 import sys
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from distilbert import DistilBertClassifier
 from tqdm import tqdm
-from wordpiece import WordPiece
 
 import aiograd
 from aiograd import Tensor
 
+aiograd.compat.install()
+
+import transformers  # noqa: E402
+from transformers import PreTrainedModel, PreTrainedTokenizerBase  # noqa: E402
+
 DEFAULT_MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-FILES = ["config.json", "vocab.txt", "model.safetensors"]
 # Bounds the memory of one pass, and the work that a deadline throws away.
 TOKENS_PER_BATCH = 256
 MOST_POINTS_PER_BATCH = 8
 FOR, AGAINST = (0, 114, 178), (213, 94, 0)  # blue and orange, which colour-blind readers can tell apart
+
+_vectors: ContextVar[Tensor] = ContextVar("vectors")  # what the model is to see in place of its tokens' own
 
 
 @dataclass
@@ -58,36 +63,40 @@ class Explanation:
         )
 
 
-def find_model(name: str) -> Path:
-    """A folder with the model's files: `name` itself, or a download from the Hugging Face hub."""
-    folder = Path(name)
-    if not folder.is_dir():
-        try:
-            from huggingface_hub import snapshot_download  # noqa: PLC0415 (only a download needs it)
-        except ImportError:
-            raise ValueError(f"{name!r} is not a folder; to download it, run: pip install huggingface_hub") from None
-        try:
-            folder = Path(snapshot_download(name, allow_patterns=[*FILES, "tokenizer_config.json"]))
-        except Exception as error:
-            raise ValueError(f"{name!r} is not a folder, and downloading it failed: {error}") from error
-    if missing := [file for file in FILES if not (folder / file).is_file()]:
-        raise ValueError(f"{folder} lacks {' and '.join(missing)}")
-    return folder
-
-
-def load_model(name: str) -> tuple[DistilBertClassifier, WordPiece]:
-    folder = find_model(name)
-    config = json.loads((folder / "config.json").read_bytes())
-    if config.get("model_type") != "distilbert":
-        raise ValueError(f"{name} is a {config.get('model_type')!r} model; this example runs DistilBERT classifiers")
-    model = DistilBertClassifier(config)
-    if len(model.labels) < 2:
+def load_model(name: str) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+    """From a folder, or by its name on the Hugging Face hub."""
+    try:
+        model, report = transformers.AutoModelForSequenceClassification.from_pretrained(
+            name, dtype="float32", use_safetensors=True, output_loading_info=True
+        )
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    except Exception as error:
+        raise ValueError(f"{name} could not be loaded: {error}") from error
+    if missing := report["missing_keys"]:  # which transformers would fill with random numbers
+        raise ValueError(f"{name} is no trained classifier: it lacks {', '.join(sorted(missing)[:3])}")
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise ValueError(f"{name} lacks its tokenizer's files, such as tokenizer.json or vocab.txt")
+    if model.config.num_labels < 2:
         raise ValueError(f"{name} has one output; this example explains a choice between labels")
-    model.load_state_dict(aiograd.load(folder / "model.safetensors"))
-    model.requires_grad_(False)  # so that a pass computes the input's gradient only
-    options = folder / "tokenizer_config.json"
-    lower_case = json.loads(options.read_bytes()).get("do_lower_case", True) if options.exists() else True
-    return model, WordPiece(folder / "vocab.txt", lower_case)
+    if model.config.pad_token_id is None:  # a decoder then takes no batch
+        model.config.pad_token_id = tokenizer.eos_token_id
+    model.get_input_embeddings().register_forward_hook(_vectors_instead)
+    return model.requires_grad_(False), tokenizer  # so that a pass computes the input's gradient only
+
+
+def _vectors_instead(table: aiograd.nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor | None:
+    """Not every model takes `inputs_embeds`, and some find their last token by its id. So ids go in, and this swaps."""
+    return _vectors.get(None)
+
+
+def words_of(tokenizer: PreTrainedTokenizerBase, text: str) -> tuple[list[int], list[tuple[str, list[int]]]]:
+    """The text's ids, and each word as it is spelt with the positions of its tokens."""
+    encoded, positions = tokenizer(text), {}
+    for position, word in enumerate(encoded.word_ids()):
+        if word is not None:
+            positions.setdefault(word, []).append(position)
+    spelt = ["".join(filter(str.isprintable, text[slice(*encoded.word_to_chars(word))])).strip() for word in positions]
+    return encoded["input_ids"], [(word, tokens) for word, tokens in zip(spelt, positions.values()) if word]
 
 
 def log_odds(logits: Tensor, label: int) -> Tensor:
@@ -109,8 +118,8 @@ def integrate(samples: dict[float, np.ndarray]) -> np.ndarray:
 
 
 async def explain(
-    model: DistilBertClassifier,
-    tokenizer: WordPiece,
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
     text: str,
     steps: int = 64,
     deadline: float | None = None,
@@ -118,20 +127,27 @@ async def explain(
 ) -> Explanation:
     """Attribute the model's verdict to the words of `text`, in `deadline` seconds or the time of one prediction."""
     stop_at = None if deadline is None else asyncio.get_running_loop().time() + deadline
-    words = await aiograd.offload(tokenizer.words, text)
-    ids = tokenizer.encode(words)
+    ids, words = await aiograd.offload(words_of, tokenizer, text)
     if not words:
         raise ValueError("the text has no words to explain")
-    if len(ids) > model.longest_input:
-        raise ValueError(f"the text is {len(ids)} tokens long, and the model reads {model.longest_input}; shorten it")
-    vectors = model.embed(ids)
-    baseline = model.embed([ids[0], *[tokenizer.ids["[PAD]"]] * (len(ids) - 2), ids[-1]])
-    logits = await aiograd.offload(model, aiograd.stack([vectors, baseline]))
+    longest = min(tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", math.inf))
+    if len(ids) > longest:
+        raise ValueError(f"the text is {len(ids)} tokens long, and the model reads {longest}; shorten it")
+    padded = aiograd.tensor(ids)
+    padded[[position for _, positions in words for position in positions]] = model.config.pad_token_id
+    vectors, baseline = (model.get_input_embeddings()(each) for each in (aiograd.tensor(ids), padded))
+
+    def classify(inputs: Tensor) -> Tensor:
+        batch = aiograd.tensor([ids] * len(inputs))
+        _vectors.set(inputs)  # for this offloaded call alone
+        return model(batch, attention_mask=aiograd.ones_like(batch)).logits
+
+    logits = await aiograd.offload(classify, aiograd.stack([vectors, baseline]))
     label = int(logits[0].argmax())
 
     def score_along_path(points: list[float]) -> tuple[Tensor, Tensor]:
         inputs = baseline + aiograd.tensor(points).view(-1, 1, 1) * (vectors - baseline)
-        return log_odds(model(inputs.requires_grad_()), label).sum(), inputs
+        return log_odds(classify(inputs.requires_grad_()), label).sum(), inputs
 
     slopes: dict[float, np.ndarray] = {}  # by point on the path, each token's share of the score's slope there
     points, size = spread_out(steps), max(1, min(MOST_POINTS_PER_BATCH, TOKENS_PER_BATCH // len(ids)))
@@ -146,11 +162,11 @@ async def explain(
         if not timeout.expired():
             raise
 
-    by_token = iter(integrate(slopes)[1:] if slopes else np.zeros(len(ids)))
-    by_word = [(word.text, float(sum(next(by_token) for _ in word.ids))) for word in words]
+    by_token = integrate(slopes) if slopes else np.zeros(len(ids))
+    by_word = [(word, float(by_token[positions].sum())) for word, positions in words]
     of_text, of_baseline = log_odds(logits, label).tolist()
     probability = logits[0].softmax(0)[label].item()
-    return Explanation(model.labels[label], probability, by_word, of_text - of_baseline, len(slopes), steps)
+    return Explanation(model.config.id2label[label], probability, by_word, of_text - of_baseline, len(slopes), steps)
 
 
 def shaded(explanation: Explanation) -> list[tuple[str, float, tuple[int, ...]]]:

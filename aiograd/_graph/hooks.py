@@ -16,7 +16,7 @@ class RemovableHandle:
     def __init__(self, *entries: tuple[Hooks, int]) -> None:
         # Weak, so that a handle keeps neither the hook nor what the hook refers to alive.
         self._entries = [(weakref.ref(hooks), key) for hooks, key in entries]
-        self.id = next(_keys)
+        self.id = entries[0][1] if entries else next(_keys)
 
     def remove(self) -> None:
         """Stop calling the hook. Removing twice is harmless."""
@@ -57,5 +57,15 @@ class Hooks:
         """Over a snapshot, since a hook may add or remove hooks."""
         return iter(self.by_key.copy().values())
 
-    def __bool__(self) -> bool:
-        return bool(self.by_key)
+    def __len__(self) -> int:
+        return len(self.by_key)
+
+    # Code written for PyTorch treats a module's hooks as a dict.
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("clear", "items", "keys", "pop", "values"):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return getattr(self.by_key, name)
+
+    def __delitem__(self, key: int) -> None:
+        del self.by_key[key]

@@ -38,8 +38,12 @@ class device:
             raise RuntimeError(
                 f"unknown device {name!r}; use 'meta', 'cpu', 'cpu:N' or 'cuda:N', with N up to {MAX_INDEX}"
             )
+        return cls._named(match[1] or name, int(match[2] or 0))
+
+    @classmethod
+    def _named(cls, type: str, number: int = 0) -> device:
         made = object.__new__(cls)
-        made._type, made.is_cuda, number = match[1] or name, match[1] == "cuda", int(match[2] or 0)
+        made._type, made.is_cuda = type, type == "cuda"
         made._off_host, made._as_default = made._type != "cpu", ModeSwitch(default_device=made)
         made._index = number if number or made.is_cuda else None  # "cpu:0" is "cpu", and "cuda" is "cuda:0"
         return _known.setdefault(str(made), made)

@@ -110,6 +110,8 @@ def copy_to(array: Array, device: Device) -> Array:
     if device is META:
         return blank(array.shape, array.dtype)
     if not device.is_cuda:
+        if device._off_host:
+            raise RuntimeError(f"aiograd knows device {device} by name only; use 'cpu' or 'cuda'")
         if isinstance(array, HostArray):
             return array.copy()  # type: ignore[attr-defined]
         return np.array(array, order="K") if is_host(array) else array.get()

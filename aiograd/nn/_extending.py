@@ -10,6 +10,10 @@ from aiograd._values.routines import is_async
 
 F = TypeVar("F", bound=Callable[..., Any])
 EXTRA_STATE = "_extra_state"  # the key, after the module's path
+# Each is made when it is first needed: most modules have no such hooks, and older pickles lack the tables.
+HOOK_TABLES = frozenset(
+    f"_{kind}_{when}hooks" for kind in ("backward", "state_dict", "load_state_dict") for when in ("", "pre_", "post_")
+)
 _DEFAULTS: dict[str, Callable[..., Any]] = {}
 
 
@@ -23,7 +27,6 @@ def overrides(module: object, name: str) -> bool:
 
 
 def hooks_of(module: object, table: str) -> list[Callable[..., Any]]:
-    """These tables are made when they are first needed: most modules have none, and older pickles lack them."""
     return [*vars(module).get(table, ())]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import copy
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
@@ -19,7 +20,7 @@ from aiograd._values.dtypes import DTypeLike, float16, float32, float64
 from aiograd._values.interrupt import uninterrupted
 from aiograd._values.mode import announce, current_mode
 from aiograd.nn._all_tensors import convert_tensors, copy_tensors
-from aiograd.nn._extending import EXTRA_STATE, add_state_hook, hooks_of, overridable, overrides
+from aiograd.nn._extending import EXTRA_STATE, HOOK_TABLES, add_state_hook, hooks_of, overridable, overrides
 from aiograd.nn._hooks import ForwardHook, add_hook, added, call_with_hooks, renumbered
 from aiograd.nn._loading import IncompatibleKeys, Load, dotted, load_own_part, load_state, load_state_async
 from aiograd.nn.parameter import Buffer, Parameter
@@ -150,7 +151,7 @@ class Module:
 
     register_module = add_module
 
-    def _register(self, table: str, name: str, value: object, kind: type, replace: bool = False) -> None:
+    def _register(self, table: str, name: str, value: object, kind: builtins.type, replace: bool = False) -> None:
         owner = type(self).__name__
         if table not in vars(self):
             raise AttributeError(f"{owner}: {name!r} is assigned too early; call super().__init__() first")
@@ -190,6 +191,8 @@ class Module:
         for table in _TABLES:
             if name in (entries := self._table(table) if is_replaced else attributes.get(table, ())):
                 return entries[name]
+        if name in HOOK_TABLES:
+            return attributes.setdefault(name, Hooks())
         remedy = "" if "_modules" in attributes else "; call super().__init__() first"
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}{remedy}", name=name, obj=self)
 
@@ -303,7 +306,7 @@ class Module:
             )
         return found
 
-    def _find(self, path: str, kind: type) -> Any:
+    def _find(self, path: str, kind: builtins.type) -> Any:
         found = self
         for name in path.split(".") if path else ():
             found = getattr(found, name)
@@ -486,6 +489,10 @@ class Module:
         if len(lines) > 1 or self._modules:
             lines = ["\n", *(f"  {line}\n" for line in lines)]
         return f"{type(self).__name__}({''.join(lines)})"
+
+    def type(self, dst_type: Any) -> Self:
+        """Convert every parameter and buffer, also those of integers, as `Tensor.type` does."""
+        return self._apply(lambda tensor: tensor.type(dst_type))
 
     def half(self) -> Self:
         """`to(float16)`."""

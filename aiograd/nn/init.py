@@ -18,8 +18,8 @@ from aiograd.autograd.grad_mode import no_grad
 
 # fmt: off
 __all__ = [
-    "calculate_gain", "constant_", "eye_", "kaiming_normal_", "kaiming_uniform_", "normal_", "ones_", "orthogonal_",
-    "trunc_normal_", "uniform_", "xavier_normal_", "xavier_uniform_", "zeros_",
+    "calculate_gain", "constant_", "dirac_", "eye_", "kaiming_normal_", "kaiming_uniform_", "normal_", "ones_",
+    "orthogonal_", "sparse_", "trunc_normal_", "uniform_", "xavier_normal_", "xavier_uniform_", "zeros_",
 ]
 # fmt: on
 
@@ -66,6 +66,25 @@ def eye_(tensor: Tensor) -> Tensor:
     if len(shape) != 2:
         raise ValueError(f"eye_: the tensor must have 2 dimensions, got shape {shape}")
     return _write(tensor, np.eye(shape[0], shape[1], dtype=tensor.dtype))
+
+
+def dirac_(tensor: Tensor, groups: int = 1) -> Tensor:
+    """Make a convolution's weight pass on, in each group, as many channels as it can unchanged."""
+    shape = data_of(tensor, "dirac_", "tensor").shape
+    if len(shape) not in (3, 4, 5) or shape[0] % groups:
+        raise ValueError(f"dirac_: expected 3 to 5 dimensions, the first a multiple of {groups}; got shape {shape}")
+    values = np.zeros(shape, tensor.dtype)
+    values[:, :, *[size // 2 for size in shape[2:]]] = np.tile(np.eye(shape[0] // groups, shape[1]), (groups, 1))
+    return _write(tensor, values)
+
+
+def sparse_(tensor: Tensor, sparsity: float, std: float = 0.01, generator: Generator | None = None) -> Tensor:
+    """Fill a matrix with normal samples, except for that share of each column, which is zero."""
+    shape = float_data_of(tensor, "sparse_", "tensor").shape
+    if len(shape) != 2:
+        raise ValueError(f"sparse_: the tensor must have 2 dimensions, got shape {shape}")
+    is_kept = uniform_array(shape, float64, generator).argsort(0) >= math.ceil(sparsity * shape[0])
+    return _write(tensor, np.where(is_kept, std * normal_array(shape, float64, generator), 0))
 
 
 def uniform_(tensor: Tensor, a: float = 0.0, b: float = 1.0, generator: Generator | None = None) -> Tensor:

@@ -20,7 +20,12 @@ def test_a_model_too_large_for_any_memory_is_built_and_gives_its_shapes():
     for initialise in nn.init.trunc_normal_, nn.init.kaiming_normal_, nn.init.orthogonal_, nn.init.zeros_:
         initialise(model[2].weight)
     output = model.half()(ids).softmax(-1)
-    assert (output.shape, output.dtype, output.is_meta, output.requires_grad) == ((2, 30, HUGE + 1), ag.half, True, True)
+    assert (output.shape, output.dtype, output.is_meta, output.requires_grad) == (
+        (2, 30, HUGE + 1),
+        ag.half,
+        True,
+        True,
+    )
     assert ag.cat([model[0].weight, model[2].weight]).T.sum(0).shape == (2 * HUGE + 1,)
     for duplicate in copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
         assert [repr(each) for each in duplicate.parameters()] == [repr(each) for each in model.parameters()]

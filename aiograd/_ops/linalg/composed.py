@@ -53,7 +53,7 @@ def _cheapest_cuts(sizes: Sequence[int]) -> dict[tuple[int, int], int]:
 def _chain(tensors: Sequence[Tensor], cuts: dict[tuple[int, int], int], start: int, stop: int) -> Tensor:
     if stop - start == 1:
         return tensors[start]
-    return _chain(tensors, cuts, start, cuts[start, stop]) @ _chain(tensors, cuts, cuts[start, stop], stop)
+    return _chain(tensors, cuts, start, cuts[start, stop]).matmul(_chain(tensors, cuts, cuts[start, stop], stop))
 
 
 def multi_dot(tensors: Sequence[Tensor]) -> Tensor:

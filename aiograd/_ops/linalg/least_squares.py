@@ -93,7 +93,7 @@ def lstsq(A: Tensor, B: Tensor, rcond: float | None = None, *, driver: str | Non
     if rows <= columns or driver == "gelsy":
         residuals = X.reshape(-1)[:0].clone()
     else:
-        residuals = (A @ X - B).square().sum(-2)
+        residuals = (A.matmul(X) - B).square().sum(-2)
         residuals = residuals if driver == "gels" else _if_full_rank(residuals, rank, columns)
     return LeastSquares(
         X.squeeze(-1) if vectors else X,

@@ -1,19 +1,19 @@
-"""The sentiment example, on a tiny model with random weights."""
+"""The sentiment example, on tiny models with random weights and on the published one."""
 
 import asyncio
 import importlib
-import json
 from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
+import transformers
 
 import aiograd as ag
 from tests.helpers import Blocker
 
 pytestmark = pytest.mark.one_loop
 
-PIECES = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "a", "good", "film", "##s", "cafe", "<", ">", "b", "!", "好"]
+PIECES = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "a", "good", "film", "##s", "cafe", "<", ">", "b", "!", "好", "[MASK]"]
 CONFIG = {
     "model_type": "distilbert",
     "activation": "gelu",
@@ -23,7 +23,7 @@ CONFIG = {
     "n_layers": 2,
     "max_position_embeddings": 32,
     "vocab_size": len(PIECES),
-    "id2label": {"0": "<i>BAD</i>", "1": "<i>GOOD</i>"},
+    "id2label": {0: "<i>BAD</i>", 1: "<i>GOOD</i>"},
 }
 
 
@@ -36,13 +36,16 @@ def example(monkeypatch):
 @pytest.fixture
 def folder(example, tmp_path):
     ag.manual_seed(0)
-    model = example.DistilBertClassifier(CONFIG)
+    return saved(tmp_path, **CONFIG)
+
+
+def saved(folder, kind=transformers.AutoModelForSequenceClassification, **config):
+    model = kind.from_config(transformers.AutoConfig.for_model(**config))
     for parameter in model.parameters():
         ag.nn.init.normal_(parameter, std=0.5)
-    ag.save(model.state_dict(), tmp_path / "model.safetensors")
-    (tmp_path / "config.json").write_text(json.dumps(CONFIG))
-    (tmp_path / "vocab.txt").write_text("\r\n".join(PIECES), encoding="utf-8", newline="")
-    return tmp_path
+    model.save_pretrained(folder)
+    transformers.BertTokenizer(dict(zip(PIECES, range(99)))).save_pretrained(folder)
+    return folder
 
 
 class Page(HTMLParser):
@@ -60,8 +63,8 @@ class Page(HTMLParser):
 
 
 def test_words_keep_their_spelling_and_lose_control_characters(example, folder):
-    words = example.load_model(folder)[1].words("Good\u00a0CAFÉS!好 fi\x1blm\tgoodx")
-    assert [(word.text, [PIECES[number] for number in word.ids]) for word in words] == [
+    ids, words = example.words_of(example.load_model(folder)[1], "Good\u00a0CAFÉS!好 fi\x1blm\tgoodx")
+    assert [(word, [PIECES[ids[at]] for at in positions]) for word, positions in words] == [
         ("Good", ["good"]),
         ("CAFÉS", ["cafe", "##s"]),
         ("!", ["!"]),
@@ -117,12 +120,35 @@ async def test_the_command_prints_the_words_and_writes_a_page_in_which_text_stay
     [
         (" ", lambda folder: None, "no words"),
         ("a " * 31, lambda folder: None, "33 tokens"),
-        ("a", lambda folder: (folder / "vocab.txt").unlink(), r"lacks vocab\.txt"),
-        ("a", lambda folder: (folder / "config.json").write_text('{"model_type": "gpt2"}'), "'gpt2' model"),
-        ("a", lambda folder: (folder / "model.safetensors").write_bytes(b""), "truncated"),
+        ("a", lambda folder: (folder / "tokenizer.json").unlink(), "tokenizer"),
+        ("a", lambda folder: saved(folder, transformers.AutoModel, **CONFIG), "no trained classifier"),
+        ("a", lambda folder: (folder / "model.safetensors").write_bytes(b""), "could not be loaded"),
     ],
 )
 async def test_bad_input_ends_with_a_message(example, folder, text, spoil, words):
     spoil(folder)
     with pytest.raises(SystemExit, match=words):
         await example.main([text, "--model", str(folder)])
+
+
+SIZES = {"vocab_size": len(PIECES), "hidden_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1}
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"model_type": "roberta", "intermediate_size": 8, "pad_token_id": 0, "num_labels": 3},
+        {"model_type": "llama", "intermediate_size": 8, "pad_token_id": 0},
+    ],
+    ids=lambda config: config["model_type"],
+)
+async def test_other_architectures(example, tmp_path, config):
+    ag.manual_seed(0)
+    result = await example.explain(*example.load_model(saved(tmp_path, **SIZES, **config)), "a good film", steps=200)
+    assert result.completeness_error < 0.05 * abs(result.expected_sum)
+
+
+async def test_on_the_published_model_the_telling_word_gets_the_largest_share(example):
+    result = await example.explain(*example.load_model(example.DEFAULT_MODEL), "The film is wonderful.", steps=32)
+    assert (result.label, max(result.words, key=lambda word: word[1])[0]) == ("POSITIVE", "wonderful")
+    assert result.completeness_error < 0.05 * abs(result.expected_sum)

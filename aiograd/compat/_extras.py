@@ -1,0 +1,143 @@
+"""The few functions of the facade that are more than another name."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+import aiograd
+from aiograd import Tensor
+from aiograd._ops.inspecting import FloatInfo
+from aiograd._transforms import trees
+from aiograd.compat._dtypes import NarrowFloat
+from aiograd.nn.init import _fans
+
+
+class Version(str):
+    """Compares as a version, with strings and tuples, so that 2.13 is above 2.9."""
+
+    __slots__ = ()
+
+    def _numbers(self, other: Any) -> list[tuple[int, ...]]:
+        texts = (
+            self,
+            other if isinstance(other, str) else ".".join(map(str, other)) if isinstance(other, tuple) else str(other),
+        )
+        return [(*[int(part) for part in text.split("+")[0].split(".") if part.isdigit()], 0, 0)[:3] for text in texts]
+
+    def __lt__(self, other: Any) -> bool:
+        return tuple.__lt__(*self._numbers(other))
+
+    def __gt__(self, other: Any) -> bool:
+        return tuple.__gt__(*self._numbers(other))
+
+    def __le__(self, other: Any) -> bool:
+        return not self > other
+
+    def __ge__(self, other: Any) -> bool:
+        return not self < other
+
+
+def load(f: Any, map_location: Any = None, *, weights_only: bool | None = None, mmap: bool | None = None) -> Any:
+    """`aiograd.load`, which reads safetensors and never unpickles, whatever `weights_only` says."""
+    return aiograd.load(f, map_location=None if callable(map_location) else map_location)
+
+
+def scalar_tensor(value: float, *, dtype: Any = None, **options: Any) -> Tensor:
+    return aiograd.tensor(value, dtype=dtype or aiograd.get_default_dtype(), **options)
+
+
+def finfo(type: Any = None) -> FloatInfo:
+    return type.limits() if isinstance(type, NarrowFloat) else aiograd.finfo(type)
+
+
+def histc(input: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
+    span = None if min == max else (min, max)
+    return aiograd.tensor(np.histogram(input.numpy(force=True), bins, span)[0], dtype=input.dtype, device=input.device)
+
+
+def unique_consecutive(
+    input: Tensor, return_inverse: bool = False, return_counts: bool = False, dim: int | None = None
+) -> Any:
+    rows = input.flatten() if dim is None else input.movedim(dim, 0)
+    is_first = rows.new_ones(len(rows), dtype=aiograd.bool)
+    is_first[1:] = (rows[1:] != rows[:-1])[..., None].flatten(1).any(1)
+    runs, values = is_first.cumsum(0) - 1, rows[is_first].movedim(0, dim or 0)
+    extras = [runs.reshape(input.shape) if dim is None else runs] * return_inverse + [runs.bincount()] * return_counts
+    return (values, *extras) if extras else values
+
+
+def grouped_mm(mat_a: Tensor, mat_b: Tensor, *, offs: Tensor) -> Tensor:
+    """The form that mixtures of experts use: each run of rows, up to its offset, times a matrix of its own."""
+    if (mat_a.ndim, mat_b.ndim) != (2, 3):
+        raise NotImplementedError(f"aiograd's grouped_mm takes a matrix and a stack, got {mat_a.shape}, {mat_b.shape}")
+    *runs, rest = mat_a.tensor_split(offs.tolist())
+    products = [rows @ matrix for rows, matrix in zip(runs, mat_b.unbind(), strict=True)]
+    return aiograd.cat([*products, rest.new_zeros(len(rest), mat_b.shape[2])])
+
+
+def gumbel_softmax(logits: Tensor, tau: float = 1, hard: bool = False, eps: float = 1e-10, dim: int = -1) -> Tensor:
+    soft = ((logits - aiograd.empty_like(logits).exponential_().log()) / tau).softmax(dim)
+    if not hard:
+        return soft
+    return aiograd.zeros_like(soft).scatter(dim, soft.argmax(dim, keepdim=True), 1) + (soft - soft.detach())
+
+
+def get_num_threads() -> int:
+    return os.cpu_count() or 1
+
+
+def set_num_threads(count: int) -> None:
+    aiograd.blas_threads(count).__enter__()
+
+
+@contextmanager
+def fork_rng(devices: Any = None, enabled: bool = True, **options: Any) -> Iterator[None]:
+    state = aiograd.get_rng_state()
+    try:
+        yield
+    finally:
+        if enabled:
+            aiograd.set_rng_state(state)
+
+
+def register_pytree_node(*args: Any, **kwargs: Any) -> None:
+    """The registry serves PyTorch's tracers. aiograd's transforms look inside tuples, lists and dicts by themselves."""
+
+
+tree_flatten = trees.flattened
+
+
+def tree_unflatten(leaves: Iterable[Any], structure: Any) -> Any:
+    return trees.unflattened(structure, [*leaves])
+
+
+def tree_leaves(tree: Any) -> list[Any]:
+    return tree_flatten(tree)[0]
+
+
+def tree_map(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
+    leaves, structure = tree_flatten(tree)
+    return tree_unflatten([function(*row) for row in zip(leaves, *map(tree_leaves, others), strict=True)], structure)
+
+
+def _calculate_fan_in_and_fan_out(tensor: Tensor) -> tuple[int, ...]:
+    return tuple(_fans(tensor, "_calculate_fan_in_and_fan_out").values())
+
+
+def _calculate_correct_fan(tensor: Tensor, mode: str) -> int:
+    return _fans(tensor, "_calculate_correct_fan")[mode]
+
+
+def _ntuple(count: int, name: str = "") -> Callable[[Any], tuple[Any, ...]]:
+    return lambda value: tuple(value) if isinstance(value, Iterable) else (value,) * count
+
+
+TUPLES = {
+    "_ntuple": _ntuple,
+    **{name: _ntuple(at) for at, name in enumerate(["_single", "_pair", "_triple", "_quadruple"], 1)},
+}

@@ -1,0 +1,102 @@
+"""What holds under the facade. `test_facade.py` runs these."""
+
+import copy
+import importlib
+import importlib.metadata
+import pickle
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+
+import aiograd as ag
+from aiograd.compat._table import MODULES
+
+
+@pytest.mark.parametrize("path", MODULES)
+def test_every_name_in_the_table_exists(path):
+    module = importlib.import_module(f"torch.{path}".rstrip("."))
+    assert all(hasattr(module, name) for name in dir(module)) and not hasattr(module, "invented")
+
+
+def test_it_is_aiograd_and_says_so():
+    ag.compat.install()
+    assert torch.Tensor is ag.Tensor and torch.nn.modules.batchnorm.BatchNorm2d is ag.nn.BatchNorm2d
+    assert importlib.metadata.version("torch") == torch.__version__ and (2, 9) < torch.__version__ >= "2.9.1"
+    assert not hasattr(torch.distributed, "remote") and not torch.distributed.is_available()
+    with pytest.raises(AttributeError, match=r"aiograd.*torch\.stft"):
+        torch.stft  # noqa: B018
+    for use in torch.nn.parallel.DistributedDataParallel, lambda x: torch.autocast("cpu"), lambda x: x.to(torch.cfloat):
+        with pytest.raises(NotImplementedError, match="aiograd"):
+            use(torch.ones(1))
+    with pytest.raises(RuntimeError, match="aiograd knows device mps by name only"):
+        torch.ones(1).to(torch.device("mps"))
+    assert torch.compile(len) is torch.compile(mode="default")(len) is torch.jit.script(len) is len
+
+
+def test_dtypes():
+    x = torch.arange(3).to(torch.half)
+    assert x.dtype is torch.float16 and x.dtype.is_floating_point and str(x.long().dtype) == "torch.int64"
+    assert np.zeros(1, x.dtype).dtype == np.float16 == x.numpy().dtype and x.dtype == ag.float16
+    assert pickle.loads(pickle.dumps(x.dtype)) is copy.deepcopy(x.dtype) is torch.promote_types(torch.int8, x.dtype)
+    assert torch.get_default_dtype() is torch.float32 != torch.bfloat16 and x.view(torch.int16).dtype is torch.int16
+    with pytest.warns(UserWarning, match="aiograd has no bfloat16"):
+        assert x.bfloat16().dtype is torch.float32
+
+
+def test_foreach():
+    xs, ys = [torch.ones(2), torch.ones(1)], [torch.full((2,), 2.0), torch.full((1,), 4.0)]
+    assert torch._foreach_add_(xs, ys, alpha=2) is None
+    torch._foreach_addcdiv_(xs, ys, ys, [1, -1])
+    assert [each.tolist() for each in torch._foreach_maximum(xs, 7)] == [[7, 7], [8]]
+    assert [each.item() for each in torch._foreach_norm(ys, ord=1)] == [4, 4]
+    with pytest.raises(RuntimeError, match="equally long"):
+        torch._foreach_mul_(xs, ys[:1])
+
+
+def test_the_composed_ops():
+    values, runs, counts = torch.tensor([1, 1, 2, 1]).unique_consecutive(True, True)
+    assert (values.tolist(), runs.tolist(), counts.tolist()) == ([1, 2, 1], [0, 0, 1, 2], [2, 1, 1])
+    assert torch.histc(torch.tensor([0.0, 1, 3, 9]), 3, 0, 3).tolist() == [1, 1, 1]
+    logits = torch.tensor([[0.0, 99]], requires_grad=True)
+    assert (choice := torch.nn.functional.gumbel_softmax(logits, hard=True)).tolist() == [[0, 1]] and choice.grad_fn
+
+
+def test_safetensors_tells_tied_weights_from_others(tmp_path):
+    def model():
+        layers = torch.nn.Sequential(*[torch.nn.Linear(300, 300, bias=False) for _ in range(3)])
+        layers[1].weight, layers[2].weight.data = layers[0].weight, layers[2].weight.detach() * 2
+        return layers
+
+    safetensors.torch.save_model(source := model(), tmp_path / "model")
+    assert [*safetensors.torch.load_file(tmp_path / "model")] == ["0.weight", "2.weight"]
+    safetensors.torch.load_model(target := model(), tmp_path / "model")
+    torch.testing.assert_close(target.state_dict(), source.state_dict())
+    assert source[0].weight[2].storage_offset() == 600
+
+
+class Trap:
+    def __reduce__(self):
+        return pytest.fail, ("it was unpickled",)
+
+
+def test_load_never_unpickles(tmp_path):
+    torch.save({"x": torch.ones(1)}, tmp_path / "ours.pt")
+    assert torch.load(tmp_path / "ours.pt", map_location="cpu", weights_only=True)["x"].item() == 1
+    (tmp_path / "theirs.pt").write_bytes(pickle.dumps(Trap()))
+    with pytest.raises(Exception, match="pickle"):
+        torch.load(tmp_path / "theirs.pt", weights_only=False)
+
+
+@pytest.mark.one_loop
+async def test_aiograds_own_steps_and_capture_go_on_working():
+    model = torch.nn.Sequential(torch.nn.Embedding(9, 4), torch.nn.LayerNorm(4), torch.nn.Linear(4, 9)).double()
+    optimizer, ids, losses = torch.optim.Adam(model.parameters(), 0.1, fused=True), torch.arange(9), []
+    loss_of = ag.capture(lambda ids: torch.nn.functional.cross_entropy(model(ids), ids))
+    for _ in range(8):
+        async with ag.optim.transaction(optimizer):
+            await (loss := loss_of(ids)).backward_async()
+        losses.append(loss.item())
+    assert losses[-1] < losses[0] / 2 and loss_of.statistics().replays
+    assert torch.func.hessian(lambda x: x.softmax(0)[0])(torch.ones(2)).dtype is torch.float32
