@@ -13,13 +13,14 @@ import numpy as np
 from aiograd._kernels.blocks import SMALLEST, host_array
 from aiograd._kernels.forks import between_forks
 from aiograd._kernels.tiles import blocks
-from aiograd._values.dtypes import Array, DType, Shape, float16, float32
+from aiograd._values.dtypes import Array, DType, Shape, float16, float32, float64
 from aiograd._values.interrupt import check_between_tiles, check_cancelled, this_thread
 from aiograd._values.routines import HEAVY
 
 # All in multiply-adds.
 TILE = 1 << 28  # a few milliseconds
 _ONE_THREAD = (1 << 19) - 1  # up to here, OpenBLAS keeps a product of two matrices on the calling thread
+_ONE_THREAD_VECTOR = 460_799  # and one of a matrix and a vector
 # Up to here every version does: for any product, and for one that is neither with a vector nor `a @ a.T`.
 _NEVER_SHARED, _NEVER_SHARED_GENERAL = 9_000, 1 << 18
 _SMALL = 1 << 20  # up to here, a product may run on the loop
@@ -70,11 +71,14 @@ def product(a: Array, b: Array) -> Array:
             result = host_array((rows, columns), a.dtype) if rows * columns * a.itemsize >= SMALLEST else None
             if work <= _NEVER_SHARED_GENERAL and 1 < rows != columns > 1:
                 return a.dot(b, result)
-            return between_forks(a.dot, b, result)
+            if not _would_be_shared(a, b):
+                return between_forks(a.dot, b, result)
         if len(b) > 1:
-            return between_forks(_on_this_thread, a, b, 2 if work <= 2 * _ONE_THREAD else 4)
+            return between_forks(_on_this_thread, a, b)
     batch, (rows, inner) = _batch_of(a, b), a.shape[-2:]
     each, results = rows * inner * columns, math.prod(batch) * rows * columns
+    if each > _NEVER_SHARED and results * inner <= _SMALL and inner > 1 and _would_be_shared(a, b):
+        return between_forks(_in_unshared_pieces, host_array((*batch, rows, columns), a.dtype), a, b)
     if a.dtype.char in "fd" and a.size + b.size <= _SMALL:
         most = TILE // 16  # as for a tile of attention, which would feel the cost of planning
     if results * inner <= most and results * a.itemsize <= SMALLEST and (inner > 1 or a.size <= 16):
@@ -105,10 +109,19 @@ def vector_product(a: Array, b: Array) -> Array:
     """`a @ b`, for arrays or Tensors of which one is a vector, and the other a vector or a matrix."""
     if not type(a) is type(b) is np.ndarray:
         return a @ b
-    if (size := a.size + b.size) <= (_ONE_THREAD if a.itemsize != 2 else _FEW_HALVES):
-        return a @ b if size <= _NEVER_SHARED else between_forks(np.matmul, a, b)
+    if (size := a.size + b.size) <= (_NEVER_SHARED if a.itemsize != 2 else _FEW_HALVES):
+        return a @ b
+    if size <= _ONE_THREAD_VECTOR and a.itemsize != 2 and a.ndim != b.ndim and min(a.shape + b.shape) > 1:
+        return between_forks(np.matmul, a, b)
     result = product(a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b)
     return result.reshape(a.shape[:-1] + b.shape[1:])
+
+
+def row_products(a: Array, b: Array) -> Array:
+    """The dot product of each row of one host matrix with the same row of another."""
+    if a.shape[1] > _NEVER_SHARED and float64 in (a.dtype, b.dtype):
+        return np.einsum("ij,ij->i", a, b)
+    return between_forks(np.vecdot, a, b)
 
 
 def _batch_of(a: Array, b: Array) -> Shape:
@@ -124,23 +137,50 @@ def _effort(rows: int, inner: int, columns: int, dtype: DType) -> int:
     return max(work, elements * (_PER_HALF if dtype == float16 else _PER_MOVE) + _PER_MATRIX)
 
 
-def _on_this_thread(a: Array, b: Array, pieces: int) -> Array:
-    """A small product, as a batch of pieces that BLAS will not share out.
+def _would_be_shared(a: Array, b: Array) -> bool:
+    """Whether OpenBLAS might wake its threads for each of the products. Each of its routines has its own threshold."""
+    (rows, inner), columns = a.shape[-2:], b.shape[-1]
+    if a.dtype.char not in "fd" or (work := rows * inner * columns) <= _NEVER_SHARED:
+        return False
+    if rows == columns == 1:
+        return bool(a.dtype == float64)
+    return bool(work > (_ONE_THREAD_VECTOR if 1 in (rows, columns) else _ONE_THREAD)) or _is_own_transpose(a, b)
+
+
+def _is_own_transpose(a: Array, b: Array) -> bool:
+    """For `a @ a.T`, NumPy calls the routine for symmetric results."""
+    return bool(a.shape[-2] == b.shape[-1] and a.strides[-2:] == b.strides[:-3:-1] and np.may_share_memory(a, b))
+
+
+def _on_this_thread(a: Array, b: Array) -> Array:
+    """A small product of two matrices, in pieces that BLAS will not share out.
 
     Waking its threads gains a few microseconds at best, and holds the loop for 10 ms or more when cores are busy.
     """
     (rows, inner), columns = a.shape, b.shape[1]
-    if not (rows % pieces or rows * columns * a.itemsize >= SMALLEST or (pieces > 2 and columns > rows)):
+    pieces = 2 if a.size * columns <= 2 * _ONE_THREAD else 4
+    is_even = rows > pieces and columns > 1 and not rows % pieces
+    if is_even and not (rows * columns * a.itemsize >= SMALLEST or (pieces > 2 and columns > rows)):
         return (a.reshape(pieces, -1, inner) @ b).reshape(rows, columns)
-    result = host_array((rows, columns), a.dtype)
-    if columns > rows:
-        step = -(-columns // pieces)
-        for start in range(0, columns, step):
-            np.matmul(a, b[:, start : start + step], result[:, start : start + step])
+    return _in_unshared_pieces(host_array((rows, columns), a.dtype), a, b)
+
+
+def _in_unshared_pieces(result: Array, a: Array, b: Array) -> Array:
+    (rows, inner), columns = a.shape[-2:], b.shape[-1]
+    if not _would_be_shared(a, b):
+        np.matmul(a, b, result)
+    elif rows == columns == 1:
+        np.einsum("...ik,...kj->...ij", a, b, out=result)
+    elif inner > 4 * max(rows, columns) and not _is_own_transpose(a, b):  # whose halves would be so again
+        half = inner // 2
+        _in_unshared_pieces(result, a[..., :half], b[..., :half, :])
+        result += _in_unshared_pieces(np.empty_like(result), a[..., half:], b[..., half:, :])
+    elif rows >= columns:
+        for part in (slice(rows // 2), slice(rows // 2, None)):
+            _in_unshared_pieces(result[..., part, :], a[..., part, :], b)
     else:
-        step = -(-rows // pieces)
-        for start in range(0, rows, step):
-            a[start : start + step].dot(b, result[start : start + step])
+        for part in (slice(columns // 2), slice(columns // 2, None)):
+            _in_unshared_pieces(result[..., part], a, b[..., part])
     return result
 
 

@@ -125,3 +125,47 @@ def test_a_thin_matrix_is_factored_in_stretches_with_lapacks_signs(shape, dtype,
     for result, expected in zip(found, [q, r, r, np.linalg.svdvals(matrix)]):
         np.testing.assert_allclose(result.numpy(), expected, 0, 1e3 * np.finfo(dtype).eps, strict=True)
     assert count_checks(lambda: ag.linalg.svdvals(a)) >= 3
+
+
+class Spied(np.ndarray):
+    """Notes what `matmul` is given."""
+
+    products = []
+
+    def __array_ufunc__(self, ufunc, method, *inputs, **options):
+        if ufunc is np.matmul:
+            self.products.append(inputs)
+        (out,) = options["out"]
+        ufunc(*map(np.asarray, inputs), out=np.asarray(out))
+        return out
+
+
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [
+        ((10_001,), (10_001,)),
+        ((1, 20_000), (20_000,)),
+        ((3, 1, 20_000), (20_000, 1)),
+        ((700, 700), (700,)),
+        ((250_000,), (250_000, 2)),
+        ((2, 250_000), (250_000, 2)),
+        ((9, 340), (340, 340)),
+        ((1, 101, 101), (101, 101)),
+        ((101, 49), None),
+        ((2, 100, 50), None),
+        ((3, 100_000), None),
+    ],
+)
+def test_a_small_product_is_cut_into_pieces_that_openblas_keeps_on_one_thread(left, right, monkeypatch):
+    monkeypatch.setattr(blas, "host_array", lambda shape, dtype: np.empty(shape, dtype).view(Spied))
+    monkeypatch.setattr(Spied, "products", [])
+    a = normal(*left)
+    b = a.mT if right is None else normal(*right).copy()
+    found = (blas.vector_product if 1 in (a.ndim, b.ndim) else blas.product)(a, b)
+    assert type(found) is Spied
+    np.testing.assert_allclose(np.asarray(found), a @ b, atol=1e-8, strict=True)
+    for x, y in Spied.products:
+        (rows, inner), columns = x.shape[-2:], y.shape[-1]
+        most = 10_000 if rows == columns == 1 else 460_799 if 1 in (rows, columns) else 524_287
+        assert rows * inner * columns <= most
+        assert not (rows == columns and x.ctypes.data == y.ctypes.data)

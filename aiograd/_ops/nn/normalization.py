@@ -10,7 +10,7 @@ import numpy as np
 
 from aiograd._atomic import LOCK
 from aiograd._graph.base import requires_grad
-from aiograd._kernels.forks import between_forks
+from aiograd._kernels.blas import row_products
 from aiograd._kernels.slabs import empty, into, slabs, zeros
 from aiograd._kernels.sums import MOST_IN_ORDER, column_sums, row_sums, sums
 from aiograd._kernels.tiles import LONG
@@ -41,7 +41,7 @@ def _summed(axes: Shape, *factors: Array) -> Array:
     if (0 in axes and shape[0] > MOST_IN_ORDER) or factors[0].size > LONG:
         return sums(into(empty(factors[0], *shape), np.multiply, *factors), axes, True)
     if len(shape) == 2 and axes == (1,) and type(factors[0]) is np.ndarray:
-        return between_forks(np.vecdot, *factors)[:, None]
+        return row_products(*factors)[:, None]
     # einsum needs no temporary for the product, but adds in order.
     operands = [part for factor in factors for part in (factor, every)]
     total = np.einsum(*operands, [axis for axis in every if axis not in axes])
