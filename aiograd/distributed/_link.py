@@ -20,6 +20,8 @@ from aiograd.distributed._wire import Locator, Reply, Request
 
 # Releases are sent in batches, so that a busy caller does not pay a message for each.
 _RELEASE_DELAY_SECONDS = 0.1
+# Of the requests that are not calls, so many of each kind travel at once, which bounds the connections that they open.
+_MOST_OF_A_KIND = 64
 
 
 class Link(Pinned):
@@ -37,6 +39,7 @@ class Link(Pinned):
             self.route = route
         self._neighbours: dict[Locator, Link] = {}
         self._waiting: set[asyncio.Timeout] = set()
+        self._turns: dict[str, asyncio.Semaphore] = {}  # by method
         self._new_ids = map(f"{uuid.uuid4().hex}-{{}}".format, itertools.count())
         self._leased: set[str] = set()
         self._released: deque[str] = deque()
@@ -63,7 +66,7 @@ class Link(Pinned):
         self.pinned.clear()
 
     async def ask(self, method: str, *args: Any) -> Any:
-        """Call a method of the host that ends by itself."""
+        """Call a method of the host that ends by itself. It never waits for a connection that a call holds."""
         return await self._exchange(Request(method, args))
 
     async def tell(self, method: str, *args: Any) -> None:
@@ -87,11 +90,22 @@ class Link(Pinned):
             return await self._exchange(Request(method, args, lease.id))
         except asyncio.CancelledError as cancel:
             lease.forget()
-            await run_to_end(self.tell("cancel", lease.id), cancel)
+            await run_to_end(self._cancel(lease.id), cancel)
             raise
         except Exception:
             lease.release()  # if only the connection broke, the work is still going on
             raise
+        finally:
+            self.route.sent.discard(lease.id)
+
+    async def _cancel(self, call_id: str) -> None:
+        async def if_sent() -> None:  # on the route's loop, where the call cannot be sent any more
+            if call_id in self.route.sent:
+                await self.tell("cancel", call_id)
+
+        with contextlib.suppress(RuntimeError):
+            self.route.check_open(self.locator)
+            await self.route.on_loop(if_sent)
 
     async def _exchange(self, request: Request) -> Any:
         if self.is_closed:
@@ -110,7 +124,8 @@ class Link(Pinned):
                 self._waiting.add(wait)
                 self._check_alarm.set(self.route.loop)
                 try:
-                    return await self.route.execute(self.locator, request)
+                    async with self._turn_for(request):
+                        return await self.route.execute(self.locator, request)
                 finally:
                     self._waiting.discard(wait)
         except KeyError as error:
@@ -119,6 +134,14 @@ class Link(Pinned):
         except OSError as error:
             self.route.check_open(self.locator)
             raise self.lost(self.loss or "the connection to the worker broke") from error
+
+    def _turn_for(self, request: Request) -> contextlib.AbstractAsyncContextManager[None]:
+        if request.method == "cancel":  # each takes the place of a call, and lasts until that has stopped
+            return contextlib.nullcontext()
+        if request.method not in self._turns:
+            most = _MOST_OF_A_KIND if request.call_id is None else self.route.most_calls
+            self._turns[request.method] = asyncio.Semaphore(most)
+        return self._turns[request.method]
 
     def lost(self, reason: str) -> WorkerLost:
         return WorkerLost(f"{self.locator} is lost ({reason}); {self.remedy_for_loss}", self.locator.worker)
@@ -134,15 +157,17 @@ class Link(Pinned):
         """Dask tries to connect to a dead worker for 30 s, and waits for a frozen one for ever."""
         try:
             self.route.check_open(self.locator)
-            workers = await self.route.workers()
-        except (OSError, RuntimeError):  # without a scheduler the workers shut down, which ends the waits
+            if self.locator.worker in await self.route.workers():
+                return
+            self.loss = "the worker has left the cluster"
+        except OSError:  # without a scheduler the workers shut down, which ends the waits
             return
+        except RuntimeError:  # the client has closed, but with it only the connections of its pool
+            pass
         finally:
             self._is_checking = False
-        if self.locator.worker not in workers:
-            self.loss = "the worker has left the cluster"
-            while self._waiting:
-                self._waiting.pop().reschedule(-1)
+        while self._waiting:
+            self._waiting.pop().reschedule(-1)
 
     def _start_lease(self, lease_id: str) -> None:
         self._leased.add(lease_id)
