@@ -58,7 +58,7 @@ def _is_shared(tensor: Tensor) -> bool:
     if not tensor._writes.aliased:  # then the array's other holders are kernels, which are about to let go
         return False
     return bool(other_holders_of(tensor, "_data")) or not (
-        owns_its_memory(tensor._data) and tensor._data.flags.writeable
+        owns_its_memory(tensor._data) and getattr(tensor._data.flags, "writeable", True)  # CuPy has no such flag
     )
 
 

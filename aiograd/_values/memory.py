@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -13,7 +14,9 @@ from aiograd._values.blanks import blank
 from aiograd._values.devices import META, Device
 from aiograd._values.dtypes import Array
 
+_HOW_TO_INSTALL = "from aiograd's folder, run: pip install '.[cuda]', or '.[cuda13]' for CUDA 13"
 _ANYWHERE = nullcontext()
+_proven: set[int] = set()  # the GPUs on which a kernel has run
 
 
 class HostArray:
@@ -38,9 +41,7 @@ def gpu_count() -> int:
     try:
         cupy = _cupy()
     except ImportError as error:
-        raise RuntimeError(
-            f"CUDA needs CuPy, which is missing ({error}); from aiograd's folder, run: pip install '.[cuda]'"
-        ) from error
+        raise RuntimeError(f"CUDA needs CuPy, which is missing ({error}); {_HOW_TO_INSTALL}") from error
     try:
         count: int = cupy.cuda.runtime.getDeviceCount()
     except RuntimeError as error:
@@ -48,6 +49,23 @@ def gpu_count() -> int:
     if not count:
         raise RuntimeError("CuPy is installed, but it finds no GPU; check CUDA_VISIBLE_DEVICES, or use 'cpu'")
     return count
+
+
+def try_kernel(index: int) -> None:
+    """CuPy finds GPUs and copies to them with the driver alone, but compiles its kernels with the CUDA toolkit."""
+    cupy = _cupy()
+    _proven.discard(index)
+    try:
+        with cupy.cuda.Device(index):
+            cupy.negative(cupy.array(np.ones(1, np.float32)))
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise RuntimeError(
+            f"CuPy finds cuda:{index}, but cannot run a kernel on it ({error}); if the CUDA toolkit is missing, "
+            f"{_HOW_TO_INSTALL}"
+        ) from error
+    _proven.add(index)
 
 
 def check_available(device: Device) -> None:
@@ -116,6 +134,8 @@ def copy_to(array: Array, device: Device) -> Array:
             return array.copy()  # type: ignore[attr-defined]
         return np.array(array, order="K") if is_host(array) else array.get()
     check_available(device)
+    if (index := device.index or 0) not in _proven:
+        try_kernel(index)
     if is_host(array) or array.device.id == device.index:
         return run_on(device, _cupy().array, array)
     # Two GPUs' streams are not ordered: the values must be there before the copy, and stay until it is over.
@@ -162,7 +182,9 @@ def write_array(target: Array, values: Array) -> None:
         target[...] = on_host(values)
         return
     with target.device:
-        target[...] = place(values, Device("cuda", target.device.id))
+        values = place(values, Device("cuda", target.device.id))
+        # Between like layouts CuPy calls `cudaMemcpyAsync`, whose result is undefined if they overlap.
+        target[...] = values.copy() if np.may_share_memory(target, values) else values
 
 
 def gpu_ufunc(ufunc: np.ufunc) -> Any:
@@ -183,5 +205,10 @@ def strided(array: Array, shape: tuple[int, ...], byte_strides: Sequence[int]) -
     """`as_strided`, which NumPy does not dispatch."""
     if is_symbolic(array):
         return array.strided(shape, byte_strides)
-    tricks = np.lib.stride_tricks if is_host(array) else _cupy().lib.stride_tricks
-    return tricks.as_strided(array, shape, tuple(byte_strides))
+    if is_host(array):
+        return np.lib.stride_tricks.as_strided(array, shape, tuple(byte_strides))
+    # Who shares memory is told from `base` and from reference counts. CuPy's result has no `base`, and does not refer
+    # to `array`, so each of the two would pass for the only one on its memory.
+    laid = _cupy().lib.stride_tricks.as_strided(array, shape, tuple(byte_strides))
+    weakref.finalize(laid, id, array).atexit = False
+    return laid.view()

@@ -29,6 +29,7 @@ def test_differences_from_numpy(cupy):
     x = cupy.array([1.0, 2.0])
     assert isinstance(x.sum(), cupy.ndarray)
     assert x[1].base is x
+    assert cupy.lib.stride_tricks.as_strided(x[1:], (1,), (8,)).base is None
     assert x[cupy.array([2, 5])].tolist() == [1, 2]
     assert not np.isfinite(np.linalg.inv(cupy.array(np.zeros((2, 2))))).all()
 

@@ -90,6 +90,8 @@ class ndarray(NDArrayOperatorsMixin):
         key, has_arrays = _host_key(self, key)
         values = _operand("a write", values)
         _launch("setitem", [self, values])
+        if not has_arrays:
+            differences.check_copy(self._host[key], _unwrapped(values, []))
         with np.errstate(all="ignore"):
             (differences.scatter if has_arrays else operator.setitem)(self._host, key, _unwrapped(values, []))
 
@@ -146,7 +148,7 @@ class Ufunc:
         return lambda *args, **kwargs: _checked(method, parameters, getattr(self._ufunc, method), args, kwargs)
 
     def _at(self, target, key, values):
-        if target.dtype.name not in differences.SCATTER_DTYPES[self._name]:
+        if not differences.has_scatter(self._name, target.dtype):
             raise TypeError(f"CuPy has no {self._name}.at for {target.dtype}")
         key, _ = _host_key(target, key)
         _launch(f"{self._name}.at", [target, _operand("at", values)])
@@ -177,6 +179,8 @@ def _operand(name, value):
 
 
 def _launch(name, operands):
+    if not gpus.HAS_TOOLKIT:
+        raise RuntimeError("libnvrtc is not found")
     for operand in operands:
         if isinstance(operand, ndarray) and operand._gpu != gpus.current():
             raise ValueError(f"{name} runs on GPU {gpus.current()}, but is given an array on GPU {operand._gpu}")

@@ -10,6 +10,8 @@ WAITING = {"argwhere", "bincount", "compress", "extract", "flatnonzero", "nonzer
 # These make CuPy pick the layout from an argument. Every other new array is in row-major order.
 KEEPING_LAYOUT = {"astype", "copy", "empty_like", "full_like", "ones_like", "zeros_like"}
 _REDUCTIONS = {"all", "amax", "amin", "any", "argmax", "argmin", "cumprod", "cumsum", "max", "min", "prod", "sum"}
+VERSION = (14, 3)
+INT64_ADD_AT_SINCE = (14, 1)
 _WIDE_INTEGERS = {"int32", "int64", "uint32", "uint64"}
 # GPUs have atomic instructions for a few dtypes only.
 SCATTER_DTYPES = {
@@ -59,6 +61,21 @@ def wrapped_key(shape, key):
     return tuple(entries)
 
 
+def has_scatter(name, dtype):
+    if (name, dtype.name) == ("add", "int64"):
+        return VERSION >= INT64_ADD_AT_SINCE
+    return dtype.name in SCATTER_DTYPES[name]
+
+
+def check_copy(target, source):
+    """Between like layouts CuPy calls `cudaMemcpyAsync`, whose result is undefined if the two overlap."""
+    if not isinstance(source, np.ndarray) or not target.flags.forc:
+        return
+    is_alike = (target.shape, target.strides, target.dtype) == (source.shape, source.strides, source.dtype)
+    if is_alike and target.ctypes.data != source.ctypes.data and np.may_share_memory(target, source):
+        raise ValueError("a copy on a GPU is given overlapping memory")
+
+
 def scatter(target, key, values):
     """Which of several writes to one element lands is undefined on a GPU. Here it is the first; in NumPy, the last."""
     positions = np.arange(target.size).reshape(target.shape)[key]
@@ -72,6 +89,8 @@ def call(name, function, args, kwargs):
     axis = kwargs.get("axis", args[1] if len(args) > 1 else None)
     if name in _REDUCTIONS and not args[0].ndim and axis not in (None, ()):
         raise np.exceptions.AxisError(f"CuPy's {name} takes no axis for a 0-d array")
+    if name == "copyto":
+        check_copy(*args[:2])
     if name in ("sort", "argsort") and kwargs.get("kind") not in (None, "stable"):
         raise ValueError("CuPy has only a stable sort")
     if name in ("take", "take_along_axis") and args[0].size:

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 COUNT = 2
+HAS_TOOLKIT = True  # without it, CuPy finds GPUs and copies to them, but compiles no kernel
 
 
 class Event(NamedTuple):
