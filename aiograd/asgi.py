@@ -25,7 +25,8 @@ class CancelOnDisconnect:
     """Cancel an HTTP request's handler if the client leaves before the response is complete.
 
     The handler runs in the caller's own task and is cancelled once, so its `finally` blocks can await. Middleware
-    further out then sees status 499, unless a response had already started.
+    further out then sees status 499, unless a response had already started. Where the server's task cannot be
+    cancelled, as under Granian's `--task-impl rust`, the handler gets a task of its own.
 
     Args:
         app: the ASGI application.
@@ -46,7 +47,9 @@ class CancelOnDisconnect:
             await self.app(scope, receive, send)
             return
         handler = asyncio.current_task()
-        assert handler is not None
+        if handler is None or not asyncio.isfuture(handler):  # a server's imitation of a task, which ignores a cancel
+            await asyncio.Task(self(scope, receive, send), name="aiograd request handler")
+            return
         request, response = _Request(scope, receive, self.max_buffer), _Response(scope, send)
         earlier_cancels, cancelled = handler.cancelling(), False
 

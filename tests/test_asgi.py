@@ -342,3 +342,30 @@ def test_bad_arguments():
         CancelOnDisconnect("main:app")
     with pytest.raises(ValueError, match=r"max_buffer .* got 0"):
         CancelOnDisconnect(new_app(), max_buffer=0)
+
+
+async def test_a_handler_is_cancelled_under_a_server_whose_tasks_ignore_cancels(monkeypatch):
+    class Imitation:  # as Granian's with `--task-impl rust`
+        def cancel(self, message=None):
+            return False
+
+        def cancelling(self):
+            return 0
+
+    own, current_task, started, sent = asyncio.current_task(), asyncio.current_task, asyncio.Event(), []
+
+    async def app(scope, receive, send):
+        started.set()
+        await asyncio.Event().wait()
+
+    async def receive():
+        await started.wait()
+        return {"type": "http.disconnect"}
+
+    async def send(message):
+        sent.append(message)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(asyncio, "current_task", lambda: Imitation() if current_task() is own else current_task())
+        await CancelOnDisconnect(app)({"type": "http"}, receive, send)
+    assert sent[0]["status"] == 499

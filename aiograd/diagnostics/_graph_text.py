@@ -19,6 +19,8 @@ Names: TypeAlias = Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
 _DOT_ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
 # Mermaid reads a label as Markdown and HTML, so all is escaped but letters, digits, and ` ._` between two of them.
 _MERMAID_SPECIAL = re.compile(r"[^A-Za-z0-9 ._]|(?<![A-Za-z0-9])[ ._]|[ ._](?![A-Za-z0-9])")
+# Mermaid refuses more than 500 edges or 50,000 characters, unless the page that runs it allows more.
+_MERMAID_NODES, _EDGES_PER_NODE, _CHARACTERS_PER_NODE = 250, 2, 200
 
 
 class _Box(NamedTuple):
@@ -47,7 +49,10 @@ def to_dot(roots: Roots, names: Names = (), *, max_nodes: int = 2_000) -> str:
 
 
 def to_mermaid(roots: Roots, names: Names = (), *, max_nodes: int = 250) -> str:
-    """The same as `to_dot`, as a Mermaid flowchart. The limit is lower because Mermaid draws only small graphs."""
+    """The same as `to_dot`, as a Mermaid flowchart. The limit is lower because Mermaid draws only small graphs.
+
+    More than Mermaid's 500 edges or 50,000 characters are refused too. Both limits grow with `max_nodes` above 250.
+    """
     boxes, arrows = _outline("to_mermaid", roots, names, max_nodes)
     lines = ["flowchart TD"]
     for number, box in enumerate(boxes):
@@ -55,7 +60,14 @@ def to_mermaid(roots: Roots, names: Names = (), *, max_nodes: int = 250) -> str:
         label = "<br>".join([*escaped, *box.details])
         lines.append(f'  n{number}(["{label}"])' if box.is_leaf else f'  n{number}["{label}"]')
     lines += [f"  n{source} --> n{target}" for source, target in arrows]
-    return "\n".join([*lines, ""])
+    text, nodes = "\n".join([*lines, ""]), max(max_nodes, _MERMAID_NODES)
+    for what, count, each in (("edges", len(arrows), _EDGES_PER_NODE), ("characters", len(text), _CHARACTERS_PER_NODE)):
+        if count > each * nodes:
+            raise ValueError(
+                f"to_mermaid: the chart has {count} {what}, over the limit of {each * nodes}; use to_dot, draw a "
+                "smaller part of the graph, or raise both max_nodes and Mermaid's own maxEdges and maxTextSize"
+            )
+    return text
 
 
 def _outline(op: str, roots: Roots, names: Names, max_nodes: int) -> tuple[list[_Box], list[tuple[int, int]]]:

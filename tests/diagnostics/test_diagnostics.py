@@ -436,3 +436,17 @@ def test_rendering_misuse():
         to_mermaid(leaf(1.0).grad_fn)
     with pytest.raises(TypeError, match="named_parameters"):
         to_dot(leaf(1.0), [leaf(1.0, 2.0)])
+
+
+def test_mermaid_is_given_no_more_than_it_draws():
+    def joined(edges):
+        leaves = [ag.ones(1, requires_grad=True) for _ in range(25)]
+        return [ag.cat(leaves[: edges - start]) for start in range(0, edges, 25)]
+
+    assert to_mermaid(joined(500)).count("-->") == 500
+    with pytest.raises(ValueError, match="501 edges, over the limit of 500; use to_dot"):
+        to_mermaid(joined(501))
+    assert to_mermaid(joined(501), max_nodes=300).count("-->") == 501
+    x = leaf(1.0)
+    with pytest.raises(ValueError, match="characters, over the limit of 50000"):
+        to_mermaid(x, {"x" * 50_000: x})
