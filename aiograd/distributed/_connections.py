@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from distributed.comm import connect
+from distributed.comm.core import connect
 from distributed.core import send_recv
 
 _borrowed: WeakKeyDictionary[Any, int] = WeakKeyDictionary()  # how many of each pool's connections we hold or await
@@ -23,7 +23,7 @@ async def exchange(
         return await send_recv(comm, **{"serializers": pool.serializers, "deserializers": pool.deserializers} | message)
 
     if not (may_queue or _has_room(pool, address)):
-        own = await connect(address, pool.timeout, pool.deserialize, **pool.connection_args)
+        own = await connect(address, pool.timeout, pool.deserialize, **pool.connection_args)  # type: ignore[no-untyped-call]
         try:
             return await over(own)
         finally:
