@@ -16,7 +16,7 @@ from aiograd._values.dtypes import Array
 
 _HOW_TO_INSTALL = "from aiograd's folder, run: pip install '.[cuda]', or '.[cuda13]' for CUDA 13"
 _ANYWHERE = nullcontext()
-_proven: set[int] = set()  # the GPUs on which a kernel has run
+_has_run_a_kernel = False
 
 
 class HostArray:
@@ -53,8 +53,8 @@ def gpu_count() -> int:
 
 def try_kernel(index: int) -> None:
     """CuPy finds GPUs and copies to them with the driver alone, but compiles its kernels with the CUDA toolkit."""
-    cupy = _cupy()
-    _proven.discard(index)
+    global _has_run_a_kernel
+    cupy, _has_run_a_kernel = _cupy(), False
     try:
         with cupy.cuda.Device(index):
             cupy.negative(cupy.array(np.ones(1, np.float32)))
@@ -65,7 +65,7 @@ def try_kernel(index: int) -> None:
             f"CuPy finds cuda:{index}, but cannot run a kernel on it ({error}); if the CUDA toolkit is missing, "
             f"{_HOW_TO_INSTALL}"
         ) from error
-    _proven.add(index)
+    _has_run_a_kernel = True
 
 
 def check_available(device: Device) -> None:
@@ -134,8 +134,8 @@ def copy_to(array: Array, device: Device) -> Array:
             return array.copy()  # type: ignore[attr-defined]
         return np.array(array, order="K") if is_host(array) else array.get()
     check_available(device)
-    if (index := device.index or 0) not in _proven:
-        try_kernel(index)
+    if not _has_run_a_kernel:
+        try_kernel(device.index or 0)
     if is_host(array) or array.device.id == device.index:
         return run_on(device, _cupy().array, array)
     # Two GPUs' streams are not ordered: the values must be there before the copy, and stay until it is over.
