@@ -10,6 +10,7 @@ nav:
   - capture.md
   - models.md
   - data.md
+  - libraries.md
   - autograd.md
   - func.md
   - distributions.md

@@ -138,13 +138,6 @@ from aiograd._tensor.typed_constructors import (
 from aiograd._tensor.values import Size
 from aiograd._values import lazy as _lazy
 from aiograd._values.devices import device, get_default_device, set_default_device
-from aiograd._values.memory_formats import (
-    channels_last,
-    channels_last_3d,
-    contiguous_format,
-    memory_format,
-    preserve_format,
-)
 from aiograd._values.dtypes import bool_ as bool
 from aiograd._values.dtypes import (
     can_cast,
@@ -165,6 +158,13 @@ from aiograd._values.dtypes import (
 )
 from aiograd._values.errors import Cancelled, NonFiniteError, Overloaded
 from aiograd._values.interrupt import check_cancelled
+from aiograd._values.memory_formats import (
+    channels_last,
+    channels_last_3d,
+    contiguous_format,
+    memory_format,
+    preserve_format,
+)
 from aiograd.autograd.anomaly_mode import is_anomaly_check_nan_enabled, is_anomaly_enabled
 from aiograd.autograd.grad_mode import (
     enable_grad,
@@ -211,8 +211,8 @@ else:
     __getattr__, __dir__ = _lazy.loading_on_use(
         globals(),
         submodules=[
-            "asgi", "compat", "cuda", "diagnostics", "distributed", "distributions", "func", "library", "linalg", "nn", "optim",
-            "serialization", "serving", "special", "stochastic", "testing", "utils",
+            "asgi", "compat", "cuda", "diagnostics", "distributed", "distributions", "func", "library", "linalg", "nn",
+            "optim", "serialization", "serving", "special", "stochastic", "testing", "utils",
         ],
         members={
             **dict.fromkeys(["load", "load_async", "save", "save_async"], "serialization"),

@@ -57,7 +57,7 @@ class NarrowFloat(dtype):
         self.itemsize = BYTES[name]
 
     @property
-    def dtype(self) -> DType:  # type: ignore[override]
+    def dtype(self) -> DType:
         warnings.warn(f"aiograd has no {self._name}, and uses float32 in its place", stacklevel=1)
         return self._stored
 
@@ -82,7 +82,7 @@ class _Missing(dtype):
         self.is_complex = self.kind == "c"
 
     @property
-    def dtype(self) -> DType:  # type: ignore[override]
+    def dtype(self) -> DType:
         raise NotImplementedError(f"aiograd, standing in for PyTorch, has no {self!r} tensors; use a real dtype")
 
 

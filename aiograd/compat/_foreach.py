@@ -16,10 +16,9 @@ def _for_each(name: str, method: str) -> Callable[..., Any]:
     def function(first: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, ...] | None:
         if method == "pow" and not isinstance(first, Sequence):
             return tuple(first**each for each in args[0])
-        if method.startswith("addc") and (scalars := kwargs.pop("scalars", None)) is not None:
-            args = (*args, scalars)
-        if method.startswith("addc") and len(args) == 3 and isinstance(args[2], Tensor):
-            args = (*args[:2], args[2].tolist())
+        args += tuple(kwargs.pop(keyword) for keyword in ("scalars", "ord") if keyword in kwargs)
+        if method.startswith("addc") and len(args) == 3 and isinstance(args[-1], Tensor):
+            args = (*args[:-1], args[-1].tolist())
         columns = [each if isinstance(each, Sequence) else [each] * len(first) for each in (first, *args)]
         if len({*map(len, columns)}) > 1:
             raise RuntimeError(f"{name}: the lists must be equally long, got lengths {[*map(len, columns)]}")
@@ -32,9 +31,7 @@ def _for_each(name: str, method: str) -> Callable[..., Any]:
 
 def _call(method: str, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     if method.startswith("addc") and len(args) == 3:
-        args, kwargs = args[:2], {"value": args[2]}
-    if "ord" in kwargs:
-        args = (kwargs.pop("ord"),)
+        args, kwargs = args[:-1], {"value": args[-1]}
     return getattr(tensor, method)(*args, **kwargs)  # type: ignore[no-any-return]
 
 

@@ -6,11 +6,13 @@ import importlib
 import importlib.abc
 import importlib.metadata
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+
+from aiograd.compat import _methods, _table
 
 # Built against PyTorch's own binary. Libraries import them if they can find them.
 _COMPANIONS = ("functorch", "torchao", "torchaudio", "torchcodec", "torchvision", "triton")
@@ -25,8 +27,6 @@ def install() -> None:
             "aiograd.compat.install: PyTorch is already imported; call install() before anything imports it, or "
             "start the program with `python -m aiograd.compat`"
         )
-    from aiograd.compat import _methods, _table
-
     _methods.add_to_classes()
     sys.modules.pop("torch", None)
     sys.modules.update(dict.fromkeys(_COMPANIONS))  # type: ignore[arg-type]
@@ -81,7 +81,7 @@ class _Distribution(importlib.metadata.Distribution):
 class _Finder(importlib.metadata.DistributionFinder, importlib.abc.Loader):
     """First on `sys.meta_path`. Every facade is a package with no folders, so nothing of PyTorch's can be found."""
 
-    def __init__(self, modules: dict[str, Sequence[Any]], version: str) -> None:
+    def __init__(self, modules: dict[str, tuple[Any, ...]], version: str) -> None:
         paths = {f"torch.{path}".rstrip("."): sources for path, sources in modules.items()}
         parents = {path.rsplit(".", depth)[0]: () for path in paths for depth in range(1, path.count(".") + 1)}
         self._modules, self._version = {**parents, **paths}, version

@@ -9,7 +9,7 @@ from aiograd import Tensor, device, nn
 from aiograd.compat import _extras, _storage
 from aiograd.compat._dtypes import BY_NAME, BY_NUMPY
 
-layout = enum.Enum("layout", "strided sparse_coo sparse_csr sparse_csc jagged")  # type: ignore[misc]
+layout = enum.Enum("layout", "strided sparse_coo sparse_csr sparse_csc jagged")
 _NEVER = "is_mkldnn is_mps is_nested is_quantized is_sparse_csr is_xla is_xpu"
 
 

@@ -80,10 +80,11 @@ _AMP = {"autocast": autocast, **unchanged("custom_bwd custom_fwd"), **always(Fal
 _LAYERS = """activation batchnorm container conv distance dropout flatten fold instancenorm linear loss module
 normalization padding pixelshuffle pooling rnn sparse transformer upsampling"""
 _OPTIMIZERS = "adadelta adagrad adam adamax adamw lbfgs nadam radam rmsprop sgd sparse_adam"
-_DISTRIBUTIONS = """bernoulli beta categorical dirichlet distribution exponential gamma independent kl laplace log_normal
+_DISTRIBUTIONS = """bernoulli beta categorical dirichlet distribution exponential gamma independent laplace log_normal
 mixture_same_family multivariate_normal normal one_hot_categorical poisson studentT transformed_distribution uniform"""
 _ALIKE = """autograd autograd.forward_ad autograd.function autograd.functional autograd.grad_mode autograd.graph
-distributions.constraints distributions.transforms distributions.utils func linalg nn.parameter
+distributions.constraint_registry distributions.constraints distributions.kl distributions.transforms
+distributions.utils func linalg nn.parameter
 nn.utils.parametrizations nn.utils.parametrize nn.utils.rnn optim optim.swa_utils special testing utils utils.data
 utils.hooks"""
 

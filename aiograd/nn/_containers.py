@@ -38,7 +38,7 @@ class _List(_Container[T]):
         return item
 
     def _holding(self, items: dict[str, T]) -> Self:
-        return type(self)(list(items.values()))  # type: ignore[call-arg]
+        return type(self)(list(items.values()))
 
     def _key(self, index: int) -> str:
         if not -len(self) <= operator.index(index) < len(self):

@@ -192,7 +192,7 @@ async def load_state_async(module: Module, state: Mapping[str, Any], strict: boo
 def _undone_on_error(op: str, modules: list[Module], with_values: bool) -> Iterator[None]:
     """Puts back their attributes, members and extra states."""
     members = ("_parameters", "_buffers", "_modules")
-    tables = [(table, {**table}) for each in modules for table in (vars(each), *map(vars(each).get, members))]
+    tables = [(table, {**table}) for each in modules for table in (vars(each), *[vars(each)[x] for x in members])]
     has_extra = [each for each in modules if overrides(each, "get_extra_state") and overrides(each, "set_extra_state")]
     extra_states = {each: copy.deepcopy(each.get_extra_state()) for each in has_extra}
     tensors = {x for each in modules for x in (*each.parameters(False), *each.buffers(False)) if with_values}

@@ -373,7 +373,8 @@ class Module:
     @overridable
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Convert every tensor, as `to` does. Override it, and call it, to convert tensors that are not registered."""
-        plain, extended = [self], {}
+        plain: list[Module] = [self]
+        extended: dict[Module, None] = {}
         for module in plain if recurse else ():
             for child in module.children():
                 if overrides(child, "_apply"):

@@ -12,7 +12,17 @@ def python(*arguments):
 
 
 def test_the_scenarios_hold():
-    ended = python("-m", "aiograd.compat", "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/compat/scenarios.py")
+    ended = python(
+        "-m",
+        "aiograd.compat",
+        "-m",
+        "pytest",
+        "-q",
+        "--assert=plain",
+        "-p",
+        "no:cacheprovider",
+        "tests/compat/scenarios.py",
+    )
     assert ended.returncode == 0 and " passed" in ended.stdout, ended.stdout + ended.stderr
 
 

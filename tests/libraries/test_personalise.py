@@ -16,7 +16,8 @@ GENERATE = """
 import sys, peft, transformers as T
 name, folder, prompt = sys.argv[1:]
 tokenizer, model = T.AutoTokenizer.from_pretrained(name), T.AutoModelForCausalLM.from_pretrained(name)
-output = peft.PeftModel.from_pretrained(model, folder).generate(**tokenizer(prompt, return_tensors="pt"), max_new_tokens=9)
+model = peft.PeftModel.from_pretrained(model, folder)
+output = model.generate(**tokenizer(prompt, return_tensors="pt"), max_new_tokens=9)
 print(repr(tokenizer.decode(output[0])))
 """
 

@@ -31,6 +31,11 @@ CASES = [
     *(case(name, 1, inputs=[IMAGES]) for name in ("Softmax", "LogSoftmax", "GLU", "Dropout", "Dropout2d")),
     *(case(name, 0.3, inputs=[IMAGES]) for name in ("LeakyReLU", "ELU", "Hardtanh", "Softplus")),
     *(case(name, 1, inputs=[SERIES]) for name in ("Dropout1d", "AdaptiveAvgPool1d")),
+    *(
+        case(f"{kind}Pad{count}d", 1, *[0.5] * (kind == "Constant"), inputs=[SERIES if count == 1 else IMAGES])
+        for kind in ("Constant", "Zero", "Reflection", "Replication", "Circular")
+        for count in (1, 2, 3)
+    ),
     case("GELU", "tanh", inputs=[IMAGES]),
     case("Unflatten", 1, (2, 2), inputs=[IMAGES]),
     case("Linear", 6, 3, inputs=[IMAGES]),
@@ -180,6 +185,7 @@ def test_an_encoder(tmp_path):
 
 def test_every_layer_has_a_case():
     containers = {
+        "Buffer",
         "Module",
         "ModuleDict",
         "ModuleList",
