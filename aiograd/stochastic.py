@@ -41,6 +41,7 @@ from aiograd._tensor import Tensor
 from aiograd._values.dtypes import Array, float64, int64
 from aiograd._values.memory import as_array
 from aiograd._values.mode import current_mode
+from aiograd._values.naming import type_name
 from aiograd._values.routines import Routine, UserCall, abandon, place_for
 
 __all__ = ["Sample", "bernoulli", "categorical", "normal"]
@@ -90,7 +91,7 @@ class _Stochastic(Node):
 
     def _checked(self, reward: Any) -> Array:
         if not isinstance(reward, Tensor | int | float | np.ndarray | np.generic | list):
-            raise TypeError(f"reinforce: the reward must be a number or a tensor, got {type(reward).__name__}")
+            raise TypeError(f"reinforce: the reward must be a number or a tensor, got {type_name(reward)}")
         values, shape = tensor(reward, dtype=np.float64, device=self._out_device)._data, self._out_shape or ()
         if values.ndim > len(shape) or any(a not in (1, b) for a, b in zip(values.shape[::-1], shape[::-1])):
             raise ValueError(f"reinforce: a reward of shape {values.shape} does not broadcast to the sample's {shape}")

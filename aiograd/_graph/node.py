@@ -20,6 +20,7 @@ from aiograd._graph.hooks import Hooks, RemovableHandle
 from aiograd._graph.saved import Freed
 from aiograd._values.devices import Device
 from aiograd._values.dtypes import Array, DType, Shape
+from aiograd._values.naming import type_name
 from aiograd._values.routines import Place, Routine, run_here
 
 if TYPE_CHECKING:
@@ -136,7 +137,7 @@ class Node:
             raise TypeError(f"{name} takes {self._output_count()} gradient(s), one per output; got {len(grad_outputs)}")
         for grad in grad_outputs:
             if grad is not None and not hasattr(grad, "_edge"):
-                raise TypeError(f"{name} takes Tensors or None, got {type(grad).__name__}")
+                raise TypeError(f"{name} takes Tensors or None, got {type_name(grad)}")
 
     def _sequence_nr(self) -> int:
         """Grows with each node made. Of the nodes that are ready, the highest runs first."""

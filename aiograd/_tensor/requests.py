@@ -17,6 +17,7 @@ from aiograd._values.blanks import refuse_values
 from aiograd._values.devices import CPU, META
 from aiograd._values.memory import place
 from aiograd._values.mode import STARTS_BACKWARD, announce, current_mode
+from aiograd._values.naming import type_name
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
@@ -39,7 +40,7 @@ def listed(op: str, argument: str, endpoints: Any) -> list[Any]:
     if isinstance(endpoints, TensorBase | GradientEdge):
         return [endpoints]
     if not isinstance(endpoints, Iterable):
-        raise TypeError(f"{op}: {argument} must be a Tensor or a sequence of Tensors, got {type(endpoints).__name__}")
+        raise TypeError(f"{op}: {argument} must be a Tensor or a sequence of Tensors, got {type_name(endpoints)}")
     given = list(endpoints.values() if isinstance(endpoints, Mapping) else endpoints)
     if not given and argument == "inputs":
         raise RuntimeError(f"{op}: {argument} cannot be empty; pass at least one tensor")
@@ -55,7 +56,7 @@ def _edge(op: str, argument: str, position: int, endpoint: Any) -> Node:
             raise RuntimeError(f"{op}: {name_of(node)} has {node._output_count()} output(s), so none is number {index}")
         edge = node._edge_of_output(index)
     else:
-        raise RuntimeError(f"{op}: {argument} must hold Tensors or GradientEdges, got {type(endpoint).__name__}")
+        raise RuntimeError(f"{op}: {argument} must hold Tensors or GradientEdges, got {type_name(endpoint)}")
     if edge is None and any(each.hides(endpoint) for each in current_mode().interpreters):
         raise RuntimeError(
             f"{op}: element {position} of {argument} is a tensor that vmap or another transform of aiograd.func is "
@@ -84,7 +85,7 @@ def _root_gradient(op: str, position: int, root: Node, given: Any) -> Tensor | N
             )
         return wrap(np.array(1, dtype, ndmin=len(shape)), CPU if device.is_cuda else device, writes=Version())
     if not isinstance(given, TensorBase):
-        raise TypeError(f"{op}: gradient {position} must be a Tensor or None, got {type(given).__name__}")
+        raise TypeError(f"{op}: gradient {position} must be a Tensor or None, got {type_name(given)}")
     if given._data.shape != shape:
         raise RuntimeError(
             f"{op}: gradient {position} has shape {given._data.shape}, but its output has shape {shape}; "

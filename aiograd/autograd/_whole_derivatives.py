@@ -11,6 +11,7 @@ from aiograd._ops.factories import ones_like, zeros_like
 from aiograd._scheduler import offload
 from aiograd._tensor import Tensor
 from aiograd._tensor.requests import grad_request
+from aiograd._values.naming import type_name
 from aiograd._values.routines import abandon, is_async
 from aiograd.autograd._arguments import as_tuple
 from aiograd.autograd._batch import Rows
@@ -79,7 +80,7 @@ class Call:
         found = as_tuple(values)
         for value in found:
             if not isinstance(value, Tensor):
-                raise TypeError(f"{self.op}: {what} must be a Tensor or a tuple of them, got {type(value).__name__}")
+                raise TypeError(f"{self.op}: {what} must be a Tensor or a tuple of them, got {type_name(value)}")
         return found
 
     def vector(self, v: Tensors | None, like: Sequence[Tensor]) -> tuple[Tensor, ...]:

@@ -9,6 +9,7 @@ from typing import Any
 from aiograd._ops.copies import stack
 from aiograd._tensor import Tensor
 from aiograd._values.mode import changed_mode, current_mode
+from aiograd._values.naming import type_name
 from aiograd.nn import Module
 
 _OP = "functional_call"
@@ -27,7 +28,7 @@ def _merged(given: Mapping[str, Tensor] | Sequence[Mapping[str, Tensor]]) -> dic
     merged = {name: tensor for table in tables for name, tensor in table.items()}
     for name, tensor in merged.items():
         if not (tensor is None or isinstance(tensor, Tensor)):
-            raise TypeError(f"{_OP}: {name!r} must be a Tensor, got {type(tensor).__name__}")
+            raise TypeError(f"{_OP}: {name!r} must be a Tensor, got {type_name(tensor)}")
     return merged
 
 

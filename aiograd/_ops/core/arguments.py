@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 from aiograd._graph.base import TensorBase
 from aiograd._values.devices import CPU, Device
 from aiograd._values.dtypes import Array, Shape
+from aiograd._values.naming import is_pytorch_tensor, type_name
 
 Dims: TypeAlias = int | Sequence[int] | None
 
@@ -16,7 +17,9 @@ Dims: TypeAlias = int | Sequence[int] | None
 def got_instead(value: object) -> str:
     """The end of an error about something that should have been a Tensor: what it is, and what to do."""
     advice = "await it first" if isinstance(value, Awaitable) else "use aiograd.tensor(...)"
-    return f"got {type(value).__name__}; {advice}"
+    if is_pytorch_tensor(value):
+        advice = "convert it with aiograd.tensor(x.detach().cpu())"
+    return f"got {type_name(value)}; {advice}"
 
 
 def data_of(tensor: object, op: str, argument: str = "input") -> Array:
