@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import functools
-import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 import numpy as np
 
-from aiograd._graph.base import TensorBase, requires_grad, values_of, wrap
-from aiograd._kernels.copying import converted, copy_into, counting, joined
+from aiograd._graph.base import TensorBase, requires_grad, wrap
+from aiograd._kernels.copying import converted, copy_into, counting
 from aiograd._kernels.masking import triangle
 from aiograd._kernels.row_sparse import RowSparse
 from aiograd._kernels.selecting import positions
 from aiograd._kernels.tiles import LONG, blocks, blockwise
 from aiograd._ops.copies import clone, contiguous
 from aiograd._ops.core.arguments import as_int, as_ints, data_of
+from aiograd._ops.core.conversion import check_castable, to_array, unmasked
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.promotion import cast
 from aiograd._ops.core.transfer import move
@@ -30,21 +29,15 @@ from aiograd._values.dtypes import (
     Number,
     Shape,
     as_dtype,
-    dtype_of_number,
     get_default_dtype,
     int64,
-    promote_types,
 )
-from aiograd._values.interrupt import check_cancelled, this_thread
-from aiograd._values.memory import on_host
 from aiograd._values.memory_formats import format_of, memory_format, preserve_format
+from aiograd._values.naming import type_name
 from aiograd._values.quiet import quiet
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
-
-
-_LISTED = 1 << 15  # numbers in a piece of a list
 
 
 class Options(TypedDict, total=False):
@@ -120,81 +113,30 @@ def shape_option(op: str, sizes: tuple[Any, ...], size: Sequence[int] | None = N
     return shape
 
 
-def _plain(data: Any, dtypes: set[DType]) -> Any:
-    """Nested sequences without Tensors in them. `dtypes` collects those that the elements ask for."""
-    if isinstance(data, list | tuple):
-        kinds = set(map(type, data))
-        if kinds == {list}:  # a table, as from JSON, is checked in one sweep
-            kinds = set(map(type, itertools.chain.from_iterable(data)))
-        if kinds <= {bool, int, float}:
-            dtypes.update(dtype_of_number(kind()) for kind in kinds)
-            return data
-        return [_plain(element, dtypes) for element in data]
-    data = on_host(values_of(data)) if isinstance(data, TensorBase) else data
-    if type(data) in (bool, int, float):
-        dtypes.add(dtype_of_number(data))
-        return data
-    array = np.asarray(data)
-    dtypes.add(as_dtype(array.dtype, "tensor"))
-    return array
-
-
-def _count_in(row: Any) -> int:
-    return len(row) * _count_in(row[0]) if type(row) is list and row else 1
-
-
-def _in_pieces(data: Any) -> Iterator[Any]:
-    """Converting a list holds the GIL, so a long one goes a few rows at a time."""
-    width = _count_in(data[0])
-    for (rows,) in blocks((len(data),), max(1, _LISTED // width)):
-        check_cancelled()
-        yield data[rows]
-
-
-def _as_array(pieces: list[Any], dtype: DType) -> Array:
-    if len(pieces) > 1:
-        arrays = []
-        for piece in pieces:
-            check_cancelled()
-            arrays.append(np.array(piece, dtype))
-        return joined(0, arrays)
-    if type(pieces[0]) is np.ndarray and pieces[0].size > LONG:
-        return copy_into(np.empty(pieces[0].shape, dtype), pieces[0])
-    return np.array(pieces[0], dtype, order="C")
-
-
 def tensor(data: Any, **options: Unpack[Options]) -> Tensor:
-    """A new leaf holding a copy of `data`: a number, nested lists, an array, a pandas column or a Tensor."""
+    """A new leaf holding a copy of `data`: a number, nested sequences, an array, a column, a frame or a Tensor."""
     if isinstance(data, TensorBase):
         return _leaf_copy("tensor", data, data._device, options)  # type: ignore[arg-type]
-    dtypes: set[DType] = set()
-    try:
-        is_cut = this_thread.watch is not None and type(data) is list and _count_in(data) > _LISTED
-        pieces = [_plain(piece, dtypes) for piece in _in_pieces(data)] if is_cut else [_plain(data, dtypes)]
-        dtype = dtype_option("tensor", options, functools.reduce(promote_types, dtypes) if dtypes else None)
-        array = quiet().run(_as_array, pieces, dtype)
-    except (ValueError, RecursionError):
-        raise ValueError("tensor: the data is ragged or not finite; give every row the same length") from None
-    except OverflowError as error:
-        raise RuntimeError(f"tensor: {error}; use a wider dtype") from None
-    return finish("tensor", array, options)
+    dtype = options.get("dtype")
+    return finish("tensor", to_array("tensor", data, None if dtype is None else as_dtype(dtype, "tensor")), options)
 
 
 def _is_shareable(array: Array) -> bool:
-    return array.dtype.isnative and not any(step % array.itemsize for step in array.strides)
+    dtype = array.dtype
+    return dtype.isnative and dtype.kind != "O" and not any(step % array.itemsize for step in array.strides)
 
 
 def from_numpy(array: np.ndarray[Any, Any]) -> Tensor:
     """A tensor on the array's own memory. Writes made through NumPy are not noticed by nodes that saved it."""
     if not isinstance(array, np.ndarray):
-        raise TypeError(f"from_numpy: expected a NumPy array, got {type(array).__name__}; use aiograd.tensor(...)")
+        raise TypeError(f"from_numpy: expected a NumPy array, got {type_name(array)}; use aiograd.tensor(...)")
     dtype = as_dtype(array.dtype, "from_numpy")
     if not _is_shareable(array):
         raise ValueError(
             f"from_numpy: memory of dtype {array.dtype.str} with strides {array.strides} cannot be shared; "
             "use aiograd.tensor(array), which copies"
         )
-    shared = wrap(array.view(dtype, np.ndarray), CPU)
+    shared = wrap(unmasked("from_numpy", array).view(dtype), CPU)
     shared._writes.aliased = True
     return shared
 
@@ -202,6 +144,9 @@ def from_numpy(array: np.ndarray[Any, Any]) -> Tensor:
 def as_tensor(data: Any, dtype: DTypeLike | None = None, device: DeviceLike | None = None) -> Tensor:
     """`data` as a tensor, sharing its memory and keeping its history where that is possible."""
     if isinstance(data, np.ndarray) and _is_shareable(data):
+        data = unmasked("as_tensor", data)
+        if dtype is not None:
+            check_castable("as_tensor", data, as_dtype(dtype, "as_tensor"))
         data = from_numpy(data)
     if not isinstance(data, TensorBase):
         return tensor(data, dtype=dtype, device=device)
@@ -213,7 +158,10 @@ def asarray(
     obj: Any, *, dtype: DTypeLike | None = None, device: DeviceLike | None = None, copy: bool | None = None
 ) -> Tensor:
     """`as_tensor`, where `copy` True always copies and False refuses to."""
-    shared = as_tensor(obj)
+    if isinstance(obj, np.ndarray) and dtype is not None:
+        check_castable("asarray", unmasked("asarray", obj), as_dtype(dtype, "asarray"))
+    can_share = isinstance(obj, TensorBase) or (isinstance(obj, np.ndarray) and _is_shareable(obj))
+    shared = as_tensor(obj, None if can_share else dtype)
     result = as_tensor(shared, dtype, device)
     is_shared = result is shared and (shared is obj or shared._writes.aliased)
     if copy is False and not is_shared:
@@ -227,7 +175,8 @@ def from_dlpack(ext_tensor: Any) -> Tensor:
     """A tensor on the memory of any object that has `__dlpack__`, such as another library's tensor."""
     if not hasattr(ext_tensor, "__dlpack__"):
         raise TypeError(f"from_dlpack: {type(ext_tensor).__name__} has no __dlpack__; pass the array itself")
-    return from_numpy(np.from_dlpack(ext_tensor))
+    source = unmasked("from_dlpack", ext_tensor) if isinstance(ext_tensor, np.ndarray) else ext_tensor
+    return from_numpy(np.from_dlpack(source))
 
 
 def zeros(*sizes: int | Sequence[int], size: Sequence[int] | None = None, **options: Unpack[Options]) -> Tensor:

@@ -21,6 +21,7 @@ from aiograd._kernels.selecting import take_rows as take_rows
 from aiograd._ops.checks import CheckingOp
 from aiograd._ops.copies import as_source, overwrite
 from aiograd._ops.core.arguments import as_dim, as_int, check_broadcasts, check_same_dtype, data_of
+from aiograd._ops.core.conversion import check_castable, to_array
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.inplace import check_writable, goes_through_ops, update, write_in_place
 from aiograd._ops.core.operands import at_dim, dim_and_length
@@ -150,6 +151,22 @@ put: Op = _putting(Op, _put)
 _put_for_user = _putting(CheckingOp, _put_checked)
 
 
+def _is_other_array(entry: Any) -> bool:
+    return hasattr(entry, "__array__") and hasattr(entry, "__len__") and not isinstance(entry, np.generic)
+
+
+def _as_index(entry: Any) -> Array:
+    """The array of a sequence, a column or another library's array."""
+    if type(entry) is list and entry and type(entry[0]) is int and (index := np.array(entry)).dtype.kind == "i":
+        return index
+    try:
+        index = to_array("index", entry)
+        check_castable("index", index, int64)  # a column of integers with a null comes as floats
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise IndexError(*error.args) from None
+    return index if index.size or isinstance(entry, np.ndarray) or index.dtype.kind != "f" else index.astype(int64)
+
+
 def _as_entry(entry: Any, x: Tensor) -> Any:
     """One entry of a key, as an int, a slice, None, `...` or an index Tensor."""
     if entry is None or entry is ... or type(entry) is int:
@@ -160,8 +177,10 @@ def _as_entry(entry: Any, x: Tensor) -> Any:
         return entry
     if isinstance(entry, TensorBase):
         index = entry._data
-    elif isinstance(entry, Sequence | np.ndarray | bool | np.bool_) and not isinstance(entry, str):
-        index = np.array(entry, dtype=int64 if isinstance(entry, Sequence) and not entry else None)
+    elif type(entry) is np.ndarray or isinstance(entry, bool | np.bool_):
+        index = np.array(entry)
+    elif (isinstance(entry, Sequence | np.ndarray) and not isinstance(entry, str)) or _is_other_array(entry):
+        index = _as_index(entry)
     elif hasattr(entry, "__index__"):
         return operator.index(entry)
     else:

@@ -15,9 +15,10 @@ import numpy as np
 from aiograd._graph.base import TensorBase, requires_grad, values_of, wrap
 from aiograd._ops import copies, factories
 from aiograd._ops.core.arguments import common_device
-from aiograd._ops.core.promotion import OPERAND_TYPES, cast
+from aiograd._ops.core.conversion import to_array
+from aiograd._ops.core.promotion import NUMPY_OPERAND_TYPES, cast
 from aiograd._values.devices import Device
-from aiograd._values.dtypes import as_dtype, get_default_dtype
+from aiograd._values.dtypes import as_dtype, float64, get_default_dtype
 from aiograd._values.memory import as_array, current
 from aiograd._values.mode import current_mode
 
@@ -46,13 +47,15 @@ def as_tensors(*values: Any) -> list[Any]:
 def _converted(value: Any, device: Device) -> Any:
     if isinstance(value, list | tuple) and next(_tensors_in(value), None) is not None:
         return copies.stack(as_tensors(*value))
-    return factories.tensor(np.asarray(value), device=device)
+    return factories.finish("NumPy", to_array("NumPy", value, floats=float64), {"device": device})
 
 
 def as_operands(*values: Any) -> list[Any]:
     """`as_tensors`, except that numbers and None stay, so that a number does not widen the dtype."""
     return [
-        each if each is None or isinstance(each, OPERAND_TYPES) else _converted(each, common_device("NumPy", values))
+        each
+        if each is None or isinstance(each, NUMPY_OPERAND_TYPES)
+        else _converted(each, common_device("NumPy", values))
         for each in values
     ]
 
@@ -107,7 +110,7 @@ def _name_of(key: Any) -> str:
     return f"{module}.{function.__name__}.{method}".removesuffix(".__call__").lstrip(".")
 
 
-def _has_derivative(tensor: Any) -> bool:
+def has_derivative(tensor: Any) -> bool:
     mode = current_mode()
     return (mode.records and requires_grad(tensor)) or any(each.carries(tensor) for each in mode.interpreters)
 
@@ -115,7 +118,7 @@ def _has_derivative(tensor: Any) -> bool:
 def _on_arrays(self: Any, key: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     function, method = _function_and_method(key)
     if function not in WITHOUT_GRADIENT:
-        for tensor in filter(_has_derivative, _tensors_in([*args, *kwargs.values()])):
+        for tensor in filter(has_derivative, _tensors_in([*args, *kwargs.values()])):
             form = " with these options" if key in ADAPTERS else ""
             raise TypeError(
                 f"{_name_of(key)} has no derivative{form}, so the gradient of a tensor of shape {tensor._data.shape} "

@@ -11,6 +11,7 @@ import numpy as np
 from aiograd._graph.base import TensorBase, values_of, wrap
 from aiograd._ops import copies, gathering, rearranging, reductions, strided_views, views
 from aiograd._ops.core.arguments import as_dim
+from aiograd._ops.core.conversion import is_column, to_array
 from aiograd._ops.core.operands import at_dim, with_size
 from aiograd._tensor.numpy_dispatch import ADAPTERS, WITHOUT_GRADIENT, as_tensors, implements
 from aiograd._values.memory import compute, on_host
@@ -23,6 +24,8 @@ WITHOUT_GRADIENT.update(
 
 
 def _plain(index: Any) -> Any:
+    if isinstance(index, np.ndarray) or is_column(index):
+        return to_array("NumPy", index)
     return on_host(values_of(index)) if isinstance(index, TensorBase) else index
 
 

@@ -215,6 +215,10 @@ class Values(Differentiable):
             return on_host(values_of(self))  # type: ignore[no-any-return]
         return values_of(copies.detach(self)).view()  # type: ignore[arg-type, no-any-return]
 
+    def to_numpy(self) -> np.ndarray[Any, Any]:
+        """`numpy()`, under the name that matplotlib looks for."""
+        return self.numpy()
+
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         return np.array(self.numpy(), dtype, copy=copy)
 

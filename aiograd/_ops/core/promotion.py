@@ -9,14 +9,30 @@ import numpy as np
 from aiograd._graph.base import TensorBase, wrap
 from aiograd._kernels.copying import converted
 from aiograd._ops.core.arguments import common_device, got_instead
+from aiograd._ops.core.conversion import is_column, to_array, unmasked
 from aiograd._ops.core.declare import Op
 from aiograd._values.dtypes import Array, DType, Number, as_dtype, common_dtype, get_default_dtype
+from aiograd._values.naming import is_pytorch_tensor
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
 
 Operand: TypeAlias = "Tensor | Number | np.ndarray[Any, Any] | np.generic"
-OPERAND_TYPES = (TensorBase, int, float, complex, np.ndarray, np.generic)
+NUMPY_OPERAND_TYPES = (TensorBase, int, float, complex, np.ndarray, np.generic)
+
+
+class _ForeignType(type):
+    """Recognises the types of libraries that are never imported here."""
+
+    def __instancecheck__(cls, value: object) -> bool:
+        return is_column(value) or is_pytorch_tensor(value)
+
+
+class _Foreign(metaclass=_ForeignType):
+    """A column, which an operator converts, or a PyTorch tensor, which it refuses by name."""
+
+
+OPERAND_TYPES = (*NUMPY_OPERAND_TYPES, _Foreign)
 
 _convert = Op("to", converted, node="ToCopyBackward0", x=lambda g: g, linear=True)
 
@@ -56,9 +72,13 @@ def promote(op: str, *operands: Any, to_float: bool = False, exact_numbers: bool
 def _as_tensor_or_number(op: str, operand: Any, others: tuple[Any, ...]) -> Any:
     if isinstance(operand, TensorBase) or type(operand) in (float, int, bool):
         return operand
-    if not isinstance(operand, OPERAND_TYPES):
+    if not isinstance(operand, NUMPY_OPERAND_TYPES):
+        if is_column(operand):
+            return wrap(to_array(op, operand), common_device(op, others))
         raise TypeError(f"{op}: expected a Tensor or a number, {got_instead(operand)}")
-    array = np.asarray(operand)
+    array = unmasked(op, np.asanyarray(operand))
+    if array.dtype.kind == "O":
+        array = to_array(op, array)
     dtype = as_dtype(array.dtype, op)
     if not isinstance(operand, np.ndarray):
         return array.item()
