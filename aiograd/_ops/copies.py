@@ -12,6 +12,7 @@ from aiograd._graph.base import TensorBase, requires_grad, wrap
 from aiograd._kernels.copying import copied, copy_into, joined, zeros
 from aiograd._kernels.tiles import LONG
 from aiograd._ops.core.arguments import as_dim, check_broadcasts, data_of
+from aiograd._ops.core.conversion import check_castable, is_column, to_array
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.inplace import assign, check_writable, goes_through_ops, write_in_place
 from aiograd._ops.core.operands import at_dim, takes_axis, with_size
@@ -143,7 +144,11 @@ def as_source(op: str, value: Any, target: Tensor) -> Tensor:
             return wrap(quiet().run(np.asarray, value, target._data.dtype), target._device)
         except (OverflowError, ValueError):
             raise RuntimeError(f"{op}: {value} does not fit dtype {target._data.dtype}; use a wider dtype") from None
-    return promote(op, np.asarray(value) if isinstance(value, list | tuple | np.generic) else value)[0]  # type: ignore[no-any-return]
+    if isinstance(value, list | tuple | np.generic) or is_column(value):
+        value = to_array(op, value, floats=np.dtype(float))
+    source: Tensor = promote(op, value)[0]
+    check_castable(op, source._data, target._data.dtype)
+    return source
 
 
 def as_scalar(op: str, value: Any, target: Tensor) -> Tensor:

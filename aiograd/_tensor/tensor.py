@@ -44,6 +44,7 @@ from aiograd._tensor import (  # noqa: F401  (importing a module of adapters reg
     numpy_dispatch,
     numpy_elementwise,
     numpy_linalg,
+    numpy_masked,
     numpy_products,
     numpy_reductions,
     numpy_shapes,
@@ -102,7 +103,9 @@ class Tensor(Values, Sparse):
 
     __hash__ = object.__hash__
     __array_priority__ = 1000
-    __array_ufunc__ = numpy_dispatch.array_ufunc
+    __pandas_priority__ = 5000  # above a frame's, so that pandas leaves `column * tensor` to the tensor
+    __array_ufunc__ = numpy_masked.ArrayUfunc()
+    _mask = numpy_masked.NoMask()
     __array_function__ = numpy_dispatch.array_function
 
     __getitem__ = indexing.getitem
