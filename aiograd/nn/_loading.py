@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from aiograd._atomic import LOCK, publish
 from aiograd._graph.base import alias
+from aiograd._ops.core.arguments import got_instead
 from aiograd._ops.core.inplace import check_writable, overwrite_together
 from aiograd._tensor import Tensor
 from aiograd._tensor.arguments import check_awaited
@@ -70,10 +71,10 @@ class Load:
         for name, slot in own.items():
             if (key := prefix + name) not in state:
                 missing += [] if name in module._optional_keys else [key]
-            elif misfit := _misfit(key, slot, state[key], metadata.get(_ASSIGN, False)):
+            elif misfit := _misfit(key, slot, value := _as_scalar_for(slot, state[key]), metadata.get(_ASSIGN, False)):
                 self.problems.append(misfit)
             else:
-                self.pairs.append((slot, state[key]))
+                self.pairs.append((slot, value))
         known = {*own}
         if overrides(module, "set_extra_state"):
             known.add(EXTRA_STATE)
@@ -127,7 +128,7 @@ class Load:
                     raise RuntimeError(f"{self.op}: hook {hook!r} returned something; let it edit the keys in place")
 
         self.incompatible.unexpected_keys.extend(key for key in state if not isinstance(key, str))
-        visit(root, {key: value for key, value in state.items() if isinstance(key, str)}, "")
+        visit(root, _with_ties(root, {key: value for key, value in state.items() if isinstance(key, str)}), "")
         self._raise_unless_fit(strict)
 
     def _raise_unless_fit(self, strict: bool) -> None:
@@ -232,9 +233,26 @@ def _advice(missing: list[str], unexpected: list[str]) -> str:
     return "To load only the keys that match, pass strict=False."
 
 
+def _with_ties(root: Module, state: dict[str, Any]) -> dict[str, Any]:
+    """Other libraries store a tied weight under only one of its keys."""
+    tensors = {
+        dotted(path, name): table[name]
+        for path, module in root.named_modules(remove_duplicate=False)
+        for table, name in module._saved_entries()
+    }
+    given = {tensor: state[key] for key, tensor in tensors.items() if key in state}
+    return state | {key: given[tensor] for key, tensor in tensors.items() if key not in state and tensor in given}
+
+
+def _as_scalar_for(slot: _Slot, value: Any) -> Any:
+    """Some writers store a scalar with shape (1,)."""
+    is_padded = not slot.tensor.ndim and isinstance(value, Tensor) and value.shape == (1,) and not value.is_sparse
+    return value.detach().reshape(()) if is_padded else value
+
+
 def _misfit(key: str, slot: _Slot, value: object, assign: bool) -> str | None:
     if not isinstance(value, Tensor):
-        return f"{key!r} must be a Tensor, got {type(value).__name__}; convert it with aiograd.tensor(...)"
+        return f"{key!r} must be a Tensor, {got_instead(value)}"
     if value.is_sparse:
         return f"{key!r} is sparse; convert it with .to_dense()"
     if value.shape != slot.tensor.shape:

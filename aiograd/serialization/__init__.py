@@ -9,7 +9,7 @@ from typing import IO, Any
 from aiograd._scheduler import offload, running_loop
 from aiograd._values.devices import DeviceLike, as_device
 from aiograd.serialization._library import PathLike
-from aiograd.serialization._reading import read_file
+from aiograd.serialization._shards import read_path
 from aiograd.serialization._snapshot import Snapshot
 from aiograd.serialization._streams import Addition, as_stream, read_stream
 from aiograd.serialization._structure import rebuild
@@ -30,6 +30,7 @@ def save(obj: Any, f: PathLike | IO[bytes]) -> None:
     with Replacement("save", Path(f)) as replacement:
         replacement.write(Snapshot("save", obj))
         replacement.take_effect()
+        replacement.sync_folder()
 
 
 async def save_async(obj: Any, f: PathLike | IO[bytes], *, priority: float = 0) -> None:
@@ -46,18 +47,20 @@ async def save_async(obj: Any, f: PathLike | IO[bytes], *, priority: float = 0) 
     with Replacement("save_async", Path(f), cleans_up_aside=True) as replacement:
         await offload(replacement.write, snapshot, priority=priority)
         replacement.take_effect()  # here and not on the thread, so that no cancel can come after it
+        await replacement.sync_folder_async()
 
 
 def load(f: PathLike | IO[bytes], map_location: DeviceLike | None = None, *, weights_only: bool = True) -> Any:
-    """What `save` wrote, or the tensors by name of any other safetensors file. bfloat16 becomes float32.
+    """What `save` wrote, or the tensors by name of another safetensors file. bfloat16 and float8 become float32.
 
+    A path may also be a sharded checkpoint's index, or a folder that holds one checkpoint.
     A binary file object is read from its position to the end of what one save wrote, and stays open.
     Tensors go to the device `map_location`. `weights_only` is accepted and changes nothing: no file can run code.
     """
     device = as_device(map_location)
     if isinstance(f, str | os.PathLike):
         subject = f"load: {os.fspath(f)!r}"
-        return rebuild(subject, *read_file(subject, Path(f)), device)
+        return rebuild(subject, *read_path(subject, Path(os.path.expanduser(f))), device)
     subject = f"load: the {type(f).__name__}"
     return rebuild(subject, *read_stream(subject, as_stream("load", f, "read")), device)
 

@@ -1,7 +1,7 @@
 """Reading a safetensors file.
 
 The library checks the file and parses its header. The bytes are then read here, because the library has no
-bfloat16 for NumPy and keeps the GIL, and with it the loop, for as long as it copies a tensor.
+bfloat16 or float8 for NumPy and keeps the GIL, and with it the loop, for as long as it copies a tensor.
 """
 
 from __future__ import annotations
@@ -13,15 +13,32 @@ from typing import Any
 
 import numpy as np
 
-from aiograd._values.dtypes import Array, as_dtype
+from aiograd._kernels import narrow_floats
+from aiograd._values.dtypes import Array, as_dtype, float32
 from aiograd._values.interrupt import check_cancelled
-from aiograd.serialization._library import CHUNK_BYTES, LENGTH_BYTES, safetensors
+from aiograd.serialization._library import (
+    CHUNK_BYTES,
+    LENGTH_BYTES,
+    LONGEST_HEADER,
+    SIZE_LIMIT,
+    check_shape,
+    safetensors,
+)
 
-_DTYPES = {"BOOL": "?", "BF16": "<u2"} | {
+_DTYPES = {"BOOL": "?"} | {
     f"{kind.upper()}{8 * size}": f"<{kind}{size}"
     for kind, sizes in (("f", (2, 4, 8)), ("i", (1, 2, 4, 8)), ("u", (1, 2, 4, 8)))
     for size in sizes
 }
+_NARROW_FLOATS = {
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+}
+_BEFORE_JSON = b"\xef\xbb\xbf\xff\xfe\0 \t\r\n"  # byte order marks and white space
 START_BYTES = 32  # enough to tell other formats by
 _CONVERT = "where PyTorch is installed, convert it with safetensors.torch.save_file(torch.load(path), new_path)"
 _TORCH_ARCHIVE = "a zip archive, such as torch.save writes (.pt, .pth, .bin)"
@@ -53,9 +70,21 @@ def read_file(subject: str, path: Path) -> tuple[dict[str, Array], dict[str, str
             return {name: _read_array(subject, file, name, *entry) for name, entry in layout.items()}, metadata
 
 
+def is_json(start: bytes) -> bool:
+    """A safetensors file may start with a brace too, but the upper half of its header's length is 0."""
+    return len(start) >= LENGTH_BYTES and any(start[4:LENGTH_BYTES]) and start.lstrip(_BEFORE_JSON).startswith(b"{")
+
+
 def _diagnosis(start: bytes, error: Exception) -> str:
+    if is_json(start):
+        return "is JSON; if it is the index of a sharded checkpoint, pass its path, so that the shards can be found"
     if start[LENGTH_BYTES : LENGTH_BYTES + 2] == b'{"':
-        return f"is truncated or damaged ({error}); download or copy it again"
+        cause = str(error)
+        if int.from_bytes(start[:LENGTH_BYTES], "little") > LONGEST_HEADER:
+            cause += f"; the limit for a header is {LONGEST_HEADER} bytes"
+        elif "overflow" in cause or "expected usize" in cause:
+            cause += f"; {SIZE_LIMIT}"
+        return f"is truncated or damaged ({cause}); download or copy it again"
     for signatures, problem in _OTHER_FORMATS.items():
         if start.startswith(signatures):
             return problem
@@ -65,17 +94,19 @@ def _diagnosis(start: bytes, error: Exception) -> str:
 
 
 def _read_array(subject: str, file: io.BufferedReader, name: str, dtype: str, shape: list[int]) -> Array:
-    if dtype not in _DTYPES:
+    narrow = _NARROW_FLOATS.get(dtype)
+    if narrow is None and dtype not in _DTYPES:
         raise RuntimeError(f"{subject} holds {name!r} as {dtype}, a dtype that aiograd lacks; convert it to float32")
-    array: Any = np.empty(shape, _DTYPES[dtype])
-    memory = array.reshape(-1).view(np.uint8)
-    for start in range(0, memory.size, CHUNK_BYTES):
+    kind = float32 if narrow else np.dtype(_DTYPES[dtype])
+    check_shape(subject, name, shape, kind.itemsize)
+    array: Any = np.empty(shape, kind)
+    elements, step = array.reshape(-1), CHUNK_BYTES // kind.itemsize
+    for start in range(0, elements.size, step):
         check_cancelled()
-        chunk = memory[start : start + CHUNK_BYTES]
+        part = elements[start : start + step]
+        chunk: Any = np.empty(part.size * narrow_floats.BYTES[narrow], np.uint8) if narrow else part.view(np.uint8)
         if file.readinto(chunk) < chunk.size:
             raise RuntimeError(f"{subject} was truncated while it was read; wait until it is complete")
-    if dtype == "BF16":  # the upper half of a float32
-        array = array.astype(np.uint32)
-        array <<= 16
-        array = array.view(np.float32)
+        if narrow:
+            part[:] = narrow_floats.widened(chunk, narrow)
     return array.astype(as_dtype(array.dtype, "load"), copy=False)

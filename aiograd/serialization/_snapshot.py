@@ -10,10 +10,12 @@ import numpy as np
 
 from aiograd._atomic import LOCK, Seen, keep_trying
 from aiograd._graph.base import alias, values_of, wrap
+from aiograd._ops.core.conversion import is_column
 from aiograd._ops.factories import as_tensor
 from aiograd._tensor import Tensor
 from aiograd._values.memory import address, current
 from aiograd._values.routines import HEAVY
+from aiograd.serialization._library import too_deep
 
 _SCALARS = frozenset({type(None), bool, int, float, str, *np.sctypeDict.values()})
 
@@ -36,6 +38,13 @@ class HeldRows:
     values: Held
 
 
+@dataclass
+class Unfit:
+    """An array or a column of the state that no tensor can hold. It is refused once its path is known."""
+
+    error: Exception
+
+
 class Snapshot:
     """`state` has copies of the containers, with a `Held` for each tensor. Only small tensors are copied."""
 
@@ -47,7 +56,7 @@ class Snapshot:
             raise self.too_deep() from None
 
     def too_deep(self) -> ValueError:
-        return ValueError(f"{self.op}: the state contains itself, or is nested too deeply; flatten it")
+        return ValueError(f"{self.op}: the state contains itself, or is {too_deep()}; flatten it")
 
     def _try_take(self, state: Any) -> bool:
         """False if another thread is in the middle of a write to a small tensor."""
@@ -79,7 +88,12 @@ class Snapshot:
         if isinstance(value, Tensor) and value.is_sparse:
             rows = value.coalesce()
             return HeldRows(tuple(rows.shape), self._frozen(rows.indices()), self._frozen(rows.values()))
-        if isinstance(value, Tensor) or (isinstance(value, np.ndarray) and value.dtype.kind in "biuf"):
-            self._held.append(held := Held(as_tensor(value)))
+        if value.dtype.kind in "biuf" if isinstance(value, np.ndarray) else kind not in _SCALARS and is_column(value):
+            try:
+                value = as_tensor(value)
+            except (TypeError, ValueError) as error:
+                return Unfit(error)
+        if isinstance(value, Tensor):
+            self._held.append(held := Held(value))
             return held
         return value

@@ -19,12 +19,10 @@ from typing import IO, Any, Self
 
 from aiograd._values.dtypes import Array
 from aiograd._values.interrupt import check_cancelled
-from aiograd.serialization._library import CHUNK_BYTES, LENGTH_BYTES
+from aiograd.serialization._library import CHUNK_BYTES, LENGTH_BYTES, LONGEST_HEADER
 from aiograd.serialization._reading import START_BYTES, read_file
 from aiograd.serialization._snapshot import Snapshot
 from aiograd.serialization._writing import write_file
-
-_LONGEST_HEADER = 100_000_000  # the library refuses a longer one
 
 
 def as_stream(op: str, file: Any, method: str) -> IO[bytes]:
@@ -109,7 +107,7 @@ def read_stream(subject: str, file: IO[bytes]) -> tuple[dict[str, Array], dict[s
                 raise RuntimeError(f"{subject} is empty or at its end; after a save, call seek(0) on it first")
             copy.seek(0)
             length = int.from_bytes(copy.read(), "little")
-            _copy(file, copy, length if length <= _LONGEST_HEADER else START_BYTES)
+            _copy(file, copy, length if length <= LONGEST_HEADER else START_BYTES)
             copy.seek(LENGTH_BYTES)
             _copy(file, copy, _data_bytes(copy.read()))
         return read_file(subject, path)

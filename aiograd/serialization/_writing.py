@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import errno
 import itertools
@@ -55,7 +56,7 @@ class Replacement:
         return self
 
     def write(self, snapshot: Snapshot) -> None:
-        self._path = Path(os.path.realpath(self._path))  # a symbolic link stays one
+        self._path = Path(os.path.realpath(os.path.expanduser(self._path)))  # a symbolic link stays one
         self._check_target()
         draft = self._draft = self._path.with_name(f".{self._path.name[:40]}.{os.urandom(6).hex()}.tmp")
         draft.touch(exist_ok=False)
@@ -93,6 +94,36 @@ class Replacement:
             for other in _in_flight.copy():
                 if other._serial_number < self._serial_number:
                     other._overtaken_at.add(self._path)
+
+    def sync_folder(self) -> None:
+        """Make the rename last through a power cut. The save has happened, so a system that cannot is no error."""
+        with contextlib.suppress(OSError):
+            folder = os.open(self._path.parent, os.O_RDONLY)
+            try:
+                os.fsync(folder)
+            finally:
+                os.close(folder)
+
+    async def sync_folder_async(self) -> None:
+        """It is too late to cancel the save, so a cancel ends only this wait, and comes again at the next `await`."""
+        loop, task = asyncio.get_running_loop(), asyncio.current_task()
+        assert task is not None
+        earlier = task.cancelling()
+
+        def cancel_again(*message: object) -> None:
+            if task.cancelling() > earlier and not task.done():  # unless a timeout has taken its request back
+                task.cancel(*message)
+                task.uncancel()
+
+        try:
+            synced = loop.run_in_executor(None, self.sync_folder)
+        except RuntimeError:  # no thread is to be had
+            self.sync_folder()
+            return
+        try:
+            await asyncio.shield(synced)
+        except asyncio.CancelledError as cancel:
+            loop.call_soon(cancel_again, *cancel.args[:1])
 
     def __exit__(self, *exception: object) -> None:
         try:

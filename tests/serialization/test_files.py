@@ -186,8 +186,8 @@ def write_zip(path):
         (lambda path: write_raw(path, {"__metadata__": {"aiograd.version": "3"}}), "format '3'.*upgrade"),
         (lambda path: write_raw(path, {"__metadata__": {"aiograd.version": "1"}}), "does not describe"),
         (
-            lambda path: write_raw(path, {"w": {"dtype": "F8_E5M2", "shape": [1], "data_offsets": [0, 1]}}, b"0"),
-            "'w'.*F8_E5M2",
+            lambda path: write_raw(path, {"w": {"dtype": "F4", "shape": [2], "data_offsets": [0, 1]}}, b"0"),
+            "'w'.*F4",
         ),
     ],
 )
