@@ -174,6 +174,7 @@ MODULES: dict[str, tuple[Any, ...]] = {
     # Only to be imported
     "_dynamo.eval_frame": (absent("OptimizedModule"),),
     "_dynamo._trace_wrapped_higher_order_op": ({"TransformGetItemToIndex": nothing},),  # vmap indexes by itself
+    "_higher_order_ops.associative_scan": (absent("associative_scan"),),
     "distributed.nn": (),
     "distributed.tensor": (absent("DTensor"),),
     "distributed.fsdp": (absent("FullyShardedDataParallel MixedPrecisionPolicy fully_shard"),),
