@@ -35,6 +35,16 @@ def _call(method: str, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return getattr(tensor, method)(*args, **kwargs)  # type: ignore[no-any-return]
 
 
+def _group_tensors_by_device_and_dtype(lists: Sequence[Sequence[Any]], with_indices: bool = False) -> dict[Any, Any]:
+    positions: dict[Any, list[int]] = {}
+    for position, tensor in enumerate(lists[0]):
+        positions.setdefault((tensor.device, tensor.dtype), []).append(position)
+    return {
+        key: ([[each[at] for at in chosen] if each else [] for each in lists], chosen * with_indices)
+        for key, chosen in positions.items()
+    }
+
+
 _ALL = {name + end: name + end for name in _METHODS.split() for end in ("", "_")}
 _ALL |= _RENAMED | {name: name for name in ("copy_", "max", "norm", "zero_")}
-FOREACH = {f"_foreach_{name}": _for_each(f"_foreach_{name}", method) for name, method in _ALL.items()}
+FUNCTIONS = {f"_foreach_{name}": _for_each(f"_foreach_{name}", method) for name, method in _ALL.items()}

@@ -6,7 +6,7 @@ import enum
 from typing import Any
 
 from aiograd import Tensor, device, nn
-from aiograd.compat import _extras, _storage
+from aiograd.compat import _extras, _former, _storage
 from aiograd.compat._dtypes import BY_NAME, BY_NUMPY
 
 layout = enum.Enum("layout", "strided sparse_coo sparse_csr sparse_csc jagged")
@@ -35,6 +35,9 @@ _TENSOR = {
     "bfloat16": _as_bfloat16,
     "histc": _extras.histc,
     "unique_consecutive": _extras.unique_consecutive,
+    **{name: getattr(_former, name) for name in ("cholesky", "qr", "svd")},
+    **{name: _former.taking_scale_first(getattr(Tensor, name), "alpha", 1) for name in ("add", "add_", "sub", "sub_")},
+    **{name: _former.taking_scale_first(getattr(Tensor, name), "value", 2) for name in ("addcdiv_", "addcmul_")},
     "view": _storage.view,
     "untyped_storage": lambda self: _storage.UntypedStorage.of(self),
     "storage_offset": _storage.storage_offset,

@@ -15,13 +15,13 @@ from typing import Any
 
 import aiograd
 from aiograd import Tensor, nn
-from aiograd.compat import _extras, _storage
+from aiograd.compat import _extras, _foreach, _former, _storage
 from aiograd.compat._absent import absent, absent_op
 from aiograd.compat._answers import always, autocast, check, no_device, nothing, unchanged
 from aiograd.compat._dtypes import BY_NAME, dtype, giving_dtype
-from aiograd.compat._foreach import FOREACH
 from aiograd.compat._methods import layout
-from aiograd.nn import _extending, _loading, _normalization
+from aiograd.distributions import _transform
+from aiograd.nn import _extending, _loading, _normalization, _spatial
 
 VERSION = "2.13.0"  # whose behaviour aiograd is tested against
 F = nn.functional
@@ -48,7 +48,8 @@ _TOP = {
     **_from(_extras, "finfo get_num_threads histc load scalar_tensor set_num_threads unique_consecutive"),
     "trapz": aiograd.trapezoid,
     "get_device_module": lambda device=None: importlib.import_module(f"torch.{aiograd.device(device or 'cpu').type}"),
-    **FOREACH,
+    **_from(_former, "cholesky qr svd"),
+    **_foreach.FUNCTIONS,
     **_from(F, "conv1d conv2d conv3d conv_transpose1d conv_transpose2d cosine_similarity layer_norm pairwise_distance"),
     **_from(F, "pixel_shuffle pixel_unshuffle rms_norm threshold"),
     **{name: getattr(Tensor, name) for name in dir(Tensor) if name[-1] == "_" and name[:-1] in aiograd.__all__},
@@ -83,8 +84,7 @@ _OPTIMIZERS = "adadelta adagrad adam adamax adamw lbfgs nadam radam rmsprop sgd 
 _DISTRIBUTIONS = """bernoulli beta categorical dirichlet distribution exponential gamma independent laplace log_normal
 mixture_same_family multivariate_normal normal one_hot_categorical poisson studentT transformed_distribution uniform"""
 _ALIKE = """autograd autograd.forward_ad autograd.function autograd.functional autograd.grad_mode autograd.graph
-distributions.constraint_registry distributions.constraints distributions.kl distributions.transforms
-distributions.utils func linalg nn.parameter
+distributions.constraint_registry distributions.constraints distributions.kl func linalg nn.parameter
 nn.utils.parametrizations nn.utils.parametrize nn.utils.rnn optim optim.swa_utils special testing utils utils.data
 utils.hooks"""
 
@@ -100,8 +100,14 @@ MODULES: dict[str, tuple[Any, ...]] = {
     ),
     "nn.init": ("aiograd.nn.init", _from(_extras, "_calculate_correct_fan _calculate_fan_in_and_fan_out")),
     "nn.utils": ("aiograd.nn.utils", absent("remove_weight_norm spectral_norm weight_norm")),
-    "optim.lr_scheduler": ("aiograd.optim.lr_scheduler", {"_LRScheduler": aiograd.optim.lr_scheduler.LRScheduler}),
+    "optim.lr_scheduler": (
+        "aiograd.optim.lr_scheduler",
+        {"_LRScheduler": aiograd.optim.lr_scheduler.LRScheduler},
+        absent("CyclicLR MultiplicativeLR"),
+    ),
     "distributions": ("aiograd.distributions", absent("NegativeBinomial")),
+    "distributions.transforms": ("aiograd.distributions.transforms", _from(_transform, "_InverseTransform")),
+    "distributions.utils": ("aiograd.distributions.utils", _from(aiograd.distributions.utils, "_sum_rightmost")),
     "utils.checkpoint": (
         "aiograd.utils.checkpoint",
         always(([], []), "get_device_states"),
@@ -115,7 +121,9 @@ MODULES: dict[str, tuple[Any, ...]] = {
         _LAYERS,
         "aiograd.nn",
         {"_EXTRA_STATE_KEY_SUFFIX": _extending.EXTRA_STATE, "_IncompatibleKeys": _loading.IncompatibleKeys},
-        _from(_normalization, "_BatchNorm"),
+        _from(_normalization, "_BatchNorm _InstanceNorm"),
+        {"_ConvNd": _spatial._Filters, "_NormBase": _normalization._RunningNorm},
+        _from(_former, "_Loss _WeightedLoss"),
     ),
     "nn.modules.utils": (_extras.TUPLES,),
     "nn.utils.clip_grad": ("aiograd.nn.utils",),
@@ -123,6 +131,7 @@ MODULES: dict[str, tuple[Any, ...]] = {
     "optim.optimizer": ("aiograd.optim", {"ParamsT": Iterable[Any], "StateDict": dict[str, Any], "required": object()}),
     **_under("distributions", _DISTRIBUTIONS, "aiograd.distributions"),
     **_under("utils.data", "_utils.collate dataloader dataset sampler", "aiograd.utils.data", {"_collate_fn_t": Any}),
+    "utils._foreach_utils": (_from(_foreach, "_group_tensors_by_device_and_dtype"),),
     "utils._pytree": (
         _from(_extras, "register_pytree_node tree_flatten tree_leaves tree_map tree_unflatten"),
         {"Context": Any},
@@ -147,7 +156,11 @@ MODULES: dict[str, tuple[Any, ...]] = {
         {"flags": nothing, "enabled": False, "benchmark": False, "deterministic": False},
     ),
     "backends.cuda.matmul": ({"allow_tf32": False},),
-    "distributed": (always(False, "is_available is_initialized"),),
+    "distributed": (
+        always(False, "is_available is_initialized"),
+        {"ReduceOp": enum.Enum("ReduceOp", "SUM AVG PRODUCT MIN MAX")},
+        absent("ProcessGroup all_gather all_reduce get_rank get_world_size"),
+    ),
     "compiler": (_COMPILER,),
     "_dynamo": (_COMPILER,),
     "_C": (
@@ -175,6 +188,7 @@ MODULES: dict[str, tuple[Any, ...]] = {
     "_dynamo.eval_frame": (absent("OptimizedModule"),),
     "_dynamo._trace_wrapped_higher_order_op": ({"TransformGetItemToIndex": nothing},),  # vmap indexes by itself
     "_higher_order_ops.associative_scan": (absent("associative_scan"),),
+    "_inductor": (),
     "distributed.nn": (),
     "distributed.tensor": (absent("DTensor"),),
     "distributed.fsdp": (absent("FullyShardedDataParallel MixedPrecisionPolicy fully_shard"),),

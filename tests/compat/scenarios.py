@@ -55,6 +55,13 @@ def test_foreach():
         torch._foreach_mul_(xs, ys[:1])
 
 
+def test_deprecated_forms():
+    x = torch.ones(2)
+    assert x.add_(0.5, x).addcmul_(2, x, x).tolist() == [6, 6] and x.add(1, alpha=2).tolist() == [8, 8]
+    left, values, right = (matrix := torch.randn(3, 2)).svd()
+    torch.testing.assert_close(left * values @ right.T, matrix)
+
+
 def test_the_composed_ops():
     values, runs, counts = torch.tensor([1, 1, 2, 1]).unique_consecutive(True, True)
     assert (values.tolist(), runs.tolist(), counts.tolist()) == ([1, 2, 1], [0, 0, 1, 2], [2, 1, 1])
