@@ -107,7 +107,7 @@ def _for(names: str) -> Callable[[Rule], Rule]:
 
 
 @_for("alias clone detach dropout gelu masked_fill ndtr sample take_along_dim tensor to where")
-@_for("tril triu safe_softmax one_hot")  # which mind only the last dimensions
+@_for("tril triu safe_softmax attention_product one_hot")  # which mind only the last dimensions
 def _elementwise(call: Batched) -> Results:
     rank = max([len(call.shape(at)) for at in call.tensors])
     changes = {at: call.padded(at, rank) for at in call.tensors}

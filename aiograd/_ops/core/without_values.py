@@ -17,6 +17,7 @@ _MOST_ELEMENTS = 1 << 26  # for an op that has to be run at its full size
 _PASS_SIZES_ON = frozenset(
     """all amax amin any argmax argmin argsort bmm clone copy_ cross_entropy cumprod cumsum dot dropout embedding flip
     gather gelu layer_norm linalg.vector_norm linear log_softmax logsumexp masked_fill max mean min mm mv prod rms_norm
+    attention_product
     safe_softmax scaled_dot_product_attention scatter softmax sort std sum tensor to tril triu var where""".split()  # noqa: SIM905
 )
 _SHAPED_BY_VALUES = frozenset({"bincount", "nonzero", "repeat_interleave", "unique"})

@@ -34,7 +34,7 @@ def _power_sums(x: Array, dims: Shape, keepdim: bool, order: float) -> Array:
     return sums(np.square(x) if order == 2 else np.absolute(x) ** order, dims, keepdim)
 
 
-def _power_norm(x: Array, order: float, dims: Shape, keepdim: bool) -> Array:
+def power_norm(x: Array, order: float, dims: Shape, keepdim: bool) -> Array:
     def root(total: Array) -> Array:
         return np.sqrt(total) if order == 2 else total ** (1 / order) if order else total.astype(x.dtype)
 
@@ -51,7 +51,7 @@ def _slopes(g: Any, x: Any, norm: Any, order: float) -> Any:
     return g * np.sign(x) * np.where(x == 0, 1, np.absolute(x) / norm) ** (order - 1)
 
 
-def _power_norm_rule(g: Any, x: Any, out: Any, order: float, dims: Shape) -> Any:
+def power_norm_rule(g: Any, x: Any, out: Any, order: float, dims: Shape) -> Any:
     g, norm = keep_dims(g, x.shape, dims), keep_dims(out, x.shape, dims)
     if order not in (0, 1):  # operands are replaced as well as results, so that no later derivative divides by 0
         g = blockwise(lambda g, norm: dropped(g, norm == 0), g, norm)
@@ -61,9 +61,9 @@ def _power_norm_rule(g: Any, x: Any, out: Any, order: float, dims: Shape) -> Any
 
 _vector_norm = WideOp(
     "linalg.vector_norm",
-    _power_norm,
+    power_norm,
     node="LinalgVectorNormBackward0",
-    x=_power_norm_rule,
+    x=power_norm_rule,
     cost=lambda x, order, *_: x.size * (2 if order <= 2 and order == int(order) else 20),
 )
 

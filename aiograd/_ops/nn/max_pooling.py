@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 import numpy as np
 from numpy.lib import stride_tricks
 
-from aiograd._kernels.copying import copied, copy_into
+from aiograd._kernels.copying import converted, copied, copy_into
 from aiograd._kernels.slabs import empty, reshaped
 from aiograd._kernels.tiles import BLOCK
 from aiograd._ops.core.declare import Op
 from aiograd._ops.nn.windows import Sizes, Windows, pooling_windows
-from aiograd._values.dtypes import Array, Shape, int64
+from aiograd._values.dtypes import Array, Shape, float16, float32, int64
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
@@ -116,8 +116,10 @@ def _each_piece(planes: Array, winners: Array, windows: Windows) -> Iterator[tup
 
 
 def _scatter_to_winners(values: Array, winners: Array, shape: Shape, windows: Windows) -> Array:
-    result, values = empty(values, *shape), _planes(values, windows)
     overlapping = any((taps - 1) * gap >= step for taps, step, gap, _, _ in zip(*windows))
+    if overlapping and values.dtype == float16:
+        return converted(_scatter_to_winners(converted(values, float32), winners, shape, windows), float16)
+    result, values = empty(values, *shape), _planes(values, windows)
     for span, flat, indices in _each_piece(_planes(result, windows), winners, windows):
         if not any(part.start for part in span[1:]):  # the first piece of these planes
             copy_into(flat, 0)
