@@ -3,24 +3,44 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from aiograd._kernels.blocks import new_like
-from aiograd._kernels.copying import copy_into
+from aiograd._kernels.copying import converted, copy_into
 from aiograd._kernels.selecting import SCATTERED, Key, Selection, may_be_long, take_rows
 from aiograd._kernels.sums import sums
 from aiograd._kernels.tiles import blocks
-from aiograd._values.dtypes import Array
+from aiograd._values.dtypes import Array, float16, float32
 from aiograd._values.interrupt import check_between_tiles, check_cancelled
 from aiograd._values.memory import gpu_ufunc, is_gpu, is_symbolic
 
 _WORTH_MOVING_ROWS = 1 << 16  # elements
 _NARROWEST_ROW = 16
 _PIECE = 1 << 16
+_WORTH_PICKING = 8  # times more elements in a target than are added to it
 # Elements. `ufunc.at` holds the GIL, and but for one flat index takes a tenth of a microsecond for each.
 _AT_ONCE = 1 << 15
+
+
+def is_half(target: Array) -> bool:
+    return target.itemsize == 2 and bool(target.dtype == float16)
+
+
+def add_in_float32(add: Callable[[Array, Array], object], target: Array, key: Key, values: Any) -> None:
+    """`add(target, values)`, which changes only `target[key]`, with one rounding. float16 cannot count past 2048."""
+    values = converted(values, float32) if hasattr(values, "dtype") else values
+    named = sum([entry.size for entry in key if not isinstance(entry, slice)]) + getattr(values, "size", 1)
+    if type(target) is np.ndarray and _WORTH_PICKING * named < target.size:
+        wide = np.empty(target.shape, float32)  # whose other pages are never touched
+        wide[key] = target[key]
+        add(wide, values)
+        target[key] = wide[key]
+    else:
+        add(wide := converted(target, float32), values)
+        copy_into(target, wide)
 
 
 def combine_at(ufunc: np.ufunc, target: Array, key: Key, values: Any) -> None:
@@ -31,6 +51,8 @@ def combine_at(ufunc: np.ufunc, target: Array, key: Key, values: Any) -> None:
         gpu_ufunc(ufunc).at(wide, key, values)
         if wide is not target:
             target[...] = wide
+    elif ufunc is np.add and is_half(target):
+        add_in_float32(lambda wide, values: combine_at(ufunc, wide, key, values), target, key, values)
     elif may_be_long(target, key, elements := SCATTERED if target.ndim == 1 and key[0].ndim == 1 else _AT_ONCE):
         selection = Selection(target, key)
         values = np.broadcast_to(values, selection.shape)
@@ -44,6 +66,8 @@ def combine_at(ufunc: np.ufunc, target: Array, key: Key, values: Any) -> None:
 
 def add_at(target: Array, key: Key, values: Array, *, is_zero: bool = False) -> None:
     """As `combine_at`, with the indices in range. `is_zero` promises that `target` holds only zeros."""
+    if is_half(target):
+        return add_in_float32(lambda wide, values: add_at(wide, key, values, is_zero=is_zero), target, key, values)
     if is_symbolic(target):  # native code is quick at it
         return np.add.at(target, key, values)
     # Wide rows are cut further on, where it is known which of them meet.
@@ -97,8 +121,7 @@ def _add_rows(target: Array, rows: Array, values: Array, is_zero: bool) -> None:
                 added = values[mentions[0], part] if len(mentions) == 1 else sums(values[mentions, part], (0,))
                 target[row, part] += added
         return
-    # Not for float16, whose many mentions of one row must be summed in a wider type.
-    if is_zero and values.dtype is target.dtype and target.itemsize > 2:
+    if is_zero and values.dtype is target.dtype:
         # `put` goes in order, so of a row's mentions the last stays, here and in the target.
         mentions, last = np.arange(count), np.empty(len(target), np.intp)
         last.put(rows, mentions)

@@ -12,7 +12,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from aiograd._kernels.adding_at import add_at
 from aiograd._kernels.blocks import host_array
-from aiograd._values.dtypes import Array, DType, Shape, float32
+from aiograd._values.dtypes import Array, DType, Shape
 from aiograd._values.memory import HostArray
 
 
@@ -78,13 +78,7 @@ class RowSparse(NDArrayOperatorsMixin, HostArray):
         totals = values.take(order[is_first], 0)
         if len(totals) < len(rows):
             repeats = (~is_first).nonzero()[0]
-            wide = totals.astype(float32) if totals.itemsize == 2 else totals
-            add_at(
-                wide,
-                (repeats - np.arange(1, len(repeats) + 1),),
-                values.take(order.take(repeats), 0).astype(wide.dtype),
-            )
-            totals = wide.astype(values.dtype, copy=False)
+            add_at(totals, (repeats - np.arange(1, len(repeats) + 1),), values.take(order.take(repeats), 0))
         return RowSparse(self.shape, ordered[is_first], totals, True)
 
     def to_dense(self) -> Array:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from types import EllipsisType
 from typing import TYPE_CHECKING, Any, TypeAlias, Unpack
 
 import numpy as np
@@ -383,11 +384,15 @@ def bernoulli_(input: Tensor, p: Tensor | float = 0.5, *, generator: Generator |
 
 
 def random_(
-    input: Tensor, low: int | None = None, to: int | None = None, *, generator: Generator | None = None
+    input: Tensor, low: int | None = None, to: int | EllipsisType | None = ..., *, generator: Generator | None = None
 ) -> Tensor:
-    """Fill with uniform integers: `random_([[low,] to])`, by default from 0 to the most that the dtype holds."""
-    ends = [each for each in (low, to) if each is not None] or [_integer_range(data_of(input, "random_").dtype)[1]]
-    first, last = [0, *ends][-2:]
+    """Fill with uniform integers: `random_([[low,] to])`, from 0 by default.
+
+    With no `to`, or with None for it, they go up to the most that the dtype holds.
+    """
+    first, last = (None, low) if to is ... else (low, to)
+    first = 0 if first is None else first
+    last = _integer_range(data_of(input, "random_").dtype)[1] if last is None else last
     return overwrite(
         "random_", input, _integers("random_", first, last, input._data.shape, generator, like("random_", input, {}))
     )

@@ -10,8 +10,8 @@ import numpy as np
 
 from aiograd._kernels.copying import converted
 from aiograd._kernels.lines import reduced
-from aiograd._kernels.masking import dropped
-from aiograd._kernels.sums import sums
+from aiograd._kernels.masking import dropped, masked
+from aiograd._kernels.sums import FAR_FROM_ZERO, may_hold, sums
 from aiograd._kernels.tiles import LONG, blockwise
 from aiograd._ops.choices import masked_fill
 from aiograd._ops.core.arguments import Dims, as_dims, as_ints, check_broadcasts, data_of, float_data_of
@@ -149,8 +149,13 @@ def prod(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType
 
 def _variance(x: Array, dims: Shape, keepdim: bool, freedom: float) -> Array:
     wide = converted(x, float32) if x.dtype == float16 else x
-    squares = blockwise(_squared_distance, wide, _average(wide, dims, True))
-    return _over(sums(squares, dims, keepdim), freedom)
+    mean, limit = _average(wide, dims, True), FAR_FROM_ZERO**2 / (count_over(x.shape, dims) or 1)
+    totals = sums(blockwise(_squared_distance, wide, mean), dims, True)
+    if may_hold(is_far := blockwise(lambda mean, totals: mean * mean > totals * limit, mean, totals)):
+        deviations = blockwise(np.subtract, wide, mean)
+        error = blockwise(masked, _average(deviations, dims, True), is_far)  # which rounding has left in the mean
+        totals = sums(blockwise(_squared_distance, deviations, error), dims, True)
+    return _over(totals if keepdim else totals.squeeze(dims), freedom)
 
 
 def _squared_distance(x: Array, mean: Array, *, out: Array = None) -> Array:
@@ -161,6 +166,7 @@ def _squared_distance(x: Array, mean: Array, *, out: Array = None) -> Array:
 
 def _var_rule(g: Any, x: Any, dims: Shape, freedom: float) -> Any:
     scale = blockwise(np.multiply, keep_dims(widened(g), x.shape, dims), 2 / freedom if freedom else math.inf)
+    x = widened(x)
     return blockwise(lambda x, mean, scale: (x - mean) * scale, x, _mean_over(x, dims, True), scale)
 
 
@@ -170,7 +176,7 @@ def _through_root(g: Any, root: Any) -> Any:
 
 
 def _std_rule(g: Any, x: Any, out: Any, dims: Shape, freedom: float) -> Any:
-    return _var_rule(blockwise(_through_root, g, out), x, dims, freedom)
+    return _var_rule(blockwise(_through_root, widened(g), widened(out)), x, dims, freedom)
 
 
 def _cost_of_deviations(x: Array, *_: Any) -> float:

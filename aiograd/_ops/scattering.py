@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from aiograd._kernels.adding_at import combine_at
+from aiograd._kernels.adding_at import add_in_float32, combine_at, is_half
 from aiograd._kernels.copying import copied, copy_into, counting, flat, zeros
 from aiograd._kernels.lines import scanned
 from aiograd._kernels.masking import chosen, masked
@@ -71,6 +71,10 @@ def _addressed_in_pieces(x: Array, dim: int, index: Array) -> Iterator[tuple[Arr
 
 def scatter_into(target: Array, values: Any, ufunc: np.ufunc | None, dim: int, index: Array) -> Array:
     """For kernels: write `values` where `index` says, or with `ufunc` combine them with what is there."""
+    if ufunc is np.add and is_half(target):
+        named = tuple(_key(target.ndim, dim, index))
+        add_in_float32(lambda wide, values: scatter_into(wide, values, ufunc, dim, index), target, named, values)
+        return target
     shape = getattr(values, "shape", ())
     if (is_spread := shape or ufunc is not None) and shape != index.shape:
         values = np.broadcast_to(values, index.shape)

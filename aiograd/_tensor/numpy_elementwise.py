@@ -8,8 +8,10 @@ import numpy as np
 
 from aiograd._graph.base import TensorBase
 from aiograd._ops import arithmetic, choices, comparison, special, unary
+from aiograd._ops.core.pointwise import pointwise
 from aiograd._tensor.numpy_dispatch import ADAPTERS, WITHOUT_GRADIENT, as_operands, as_tensors, implements
 
+_cube_root = pointwise("cbrt", np.cbrt, to_float=True, x=lambda g, out: g / (3 * out * out))
 _SAME_NAME = {
     arithmetic: "add copysign floor_divide fmod hypot logaddexp logaddexp2 remainder",
     choices: "maximum minimum",
@@ -34,7 +36,7 @@ _UFUNCS: dict[Any, Any] = {
     np.absolute: unary.abs,
     np.fabs: unary.abs,
     np.conjugate: lambda x: x.clone(),
-    np.cbrt: lambda x: arithmetic.copysign(arithmetic.pow(unary.abs(x), 1 / 3), x),
+    np.cbrt: lambda x: _cube_root(x),
     np.rint: unary.round,
     np.radians: unary.deg2rad,
     np.degrees: unary.rad2deg,

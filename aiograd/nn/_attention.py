@@ -10,6 +10,7 @@ from typing import ClassVar, Unpack
 from aiograd._ops.copies import cat
 from aiograd._ops.core.arguments import data_of
 from aiograd._ops.factories import full, zeros, zeros_like
+from aiograd._ops.nn.attention import attention_with_weights
 from aiograd._tensor import Tensor
 from aiograd._values.dtypes import bool_
 from aiograd.nn import functional as F
@@ -82,7 +83,7 @@ class MultiheadAttention(Module):
 
         A bool mask is True where attention is not allowed; a float mask is added to the scores. `key_padding_mask`
         has shape (batch, keys), and `attn_mask` (queries, keys) or (batch * heads, queries, keys). `is_causal`
-        without an `attn_mask` hides later keys.
+        without an `attn_mask` hides later keys. A query that may see no key has weights of 0.
         """
         self._check_shapes(query, key, value)
         batched = query.ndim == 3
@@ -98,10 +99,8 @@ class MultiheadAttention(Module):
 
         dropout, weights = self.dropout if self.training else 0.0, None
         if need_weights:
-            scores = (q / math.sqrt(self.head_dim)) @ k.transpose(2, 3)
-            weights = F.dropout(F.softmax(scores if mask is None else scores + mask, -1), dropout)
-            mixed = weights @ v
-            weights = weights.mean(1) if average_attn_weights else weights
+            mixed, weights = attention_with_weights(q, k, v, mask, False, 1 / math.sqrt(self.head_dim), dropout)
+            weights = (weights.mean(1) if average_attn_weights else weights).to(q.dtype)
         else:
             mixed = F.scaled_dot_product_attention(q, k, v, mask, dropout)
         if not batched:

@@ -8,9 +8,11 @@ from collections.abc import Mapping
 
 from aiograd._graph.base import grad_holder_for, state_of
 from aiograd._ops.copies import stack
+from aiograd._ops.core.precision import widened
 from aiograd._ops.factories import zeros
 from aiograd._tensor import Tensor
 from aiograd._tensor.arguments import Tensors, tensor_list
+from aiograd._values.dtypes import float16
 from aiograd._values.errors import NonFiniteError
 from aiograd._values.interrupt import uninterrupted
 from aiograd._values.mode import current_mode
@@ -54,11 +56,11 @@ def _check_limit(op: str, name: str, limit: float) -> None:
 
 @no_grad()
 def _total_norm(op: str, tensors: list[Tensor], order: float, error_if_nonfinite: bool) -> Tensor:
-    tensors = [tensor.coalesce().values() if tensor.is_sparse else tensor for tensor in tensors]
+    tensors = [widened(tensor).coalesce().values() if tensor.is_sparse else tensor for tensor in tensors]
     tensors = [tensor for tensor in tensors if tensor.numel()]
     if not tensors:
         return zeros(())
-    total = stack([tensor.flatten().norm(order).to(tensors[0].device) for tensor in tensors]).norm(order)
+    total = stack([widened(tensor).flatten().norm(order).to(tensors[0].device) for tensor in tensors]).norm(order)
     if error_if_nonfinite and not math.isfinite(total):
         raise NonFiniteError(
             f"{op}: the total norm is non-finite ({total.item()}), so no scale can clip it; "
@@ -73,7 +75,10 @@ def _scale_down(grads: list[Tensor], max_norm: float, total_norm: Tensor) -> Non
     if not scale >= 1:
         with uninterrupted():
             for grad in grads:
-                grad.mul_(scale)
+                if grad.dtype == float16:  # which may be too coarse to hold the scale
+                    grad.copy_(widened(grad) * scale)
+                else:
+                    grad.mul_(scale)
 
 
 def get_total_norm(
@@ -82,7 +87,10 @@ def get_total_norm(
     error_if_nonfinite: bool = False,
     foreach: bool | None = None,
 ) -> Tensor:
-    """The norm of the tensors themselves, or of a dict's values, taken as one vector. It has no history."""
+    """The norm of the tensors themselves, or of a dict's values, taken as one vector.
+
+    It has no history. For float16 tensors it is float32, since it may be too large for them.
+    """
     op = "get_total_norm"
     return _total_norm(op, tensor_list(op, "tensors", tensors), float(norm_type), error_if_nonfinite)
 

@@ -16,7 +16,7 @@ from aiograd._ops.factories import full_like, zeros, zeros_like
 from aiograd._values.dtypes import Array, float32
 from aiograd.optim._fused import Factors, State
 from aiograd.optim._optimizer import Optimizer, Params
-from aiograd.optim._state import scalar_dtype, state_device
+from aiograd.optim._state import scalar_dtype, state_device, working_dtype
 from aiograd.optim._update import Group
 
 _STEPS_BETWEEN_FLUSHES = 32
@@ -82,8 +82,6 @@ def _without_subnormals(average: Array) -> Array:
 
     Such numbers are too small to move a weight, and CPUs take several times as long over them.
     """
-    if average.itemsize == 2:  # float16's subnormals are large enough to matter
-        return average
     return dropped(average, np.abs(average) < np.finfo(average.dtype).smallest_normal)
 
 
@@ -464,7 +462,8 @@ class RMSprop(Optimizer):
         new = {"square_avg": square}
         if factors["centered"]:
             mean = new["grad_avg"] = _moving_average(state, "grad_avg", grad, *shares)
-            square = square - mean * mean
+            # On a steady gradient the difference is rounding error of either sign, so it is kept above that.
+            square = np.maximum(square - mean * mean, square * float(np.finfo(square.dtype).eps))
         direction = grad / (np.sqrt(square) + factors["eps"])
         if factors["momentum"] is not None:
             direction += factors["momentum"] * state.get("momentum_buffer", 0)
@@ -501,7 +500,8 @@ class Adagrad(Optimizer):
         super().add_param_group(param_group)
         start = param_group["initial_accumulator_value"]
         for parameter in param_group["params"]:
-            total = full_like(parameter, start) if start else zeros_like(parameter)
+            dtype = working_dtype(parameter.dtype)
+            total = full_like(parameter, start, dtype=dtype) if start else zeros_like(parameter, dtype=dtype)
             self.state[parameter] = {
                 "step": zeros((), dtype=float32, device=state_device(parameter, "step")),
                 "sum": total,

@@ -18,6 +18,7 @@ from aiograd._scheduler import Engine
 from aiograd._values.devices import CPU
 from aiograd._values.dtypes import Array
 from aiograd._values.routines import Place, Routine, place_for
+from aiograd.optim._state import working_dtype
 
 if TYPE_CHECKING:
     from aiograd._capture.compiler import Compiled
@@ -53,7 +54,8 @@ class _Fused:
         function, program = partial(_on_arrays, rule, tuple(columns.state), columns.factors), stages.Program()
         program.inputs = *values, numbers = [*map(program.value_like, inputs)]
         likes = [*map(np.empty_like, columns.parameters)]
-        program.outputs = [*map(program.value_like, likes * (1 + len(self.names)))]
+        entries = [np.empty_like(like, working_dtype(like.dtype)) for like in likes]
+        program.outputs = [*map(program.value_like, likes + entries * len(self.names))]
         for at, like in enumerate(likes):
             args, results = (*values[at::count], numbers), tuple(program.outputs[at::count])
             program.add(stages.Instruction("update", function, args, results, like.size, several=True))
@@ -64,7 +66,7 @@ def _on_arrays(
     rule: Callable[..., Any], names: Sequence[str], kinds: Factors, parameter: Array, grad: Array, *rest: Array
 ) -> list[Array]:
     *state, numbers = rest
-    remaining = iter(numbers.astype(parameter.dtype))
+    remaining = iter(numbers.astype(working_dtype(parameter.dtype)))
     factors = {name: next(remaining) if type(kind) is float else kind for name, kind in kinds.items()}
     array, entries = rule(parameter, grad, dict(zip(names, state)), factors)
     return [array, *entries.values()]

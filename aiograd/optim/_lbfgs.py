@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+from aiograd._ops.core.precision import widened
+from aiograd._tensor import Tensor
 from aiograd._values.routines import abandon, is_async
 from aiograd.optim._optimizer import Optimizer, Params
 from aiograd.optim._trials import AwaitedSearch, InPlaceSearch
@@ -65,6 +67,9 @@ class LBFGS(Optimizer):
         super().add_param_group(param_group)
         if not param_group["params"]:
             raise ValueError(f"{self._name}: the list of parameters is empty; a generator may have been used up")
+
+    def _loaded_state(self, subject: str, parameter: Tensor, entries: Mapping[str, Any]) -> dict[str, Any]:
+        return super()._loaded_state(subject, widened(parameter.detach()), entries)
 
     def _check_step(self, op: str, closure: object) -> None:
         if not callable(closure):

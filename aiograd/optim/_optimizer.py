@@ -26,7 +26,7 @@ from aiograd.autograd.grad_mode import enable_grad
 from aiograd.optim._fused import Factors, State
 from aiograd.optim._hooks import StepHooks, calling_hooks
 from aiograd.optim._pieces import in_pieces
-from aiograd.optim._state import SCALARS, scalar_dtype, state_device
+from aiograd.optim._state import SCALARS, scalar_dtype, state_device, working_dtype
 from aiograd.optim._step import AwaitedStep, step_in_place
 from aiograd.optim._update import Group, Guard, Update
 
@@ -161,11 +161,16 @@ class Optimizer:
         )
 
     def _rule(self, parameter: Array, grad: Array, state: State, factors: Factors) -> tuple[Array, State]:
-        """`_update` in the parameter's dtype, which `Module.to` may have changed since the state was made."""
         dtype = parameter.dtype
-        if any([array.dtype is not dtype for array in (grad, *state.values())]):
-            grad, state = grad.astype(dtype), {name: array.astype(dtype) for name, array in state.items()}
-        return in_pieces(self._update, parameter, grad, state, factors)
+        converts = dtype.itemsize == 2 or any([array.dtype is not dtype for array in (grad, *state.values())])
+        return in_pieces(self._converted_update if converts else self._update, parameter, grad, state, factors)
+
+    def _converted_update(self, parameter: Array, grad: Array, state: State, factors: Factors) -> tuple[Array, State]:
+        """`_update` in the working dtype, which `Module.to` may have changed since the state was made."""
+        dtype = working_dtype(parameter.dtype)
+        state = {name: array.astype(dtype, copy=False) for name, array in state.items()}
+        new, state = self._update(parameter.astype(dtype, copy=False), grad.astype(dtype, copy=False), state, factors)
+        return new.astype(parameter.dtype, copy=False), state
 
     @calling_hooks
     def step(self, closure: Callable[[], T] | None = None) -> T | None:
@@ -305,7 +310,7 @@ class Optimizer:
             if name not in self._state_names or value is None:
                 state[name] = _copied(value, None if name == "step" else parameter)
                 continue
-            dtype = scalar_dtype(name) if name in SCALARS else parameter.dtype
+            dtype = scalar_dtype(name) if name in SCALARS else working_dtype(parameter.dtype)
             loaded = tensor(value, dtype=dtype, device=state_device(parameter, name))
             expected = () if name in SCALARS else tuple(parameter.shape)
             if loaded.shape != expected:

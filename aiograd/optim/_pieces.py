@@ -24,6 +24,6 @@ def in_pieces(rule: Rule, parameter: Array, grad: Array, state: State, factors: 
         new_parameter[block], new_part = rule(parameter[block], grad[block], part, factors)
         for name, array in new_part.items():
             if name not in new_state:
-                new_state[name] = np.empty_like(parameter)
+                new_state[name] = np.empty_like(parameter, array.dtype)
             new_state[name][block] = array
     return new_parameter, new_state

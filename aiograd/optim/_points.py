@@ -8,6 +8,7 @@ from aiograd._atomic import LOCK, Version
 from aiograd._graph.base import wrap
 from aiograd._kernels.copying import copied
 from aiograd._ops.copies import cat
+from aiograd._ops.core.precision import widened
 from aiograd._ops.factories import zeros_like
 from aiograd._tensor import Tensor
 from aiograd._tensor.ties import copied_together, tied_sets
@@ -61,9 +62,9 @@ class Point:
         return all(value.isfinite().all() for value in self.values.values())
 
     def flat(self, grads: Mapping[Tensor, Tensor]) -> Tensor:
-        """One vector, with zeros for a parameter that has no gradient."""
+        """One vector, with zeros for a parameter that has no gradient, and float32 for float16."""
         device, pieces = self.parameters[0].device, []
         for each in self.parameters:
             grad = wrap(grads[each]._data, each._device).to_dense() if each in grads else zeros_like(self.values[each])
-            pieces.append(grad.reshape(-1).to(device))
+            pieces.append(widened(grad.reshape(-1).to(device)))
         return cat(pieces)

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from aiograd._atomic import LOCK, Action
+from aiograd._ops.core.precision import widened
 from aiograd._tensor import Tensor
 from aiograd._values.errors import NonFiniteError
 from aiograd._values.routines import Place, Routine, place_for
@@ -52,6 +53,8 @@ class Search:
             self._entries = optimizer.state.get(self.parameters[0])
             self._state: dict[str, Any] = {"func_evals": 0, "n_iter": 0, **(self._entries or {})}
             self._landed = optimizer._steps_landed
+        for name, entry in self._state.items():  # which may have been made in float16
+            self._state[name] = [*map(widened, entry)] if type(entry) is list else widened(entry)
         size, direction = sum(each.numel() for each in self.parameters), self._state.get("d")
         if direction is not None and direction.numel() != size:
             raise ValueError(

@@ -13,7 +13,7 @@ from aiograd._atomic import Action, Version
 from aiograd._graph.base import new
 from aiograd._tensor import Tensor
 from aiograd._values.devices import CPU, Device
-from aiograd._values.dtypes import Array, DType, float32, float64, get_default_dtype
+from aiograd._values.dtypes import Array, DType, float16, float32, float64, get_default_dtype
 
 # The entries that are one number for a whole parameter.
 SCALARS = frozenset({"step", "mu_product"})
@@ -22,6 +22,11 @@ SCALARS = frozenset({"step", "mu_product"})
 def scalar_dtype(name: str) -> DType:
     """As PyTorch's state dicts hold it."""
     return float64 if name != "step" and get_default_dtype() == float64 else float32
+
+
+def working_dtype(parameter: DType) -> DType:
+    """Of a rule's arithmetic and its state. In float16 the square of 256 is infinite, and the usual `eps` is 0."""
+    return float32 if parameter == float16 else parameter
 
 
 def state_device(parameter: Tensor, name: str) -> Device:

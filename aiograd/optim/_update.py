@@ -10,8 +10,10 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import numpy as np
 
 from aiograd._atomic import LOCK, Action, AllSeen
+from aiograd._kernels.copying import converted
 from aiograd._kernels.row_sparse import RowSparse, densified, stored
 from aiograd._kernels.sums import sum_of_squares
+from aiograd._ops.core.precision import widened
 from aiograd._scheduler import current_engine
 from aiograd._tensor import Tensor
 from aiograd._tensor.new_values import NewValues
@@ -22,7 +24,7 @@ from aiograd._values.memory import as_array, current, finish, run_on
 from aiograd._values.quiet import quiet
 from aiograd._values.routines import Place, Routine, place_for, run_here
 from aiograd.optim._fused import Columns, Factors, State, fused_results
-from aiograd.optim._state import NewState
+from aiograd.optim._state import NewState, working_dtype
 
 Group: TypeAlias = dict[str, Any]
 
@@ -83,6 +85,10 @@ def _place_for_all(calls: int, sizes: Sequence[int]) -> tuple[float, Place]:
     return cost, place_for(max(cost / 8, calls * _COST_PER_ELEMENT * max(sizes, default=0)))
 
 
+def _summed_rows(grad: RowSparse) -> RowSparse:
+    return grad.astype(working_dtype(grad.dtype), copy=False).coalesced()
+
+
 class Update:
     """One step of one or more optimizers. It notes all that it reads, and publishes only if none of that has moved.
 
@@ -136,7 +142,7 @@ class Update:
             }
         grads = dict(zip(self._parameters, self._grads.arrays))
         if self._has_rows:
-            grads = {p: grad.coalesced() if type(grad) is RowSparse else grad for p, grad in grads.items()}
+            grads = {p: _summed_rows(grad) if type(grad) is RowSparse else grad for p, grad in grads.items()}
         scale = (yield from self._checking(grads)) if self._guard != _NO_GUARD else 1
         self._states: list[NewState] = []
         self.values = NewValues(grads, in_place=self._in_place)
@@ -188,7 +194,7 @@ class Update:
                 self._check_fit(*pair)
         for at in range(len(grads)) if scale < 1 or self._has_rows else ():
             with current(device):
-                grads[at] = densified(grads[at] if scale >= 1 else grads[at] * scale)
+                grads[at] = densified(grads[at] if scale >= 1 else widened(grads[at]) * scale)
             yield self._place
         old = dict(zip(state.old, map(values.read_all, state.old.values())))
         new, entries = yield from self._applying(optimizer, group, device, Columns(arrays, grads, old, factors))
@@ -256,19 +262,26 @@ class Update:
     def _computing_rows(self, state: NewState, grad: RowSparse, factors: Factors) -> Routine[None]:
         """The same rule, on just the gradient's rows of the parameter and of its state."""
         (tensor,), values, rows, old = state.parameters, self.values, grad.rows, {}
+        dtype, tables = working_dtype(tensor._data.dtype), {}
         for name, (entry,) in state.old.items():
-            old[name] = [(yield from values.read_rows(entry, rows))]
+            if entry._data.dtype == dtype:
+                old[name] = [(yield from values.read_rows(entry, rows))]
+            else:  # the new rows may not fit in it, so it is replaced
+                yield Place.KERNEL_THREAD
+                tables[name] = converted(values.read(entry), dtype)
+                old[name] = [tables[name].take(rows, 0)]
         columns = Columns([(yield from values.read_rows(tensor, rows))], [grad.values], old, factors)
         (array,), entries = yield from self._applying(*self.owners[tensor], tensor._device, columns)
         values.set_rows(tensor, rows, array)
         for name, (new,) in entries.items():
-            if name in old:
-                values.set_rows(state.old[name][0], rows, new)
-            else:
+            if name not in old:
                 yield Place.KERNEL_THREAD
-                table = np.zeros(tensor._data.shape, new.dtype)  # whose pages the system provides as they are touched
-                table[rows] = new
-                state.set(name, [table])
+                tables[name] = np.zeros(tensor._data.shape, dtype)  # whose pages come as they are touched
+            if name in tables:
+                tables[name][rows] = new
+                state.set(name, [tables[name]])
+            else:
+                values.set_rows(state.old[name][0], rows, new)
 
     def written_grad(self) -> Array | None:
         """A gradient that has been modified since it was given, if there is one."""

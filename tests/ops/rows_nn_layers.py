@@ -216,11 +216,14 @@ ROWS = [
         [[0.6, 0.8], [0.3, 0.4], [0.6, 0.8]], tolerance=1e-6
     ),
     call(F + "embedding", REPEATS, normal(4, 2), padding_idx=-1).gives(
-        lambda indices, table: table[indices], gradient=lambda *given: sums_by_row(*given, [1, 1, 1, 0])
+        lambda indices, table: table[indices],
+        gradient=lambda *given: sums_by_row(*given, [1, 1, 1, 0]),
+        rescales_gradient=True,
     ),
     call(F + "embedding", REPEATS, normal(4, 2), scale_grad_by_freq=True).gives(
         lambda indices, table: table[indices],
         gradient=lambda *given: sums_by_row(*given, [1, 1, 1, 1 / 3]),
+        rescales_gradient=True,
         differs_from_torch="its second derivative leaves the frequencies out",
     ),
     *(

@@ -63,6 +63,7 @@ class Row:
     then: Callable[..., Any] | None = None
     any_layout: bool = True
     keeps_dtype: bool = True
+    rescales_gradient: bool = False
     differs_from_torch: str = ""
     tolerance: float = 1e-9
 
@@ -78,6 +79,7 @@ class Row:
             then: applied to the op's result, to make an answer unique. It may use only methods of tensors.
             any_layout: False if the op needs contiguous arguments.
             keeps_dtype: False if the row converts between float dtypes.
+            rescales_gradient: the gradient is not the derivative, on purpose; a tangent still is.
             differs_from_torch: why PyTorch is no oracle for this row.
             tolerance: for the values.
         """

@@ -126,8 +126,10 @@ def test_derivatives(row):
         tangents = [to_array(forward_ad.unpack_dual(output).tangent) for output in dual.differentiable]
     assert [tangent.shape for tangent in tangents] == [each.shape for each in upstream]
     for_leaves, for_upstream = trial.second_order(directions)
+    if row.rescales_gradient:
+        assert_all_close(tangents, slopes(row, directions, differentiable_values), 1e-5)
     if all(np.isfinite(each).all() for each in found):
-        for pushed in (tangents, for_upstream):
+        for pushed in [for_upstream] if row.rescales_gradient else [tangents, for_upstream]:
             assert inner(upstream, pushed) == pytest.approx(inner(directions, found), rel=1e-8, abs=1e-8)
     if row.gradient is None:
         assert_all_close(for_leaves, slopes(row, directions, Trial.gradients), 1e-5)

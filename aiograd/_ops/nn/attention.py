@@ -2,6 +2,9 @@
 
 The kernels go through the scores in tiles of whole rows, and the backward one computes them again, so the memory
 that a node holds grows with the length of the sequence and not with its square.
+
+A hidden key has the weight 0, but 0 times NaN is NaN. So a kernel whose result is not finite computes it again
+`strictly`, in a slower way that leaves out what is hidden.
 """
 
 from __future__ import annotations
@@ -16,6 +19,7 @@ import numpy as np
 from aiograd._graph.base import wrap
 from aiograd._kernels.blas import product, product_cost
 from aiograd._kernels.copying import copy_into, counting
+from aiograd._kernels.masking import dropped
 from aiograd._kernels.selecting import greatest
 from aiograd._kernels.slabs import batchwise, empty, into, zeros
 from aiograd._kernels.sums import row_peaks
@@ -53,6 +57,54 @@ def _small_future(dtype: DType, queries: int, keys: int) -> Array:
     return np.triu(np.full((queries, keys), -np.inf, dtype), 1)
 
 
+def _is_finite(x: Array) -> bool:
+    return not x.size or bool(blockwise(np.isfinite, x).all())
+
+
+def _hidden_by(scores: Array, mask: Array) -> Array:
+    """Minus infinity wherever the mask is, whatever the score."""
+    return blockwise(lambda score, mask: np.where(mask == -np.inf, -np.inf, score), scores, mask)
+
+
+def _mixed(weights: Array, rows: Array) -> Array:
+    """`weights @ rows`, to which a row with the weight 0 adds nothing, even if it is not finite."""
+    plain: Array = matrix_product(weights, rows)
+    if not plain.size or _is_finite(rows):
+        return plain
+    is_bad = ~np.isfinite(rows)
+    meetings = matrix_product(blockwise(lambda x: (x != 0).astype(x.dtype), weights), is_bad.astype(rows.dtype))
+    return np.where(meetings > 0, plain, matrix_product(weights, dropped(rows, is_bad)))
+
+
+def _unless_hidden(weight_grads: Any, weights: Any) -> Any:
+    return blockwise(lambda g, weight: dropped(g, (weight == 0) & ~np.isfinite(g)), weight_grads, weights)
+
+
+def _mix_grads(g: Any, needs: Any, weights: Any, rows: Any, strictly: bool) -> list[Any]:
+    weight_grads = matrix_product(g, transposed(rows)) if needs[0] else None
+    return [
+        _unless_hidden(weight_grads, weights) if needs[0] and strictly else weight_grads,
+        matrix_product(transposed(weights), g) if needs[1] else None,
+    ]
+
+
+_mix = Op(
+    "attention_product",
+    _mixed,
+    inputs=("weights", "rows"),
+    backward=lambda g, needs, weights, rows: _mix_grads(g, needs, weights, rows, True),
+    fused=lambda g, needs, weights, rows: _mix_grads(g, needs, weights, rows, not _is_finite(rows)),
+    cost=lambda weights, rows: product_cost(2 * weights.size * rows.shape[-1], weights, rows),
+)
+_scores = Op(
+    "attention_product",
+    lambda query, key: matrix_product(query, transposed(key)),
+    query=lambda g, key: _mix(g, key),
+    key=lambda g, query: _mix(transposed(g), query),
+    cost=lambda query, key: product_cost(2 * query.size * key.shape[-2], query, key),
+)
+
+
 def _peaks(scores: Array) -> Array:
     """The largest score of each row, but finite, so that a row with every key hidden gets weights of 0."""
     rows = scores.reshape(-1, scores.shape[-1])
@@ -71,11 +123,21 @@ def _weigh_rows(scores: Array) -> Array:
     return weights
 
 
-def _weigh(scores: Array, causal: bool) -> Array:
+def _weigh(scores: Array, mask: Array | None, causal: bool) -> Array:
+    """`mask` has been added to the scores already."""
     if not scores.size:
         return scores.copy()
-    if causal:
-        scores = blockwise(np.add, scores, _future(scores, *scores.shape[-2:]))
+    future = _future(scores, *scores.shape[-2:]) if causal else None
+    if future is not None:
+        scores = blockwise(np.add, scores, future)
+    weights = _weigh_in_pieces(scores)
+    masks = [each for each in (mask, future) if each is not None]
+    if masks and not _is_finite(weights[..., 0]):  # a row has NaN everywhere or nowhere
+        return _weigh_in_pieces(functools.reduce(_hidden_by, masks, scores))
+    return weights
+
+
+def _weigh_in_pieces(scores: Array) -> Array:
     return batchwise(_weigh_rows, scores.shape[:-1], 2 * _HOST_TILE // scores.shape[-1], scores)
 
 
@@ -84,17 +146,33 @@ _masked_softmax = Op(
     _weigh,
     scores=lambda g, out: softmax_rule(g, out, out.ndim - 1),
     fused=lambda g, needs, out: (softmax_grad(g, out, out.ndim - 1),),
-    cost=lambda scores, causal: 3 * scores.size,
+    cost=lambda scores, *_: 3 * scores.size,
 )
 
 
 def attention_weights(query: Any, key: Any, mask: Any, causal: bool, scale: float) -> Any:
     """The weight of each key for each query, from Tensors or arrays. `mask`, if any, is added to the scores."""
-    scores = matrix_product(query * scale, transposed(key))
-    return _masked_softmax(scores if mask is None else scores + mask, causal)
+    scores = _scores(query * scale, key)
+    return _masked_softmax(scores if mask is None else scores + mask, mask, causal)
 
 
-def _tiles(query: Array, key: Array, mask: Array | None, causal: bool, scale: float) -> Iterator[tuple[Any, ...]]:
+def attention_with_weights(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: float, dropout_p: float
+) -> tuple[Tensor, Tensor]:
+    """Attention from whole arrays of weights, and those weights, which for float16 are float32."""
+    weights = dropout(attention_weights(widened(query), widened(key), mask, causal, scale), dropout_p)
+    return cast(_mix(weights, widened(value)), query._data.dtype), weights
+
+
+def _add_mask(scores: Array, mask: Array, strictly: bool) -> None:
+    into(scores, np.add, scores, mask)
+    if strictly:
+        copy_into(scores, _hidden_by(scores, mask))
+
+
+def _tiles(
+    query: Array, key: Array, mask: Array | None, causal: bool, scale: float, strictly: bool
+) -> Iterator[tuple[Any, ...]]:
     """For each tile: the index of its queries, that of the keys they can see, the scaled queries, and the scores."""
     *batch, length, _ = query.shape
     keys, future, future_shape = key.shape[-2], None, None
@@ -110,12 +188,12 @@ def _tiles(query: Array, key: Array, mask: Array | None, causal: bool, scale: fl
         scaled = query[asking] * scale
         scores = product(scaled, transposed(key[seen]))
         if mask is not None:
-            into(scores, np.add, scores, mask[(*asking, visible)])
+            _add_mask(scores, mask[(*asking, visible)], strictly)
         if causal and numbers.start < visible.stop:
             shape = len(numbers), visible.stop - numbers.start  # earlier keys are visible to the whole tile
             if shape != future_shape:
                 future, future_shape = _future(query, *shape), shape
-            scores[..., numbers.start :] += future
+            _add_mask(scores[..., numbers.start :], future, strictly)
         yield asking, seen, scaled, scores
 
 
@@ -134,10 +212,13 @@ def _attend(
     has_rows = query.strides[-1] == query.itemsize and 0 not in query.strides
     result = np.empty_like(query, shape=(*query.shape[:-1], value.shape[-1]), order="K" if has_rows else "C")
     peaks, shares = empty(query, 2, *query.shape[:-1], 1)
-    for asking, seen, _, weights in _tiles(query, key, mask, causal, scale):
-        peaks[asking] = _peaks(weights)
-        shares[asking] = _shares(_to_odds(weights, peaks[asking]))
-        np.multiply(product(weights, value[seen]), shares[asking], out=result[asking])
+    for strictly, mix in (False, product), (True, _mixed):
+        for asking, seen, _, weights in _tiles(query, key, mask, causal, scale, strictly):
+            peaks[asking] = _peaks(weights)
+            shares[asking] = _shares(_to_odds(weights, peaks[asking]))
+            np.multiply(mix(weights, value[seen]), shares[asking], out=result[asking])
+        if (mask is None and not causal) or _is_finite(result):
+            break
     return result, peaks, shares
 
 
@@ -145,16 +226,17 @@ def _attend_rule(
     g: Any, needs: Any, query: Any, key: Any, value: Any, mask: Any, causal: bool, scale: float
 ) -> list[Any]:
     weights = attention_weights(query, key, mask, causal, scale)
-    score_grads = softmax_rule(matrix_product(g, transposed(value)), weights, weights.ndim - 1)
+    weight_grads = _unless_hidden(matrix_product(g, transposed(value)), weights)
+    score_grads = softmax_rule(weight_grads, weights, weights.ndim - 1)
     return [
-        matrix_product(score_grads, key) * scale if needs[0] else None,
-        matrix_product(transposed(score_grads), query) * scale if needs[1] else None,
+        _mix(score_grads, key) * scale if needs[0] else None,
+        _mix(transposed(score_grads), query) * scale if needs[1] else None,
         matrix_product(transposed(weights), g) if needs[2] else None,
         score_grads if needs[3] else None,
     ]
 
 
-def _attend_fused(
+def _tiled_grads(
     g: Array,
     needs: Any,
     query: Array,
@@ -165,25 +247,53 @@ def _attend_fused(
     scale: float,
     peaks: Array,
     shares: Array,
+    strictly: bool,
 ) -> list[Array | None]:
     shapes = query.shape, key.shape, value.shape, (*query.shape[:-1], key.shape[-2])
     grads = [zeros(g, *shape) if need else None for shape, need in zip(shapes, needs)]
     query_grad, key_grad, value_grad, mask_grad = grads
-    for asking, seen, scaled, weights in _tiles(query, key, mask, causal, scale):
+    mix = _mixed if strictly else product
+    for asking, seen, scaled, weights in _tiles(query, key, mask, causal, scale, strictly):
+        # A query whose result was not used passes nothing back, even if it has seen a NaN.
+        is_unused = ~(g[asking] != 0).any(-1, keepdims=True) if strictly else None
+        is_out = (weights == -np.inf) | is_unused if strictly else None
         _to_odds(weights, peaks[asking])
         upstream = g[asking] * shares[asking]  # which has fewer elements to scale than the weights
+        if strictly:
+            weights, upstream = dropped(weights, is_out), dropped(upstream, is_unused)
         if value_grad is not None:
-            _add_to(value_grad[seen], product(transposed(weights), upstream))
+            _add_to(value_grad[seen], mix(transposed(weights), upstream))
         score_grads = product(upstream, transposed(value[seen]))
+        score_grads = dropped(score_grads, is_out) if strictly else score_grads
         means = np.einsum("...k,...k->...", score_grads, weights)[..., None] * shares[asking]
         into(score_grads, np.multiply, into(score_grads, np.subtract, score_grads, means), weights)
+        score_grads = dropped(score_grads, is_out) if strictly else score_grads
         if query_grad is not None:
-            np.multiply(product(score_grads, key[seen]), scale, out=query_grad[asking])
+            np.multiply(mix(score_grads, key[seen]), scale, out=query_grad[asking])
         if key_grad is not None:
-            _add_to(key_grad[seen], product(transposed(score_grads), scaled))
+            _add_to(key_grad[seen], mix(transposed(score_grads), scaled))
         if mask_grad is not None:
             copy_into(mask_grad[(*asking, seen[-1])], score_grads)
     return grads
+
+
+def _attend_fused(
+    g: Array,
+    needs: Any,
+    query: Any,
+    key: Any,
+    value: Any,
+    mask: Any,
+    causal: bool,
+    scale: float,
+    peaks: Any,
+    shares: Any,
+) -> list[Array | None]:
+    operands = g, needs, query, key, value, mask, causal, scale, peaks, shares
+    grads = _tiled_grads(*operands, False)
+    # Whatever spoils one of them also spoils those before it in this order.
+    first = [grads[at] for at in (0, 1, 3, 2) if needs[at]][:1]
+    return grads if (mask is None and not causal) or all(map(_is_finite, first)) else _tiled_grads(*operands, True)
 
 
 def _cost(query: Array, key: Array, value: Array, *_: Any) -> float:
@@ -271,5 +381,4 @@ def scaled_dot_product_attention(
     scale = 1 / math.sqrt(query._data.shape[-1] or 1) if scale is None else float(scale)
     if not dropout_p and 0 not in scores:
         return _attention(query, key, value, mask, bool(is_causal), scale)
-    weights = attention_weights(widened(query), widened(key), mask, bool(is_causal), scale)
-    return cast(matrix_product(dropout(weights, dropout_p), widened(value)), query._data.dtype)
+    return attention_with_weights(query, key, value, mask, bool(is_causal), scale, dropout_p)[0]

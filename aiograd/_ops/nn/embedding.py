@@ -55,7 +55,8 @@ def _lookup_rule(g: Any, table_shape: Any, indices: Any, padding: int | None, by
     if padding is not None:
         g = blockwise(lambda g, index: dropped(g, index == padding), g, indices[..., None])
     if by_frequency:
-        g = blockwise(lambda g, count: g / cast(count, g.dtype), g, _frequencies(indices, table_shape[0])[..., None])
+        counts = _frequencies(indices, table_shape[0])[..., None]
+        g = blockwise(lambda g, count: g / cast(count, g.dtype), widened(g), counts)
     return scatter_into_zeros(g, table_shape, (True,), indices)
 
 
@@ -63,6 +64,7 @@ _lookup = LabelledOp(
     "embedding",
     _look_up,
     table=_lookup_rule,
+    linear=True,  # so a tangent is looked up like the table, the padding row's too
     cost=lambda table, indices, *_: table.size + 4 * indices.size * table.shape[1],
 )
 
@@ -78,7 +80,11 @@ def _rows_rule(g: Any, table_shape: Any, indices: Any, padding: int | None, by_f
 
 
 _sparse_lookup = LabelledOp(
-    "embedding", _look_up, table=_rows_rule, cost=lambda table, indices, *_: 4 * indices.size * table.shape[1]
+    "embedding",
+    _look_up,
+    table=_rows_rule,
+    linear=True,
+    cost=lambda table, indices, *_: 4 * indices.size * table.shape[1],
 )
 _lookup.looks_up_rows = _sparse_lookup.looks_up_rows = _sparse_lookup.gives_rows = True
 

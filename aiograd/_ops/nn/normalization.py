@@ -12,7 +12,7 @@ from aiograd._atomic import LOCK
 from aiograd._graph.base import requires_grad
 from aiograd._kernels.blas import row_products
 from aiograd._kernels.slabs import empty, into, slabs, zeros
-from aiograd._kernels.sums import MOST_IN_ORDER, column_sums, row_sums, sums
+from aiograd._kernels.sums import FAR_FROM_ZERO, MOST_IN_ORDER, column_sums, may_hold, row_sums, sums
 from aiograd._kernels.tiles import LONG
 from aiograd._ops.copies import clone, detach
 from aiograd._ops.core.arguments import as_int, as_ints, check_same_dtype, data_of, float_data_of
@@ -67,7 +67,17 @@ def _center_into(out: Array, x: Array, axes: Shape, centered: bool) -> tuple[Arr
     count = count_over(x.shape, axes)
     mean = _summed(axes, x) / count if centered else 0.0
     into(out, np.subtract, x, mean)
-    return mean, _summed(axes, out, out) / count
+    variance = _summed(axes, out, out) / count
+    if centered and may_hold(is_far := mean * mean > variance * FAR_FROM_ZERO**2):
+        return mean + _center_again(out, axes, is_far), _summed(axes, out, out) / count
+    return mean, variance
+
+
+def _center_again(deviations: Array, axes: Shape, wanted: Array) -> Array:
+    """Takes out, and gives, the mean that rounding has left in them."""
+    error = np.where(wanted, _summed(axes, deviations) / count_over(deviations.shape, axes), 0)
+    into(deviations, np.subtract, deviations, error)
+    return error
 
 
 def _normalize(
@@ -90,7 +100,7 @@ def _normalize_rule(g: Any, needs: Any, x: Any, weight: Any, axes: Shape, eps: f
     def less_mean(values: Any) -> Any:
         return values - np.mean(values, axes, keepdims=True) if centered else values
 
-    deviation = less_mean(x)
+    deviation = less_mean(less_mean(x))  # the second takes out the rounding error of the first
     scale = 1 / np.sqrt(np.mean(deviation * deviation, axes, keepdims=True) + eps)
     unit, x_grad = deviation * scale, None
     if needs[0]:
@@ -106,9 +116,12 @@ def _normalize_fused(
     shared = () if shape is None else (0, *(axis for axis, size in enumerate(shape, 1) if size == 1))
     x_grad = empty(x, *x.shape) if needs[0] else None
     weight_grad, bias_grad = (zeros(x, *shape) if need else None for need in needs[1:])
+    has_far = centered and may_hold(is_far := np.abs(means * scales) > FAR_FROM_ZERO)
     for slab in _slabs(x, axes):
         upstream = g[slab]
         unit = into(empty(x, *upstream.shape), np.subtract, x[slab], means[slab])
+        if has_far:
+            _center_again(unit, axes, is_far[slab])
         into(unit, np.multiply, unit, scales[slab])
         if weight_grad is not None:
             total = _part(weight_grad, x, slab)
