@@ -187,8 +187,9 @@ def _in_unshared_pieces(result: Array, a: Array, b: Array) -> Array:
 def _tile_into(result: Array, a: Array, b: Array) -> None:
     if a.dtype == float16:
         result[...] = product(a.astype(float32), b.astype(float32))
-    elif a.shape[-1] == 1 and a.size > 16:  # `matmul` would not call BLAS, and take ten times as long
-        np.einsum("...ik,...kj->...ij", a, b, out=result)
+    elif a.shape[-1] == 1 and a.size > 16:  # `matmul` calls BLAS only from an inner size of 2, and is ten times slower
+        padded = [np.concatenate([x, np.zeros_like(x)], axis) for x, axis in ((a, -1), (b, -2))]
+        between_forks(_in_unshared_pieces, result, *padded)
     else:
         between_forks(np.matmul, a, b, result)
 

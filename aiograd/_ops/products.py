@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from aiograd._graph.base import TensorBase
 from aiograd._kernels.blas import matrix_product_cost, product, product_cost, vector_product
 from aiograd._kernels.slabs import into, reshaped
 from aiograd._kernels.tiles import LONG, blockwise
@@ -253,7 +254,7 @@ def _affine(x: Array, weight: Array, bias: Array | None) -> Array:
 
 
 def _affine_input_rule(g: Any, weight: Any) -> Any:
-    if g.ndim == 2:
+    if g.ndim == 2 or isinstance(g, TensorBase):  # whose product takes any dimensions, in fewer ops
         return product(g, weight)
     return product(_rows(g), weight).reshape((*g.shape[:-1], weight.shape[1]))
 

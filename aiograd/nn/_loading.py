@@ -128,7 +128,8 @@ class Load:
                     raise RuntimeError(f"{self.op}: hook {hook!r} returned something; let it edit the keys in place")
 
         self.incompatible.unexpected_keys.extend(key for key in state if not isinstance(key, str))
-        visit(root, _with_ties(root, {key: value for key, value in state.items() if isinstance(key, str)}), "")
+        named = {key: value for key, value in state.items() if isinstance(key, str)}
+        visit(root, _with_ties(root, named) if strict else named, "")  # those who pass strict=False look for such keys
         self._raise_unless_fit(strict)
 
     def _raise_unless_fit(self, strict: bool) -> None:

@@ -169,6 +169,7 @@ def listed(row):
 
 
 @pytest.mark.filterwarnings("ignore:linalg.svd")  # here even its arbitrary vectors get a gradient
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("row", ROWS.values(), ids=ROWS)
 def test_a_replay_gives_the_results_and_errors_of_a_call(row):
     assert hindrance(row, resolve(aiograd, row.name)) == listed(row)

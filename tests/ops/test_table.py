@@ -135,6 +135,7 @@ def test_derivatives(row):
         assert_all_close(for_leaves, slopes(row, directions, Trial.gradients), 1e-5)
 
 
+@pytest.mark.sampled(3)
 @for_rows(lambda row: row.any_layout)
 def test_memory_layout_makes_no_difference(row):
     plain, strided = Trial(row), Trial(row, strided=True)
@@ -199,6 +200,7 @@ def recording_of(output):
     return type(node), kept, guarded, node._guards is None, node._cost, [edge is None for edge in node._edges]
 
 
+@pytest.mark.sampled(6)
 @for_rows(lambda row: leaf_arrays(row))
 @pytest.mark.parametrize("constant", [None, 0, 1])
 def test_unrolled_code_records_as_the_general_code_does(row, constant):

@@ -97,7 +97,7 @@ class Trace:
 
     def viewable(self, view: Any) -> Any:
         """The same values, in a place of which Python can make an array."""
-        if not (given := view.buffer.given) or not view.size:
+        if not (given := view.buffer.given) or not getattr(view, "size", 0):  # what a call has left has no layout
             return view
         if given == (view.shape, view.steps, view.dtype) and not view.offset:
             return view

@@ -129,4 +129,4 @@ def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool | None =
         line = steps / (max(length - 1, 1) if align_corners else length)
         coordinates.append(broadcast(reshape(line, (length, *(1,) * after)), tuple(lengths)))
     points = reshape(stack([*coordinates, wide.new_ones(lengths)], -1), (-1, len(lengths) + 1))
-    return cast(reshape(points @ wide.mT, (batch, *lengths, len(lengths))), theta._data.dtype)
+    return cast(reshape(points.matmul(wide.mT), (batch, *lengths, len(lengths))), theta._data.dtype)
