@@ -1,9 +1,15 @@
 PYTHON ?= python3
 
-.PHONY: test test-debug test-pythons test-anyio test-tables interleavings released parity libraries lint docs api install-check demo bench soak
+.PHONY: test test-programs test-debug test-pythons test-anyio test-tables interleavings released parity libraries lint docs api install-check demo bench soak
+
+# These start servers, clusters or a process for each page of the manual.
+PROGRAMS = tests/distributed tests/examples tests/project/test_docs.py
 
 test: .venv/installed
-	.venv/bin/python -m pytest -q -n 2 --dist worksteal
+	.venv/bin/python -m pytest -q -n 2 --dist worksteal $(addprefix --ignore=,$(PROGRAMS))
+
+test-programs: .venv/installed
+	.venv/bin/python -m pytest -q -n 2 --dist worksteal $(PROGRAMS)
 
 test-debug: .venv/installed
 	.venv/bin/python -m pytest -q -n 2 --asyncio-debug -k "asyncio or uvloop"

@@ -31,7 +31,9 @@ run_on() {
     ".venv-$name/bin/pip" install -q $packages
     ".venv-$name/bin/python" -VV
     # What is left out is about kernels and examples, not the interpreter, and would take CI past its half hour.
-    ".venv-$name/bin/python" -m pytest -q -n 2 --dist worksteal -rsf --ignore tests/examples
+    ".venv-$name/bin/python" -m pytest -q -n 2 --dist worksteal -rsf \
+        --ignore tests/examples --ignore tests/project/test_docs.py --ignore tests/ops/test_table.py \
+        --ignore tests/cuda --ignore tests/distributions
 }
 
 run_on python3.13 "-e .[test]" python=3.13

@@ -11,7 +11,7 @@ from aiograd._kernels.copying import converted
 from aiograd._kernels.lines import reduced
 from aiograd._kernels.tiles import BLOCK, LONG, blocks
 from aiograd._values.dtypes import Array, Shape, float16, float32, float64
-from aiograd._values.memory import is_gpu
+from aiograd._values.memory import is_host
 
 # Elements up to which a product with ones is quickest, and no version of OpenBLAS wakes its threads for it.
 _FEW = 9_000
@@ -81,8 +81,8 @@ FAR_FROM_ZERO = 16
 
 
 def may_hold(condition: Array) -> bool:
-    """Whether it holds anywhere; a GPU is not asked, since that would mean a wait."""
-    return is_gpu(condition) or bool(condition.any())
+    """Whether it holds anywhere; a GPU is not asked, which would mean a wait, nor is code that is being compiled."""
+    return not is_host(condition) or bool(condition.any())
 
 
 _SHORT_DOT = 9_000  # up to here, BLAS keeps one on the calling thread

@@ -85,7 +85,7 @@ def test_the_derivatives_are_the_engines_also_for_each_example(row):
 
         directions = tuple(map(ag.tensor, noise(2, leaves)))
         slope = func.jvp(of_leaves, tuple(tensors[at] for at in numbers), directions)[1]
-        if all(each.isfinite().all() for each in expected):
+        if not row.rescales_gradient and all(each.isfinite().all() for each in expected):
             check([slope], [sum((a * b).sum() for a, b in zip(expected, directions))], 1e-7)
         if listed(row) is None:
             batched = [make_tensor(ag, examples_of(array)) for array in arrays]

@@ -24,7 +24,7 @@ from aiograd._ops.nn.columns import add_columns, columns_of, staggered
 from aiograd._ops.nn.windows import Sizes, Windows, per_dimension, slide, spatial_size
 from aiograd._ops.views import reshape, squeeze, unsqueeze
 from aiograd._values.dtypes import Array, Shape
-from aiograd._values.memory import is_host, is_symbolic
+from aiograd._values.memory import is_gpu, is_host, is_symbolic
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
@@ -87,7 +87,7 @@ class _Layered(NamedTuple):
     @staticmethod
     def of(x: Array, size: Shape, weight_shape: Shape, groups: int, windows: Windows) -> _Layered | None:
         """None where it would not pay."""
-        if len(size) != 3 or type(x) is not np.ndarray:
+        if len(size) != 3 or is_gpu(x):  # compiled code takes it too, so that NaN meets the same padding
             return None
         (taps, step, gap, pad, layers), count = next(zip(*windows)), (size[0], *windows.count[1:])
         saves_copies = taps > 1 and weight_shape[0] < groups * math.prod(weight_shape[1:]) // taps
