@@ -59,8 +59,8 @@ api: .venv/installed
 install-check: .venv/tools-installed
 	PYTHON=$(PYTHON) tools/check_install.sh
 
-demo: .venv/installed
-	.venv/bin/python examples/digits_service.py
+demo: .venv-demo/installed
+	.venv-demo/bin/python examples/digits_service.py
 
 soak: .venv/installed
 	.venv/bin/python -m tests.soak
@@ -81,6 +81,11 @@ bench: .venv-parity/installed .venv-libraries/installed
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	.venv/bin/pip install -q -e '.[test]'
+	touch $@
+
+.venv-demo/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-demo
+	.venv-demo/bin/pip install -q --no-compile -e '.[uvloop,native]' fastapi uvicorn httpx scikit-learn tqdm
 	touch $@
 
 .venv/tools-installed: .venv/installed
