@@ -38,7 +38,8 @@ def summary_of(value):
 
 def entry(name, value, indent="", method=False):
     if isinstance(value, property):
-        return f"{indent}- `{name}`: {summary_of(value)}".rstrip(": ")
+        # Without its own docstring, it would get that of a base class's default value, such as `bool`'s.
+        return f"{indent}- `{name}`: {summary_of(value) if value.__doc__ else ''}".rstrip(": ")
     if not callable(value):
         return f"{indent}- `{name}`"
     kind = "async " if inspect.iscoroutinefunction(value) or inspect.isasyncgenfunction(value) else ""
