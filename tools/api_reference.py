@@ -38,8 +38,9 @@ def summary_of(value):
 
 def entry(name, value, indent="", method=False):
     if isinstance(value, property):
-        # Without its own docstring, it would get that of a base class's default value, such as `bool`'s.
-        return f"{indent}- `{name}`: {summary_of(value) if value.__doc__ else ''}".rstrip(": ")
+        # One that overrides a base class's `False` inherits the docstring of `bool`.
+        summary = "" if inspect.getdoc(value) == inspect.getdoc(bool) else summary_of(value)
+        return f"{indent}- `{name}`: {summary}".rstrip(": ")
     if not callable(value):
         return f"{indent}- `{name}`"
     kind = "async " if inspect.iscoroutinefunction(value) or inspect.isasyncgenfunction(value) else ""

@@ -121,6 +121,8 @@ class Compiled:
         if self._forward is not None and self._forward.native is None:
             return self._forward.why_numpy
         try:
+            # First, since a thread that waits for another's failing import is given the half-made module.
+            importlib.import_module("llvmlite")
             native: Any = importlib.import_module("aiograd._capture.native")
         except ImportError as error:
             return f"llvmlite is missing ({error}); from aiograd's folder, run: pip install '.[native]'"
