@@ -5,6 +5,8 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import errno
+import glob
+import hashlib
 import itertools
 import os
 import stat
@@ -18,6 +20,8 @@ from aiograd.serialization._library import safetensors
 from aiograd.serialization._snapshot import Snapshot
 from aiograd.serialization._structure import Contents
 
+_NAME_IN_DRAFT = 40  # characters, so that a draft's name fits wherever its file's does
+_RANDOM_BYTES = 6
 _serial_numbers = itertools.count()
 _in_flight: set[Replacement] = set()
 
@@ -30,6 +34,19 @@ def write_file(snapshot: Snapshot, path: Path, named: Path) -> Contents:
     except library.SafetensorError as error:
         raise OSError(f"{snapshot.op}: could not write {str(named)!r}: {error}") from None
     return contents
+
+
+def _draft_stem(path: Path) -> str:
+    """A long name is cut, and a digest keeps apart those that start alike."""
+    if len(path.name) <= _NAME_IN_DRAFT:
+        return path.name
+    return f"{path.name[:_NAME_IN_DRAFT]}-{hashlib.sha256(os.fsencode(path.name)).hexdigest()[:12]}"
+
+
+def remove_drafts(path: Path) -> None:
+    """Delete what saves to `path` left when a crash cut them short. No save to it may be under way."""
+    for draft in path.parent.glob(f".{glob.escape(_draft_stem(path))}.{'[0-9a-f]' * 2 * _RANDOM_BYTES}.tmp"):
+        draft.unlink(missing_ok=True)
 
 
 class Replacement:
@@ -58,7 +75,7 @@ class Replacement:
     def write(self, snapshot: Snapshot) -> None:
         self._path = Path(os.path.realpath(os.path.expanduser(self._path)))  # a symbolic link stays one
         self._check_target()
-        draft = self._draft = self._path.with_name(f".{self._path.name[:40]}.{os.urandom(6).hex()}.tmp")
+        draft = self._draft = self._path.with_name(f".{_draft_stem(self._path)}.{os.urandom(_RANDOM_BYTES).hex()}.tmp")
         draft.touch(exist_ok=False)
         permissions = stat.S_IMODE((self._path if self._path.exists() else draft).stat().st_mode)
         contents = write_file(snapshot, draft, self._path)

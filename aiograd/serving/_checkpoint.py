@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import glob
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -17,6 +16,7 @@ from aiograd.nn import Module
 from aiograd.optim import Optimizer
 from aiograd.optim.lr_scheduler import LRScheduler
 from aiograd.serialization import load_async, save_async
+from aiograd.serialization._writing import remove_drafts
 
 try:
     import filelock
@@ -57,16 +57,11 @@ class Checkpoint:
                 f"Learner: another Learner is using the checkpoint {str(self._path)!r}; give this one its own, "
                 "or share one Learner between processes with aiograd.distributed.remote_learner"
             ) from None
-        await offload(self._remove_drafts)
+        await offload(remove_drafts, self._path)
         return await self._load() if self._path.exists() else None
 
     def close(self) -> None:
         self._lock.release()
-
-    def _remove_drafts(self) -> None:
-        """Those of saves that a crash cut short."""
-        for draft in self._path.parent.glob(f".{glob.escape(self._path.name)}.{'[0-9a-f]' * 12}.tmp"):
-            draft.unlink(missing_ok=True)
 
     async def _load(self) -> Mapping[str, Any]:
         saved, subject = await load_async(self._path), f"Learner: the checkpoint {str(self._path)!r}"

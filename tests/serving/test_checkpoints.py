@@ -112,3 +112,18 @@ async def test_a_file_that_does_not_fit_changes_nothing_and_is_kept(tmp_path, sp
 async def test_a_missing_folder_is_found_on_entry(tmp_path):
     with pytest.raises(FileNotFoundError, match="nowhere"):
         await counter(2, checkpoint=tmp_path / "nowhere" / "counts").__aenter__()
+
+
+@pytest.mark.parametrize("stem", ["short[1]", "a-name-that-is-much-longer-than-that-of-its-drafts-may-be"])
+async def test_the_drafts_that_a_crash_left_are_removed_but_not_a_neighbours(tmp_path, monkeypatch, stem):
+    def draft_left_by_saving(path):
+        earlier = set(tmp_path.iterdir())
+        with monkeypatch.context() as crashing:
+            crashing.setattr("os.replace", lambda *paths: None)
+            ag.save({}, path)
+        (draft,) = set(tmp_path.iterdir()) - earlier
+        return draft
+
+    own, neighbours = draft_left_by_saving(tmp_path / f"{stem}-1"), draft_left_by_saving(tmp_path / f"{stem}-2")
+    async with with_every_kind_of_state(tmp_path / f"{stem}-1"):
+        assert not own.exists() and neighbours.exists()
