@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
 
 from aiograd._ops.nn.padding import pad
@@ -25,7 +25,7 @@ class _Padding(Module):
 
     def __init__(self, padding: int | Sequence[int]) -> None:
         super().__init__()
-        self.padding = (padding,) * 2 * self._dimensions if isinstance(padding, int) else tuple(padding)
+        self.padding = tuple(padding) if isinstance(padding, Iterable) else (padding,) * 2 * self._dimensions
 
     def forward(self, input: Tensor) -> Tensor:
         return pad(input, self.padding, self._mode, self.value)

@@ -314,3 +314,9 @@ def test_a_cancel_never_splits_batch_norms_statistics():
             norm(x := ag.tensor([[1.0], [3.0]])), x + 1
         outcomes.add(tuple(each.item() for each in norm.buffers()))
     assert outcomes == {(0, 1, 0), (1, 1.5, 1)}
+
+
+@pytest.mark.parametrize("kind", [nn.ZeroPad1d, nn.ReflectionPad1d, nn.ReplicationPad1d, nn.CircularPad1d])
+def test_one_amount_of_padding_may_be_a_numpy_integer(kind):
+    layer, x = kind(np.int64(1)), ag.tensor([[1.0, 2.0, 3.0]])
+    assert layer.padding == (1, 1) and layer(x).equal(kind(1)(x))
