@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Mapping
+from typing import TypeAlias
 
 import numpy as np
 
@@ -13,7 +14,12 @@ from aiograd._graph.base import wrap
 from aiograd._graph.snapshot import current_snapshot
 from aiograd._kernels.row_sparse import RowSparse
 from aiograd._values.dtypes import Array
+from aiograd.distributed._pickling import dumps
 from aiograd.distributed._wire import Packed, pack
+from aiograd.nn._extending import EXTRA_STATE
+
+# By key of the state dict: a tensor or some of its rows, or the pickle of a module's extra state.
+Changes: TypeAlias = dict[str, Packed | bytes]
 
 
 class _History:
@@ -60,6 +66,7 @@ class ChangeLog:
         self._now = 1
         self._tensors: dict[str, Tensor] = {}
         self._histories: dict[int, _History] = {}  # by the tensors' ids
+        self._extra_states: dict[str, tuple[bytes, int]] = {}  # each pickled, and when it last differed
 
     def close(self) -> None:
         witnesses.discard(self)
@@ -71,8 +78,8 @@ class ChangeLog:
     def needs_whole(self, tensor: Tensor) -> bool:
         return False
 
-    async def changes_since(self, then: int) -> tuple[int, dict[str, Packed]]:
-        """The time to ask with next (at first it is 0), and the tensors or rows that differ, all of one step."""
+    async def changes_since(self, then: int) -> tuple[int, Changes]:
+        """The time to ask with next (at first it is 0), and what differs, all of one step."""
         moment = snapshot()
         with LOCK:
             witnesses.add(self)
@@ -83,15 +90,21 @@ class ChangeLog:
                 for name, each in histories.items()
                 if each.changed_at > then
             }
+            extra_states = {name: data for name, (data, changed_at) in self._extra_states.items() if changed_at > then}
             now, self._now = self._now, self._now + 1
             moment.__enter__()
         try:
-            return now, await offload(_read_all, wanted, then) if wanted else {}
+            tensors = await offload(_read_all, wanted, then) if wanted else {}
+            return now, {**tensors, **extra_states}
         finally:
             moment.__exit__()
 
     def _catch_up(self) -> None:
         tensors = self._model.state_dict(keep_vars=True)
+        for name in [key for key in tensors if key.rpartition(".")[2] == EXTRA_STATE]:
+            data = dumps(tensors.pop(name), f"follow: {name!r}").data  # it has no version, so only its bytes can tell
+            if name not in self._extra_states or self._extra_states[name][0] != data:
+                self._extra_states[name] = data, self._now
         kept = {id(each): self._histories.get(id(each)) for each in tensors.values()}
         kept |= {id(each): None for name, each in tensors.items() if self._tensors.get(name) is not each}
         self._histories = {id(each): kept[id(each)] or _History(each, self._now) for each in tensors.values()}

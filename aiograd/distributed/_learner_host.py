@@ -14,12 +14,12 @@ from distributed import WorkerPlugin, get_worker
 from aiograd import Tensor, offload
 from aiograd._capture import CaptureStatistics
 from aiograd.autograd._nested import replace_leaves
-from aiograd.distributed._change_log import ChangeLog
+from aiograd.distributed._change_log import ChangeLog, Changes
 from aiograd.distributed._errors import WorkerLost
 from aiograd.distributed._failure import Failure
 from aiograd.distributed._host import Host
 from aiograd.distributed._pickling import dumps, loads
-from aiograd.distributed._wire import Packed, Reply
+from aiograd.distributed._wire import Reply
 from aiograd.serving import Learner, LearnerStatistics
 
 # The call's number in its session, "learn" or "predict", and the pickled arguments.
@@ -165,7 +165,7 @@ class LearnerHost(Host):
     async def capture_statistics(self) -> CaptureStatistics | None:
         return self._running().capture_statistics()
 
-    async def changes(self, then: int) -> tuple[int, int, dict[str, Packed]]:
+    async def changes(self, then: int) -> tuple[int, int, Changes]:
         """The number of steps so far, and `ChangeLog.changes_since`."""
         return self._running().statistics().steps, *await self._log.changes_since(then)
 

@@ -8,12 +8,20 @@ from typing import Any, Self
 from aiograd import Tensor, nn, offload
 from aiograd._scheduler import outlast_cancels, raise_as_it_is
 from aiograd._tensor.new_values import set_async
+from aiograd.distributed._change_log import Changes
 from aiograd.distributed._learner_host import Limits
 from aiograd.distributed._link import Link
+from aiograd.distributed._pickling import loads
 from aiograd.distributed._wire import unpack
 from aiograd.serving._calls import Call, start_server
 from aiograd.serving._predictor import Predictor
 from aiograd.serving._rows import Collate
+
+
+def _unpacked(changes: Changes) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The tensors, and the extra states."""
+    tensors = {name: unpack(each) for name, each in changes.items() if not isinstance(each, bytes)}
+    return tensors, {name: loads(each) for name, each in changes.items() if isinstance(each, bytes)}
 
 
 class LocalCopy:
@@ -37,13 +45,15 @@ class LocalCopy:
         async with self._updating:
             steps, now, changes = await self._link.work("changes", self._updated_at)
             if changes or not self._updated_at:
-                await self._load(await offload(lambda: {name: unpack(packed) for name, packed in changes.items()}))
+                await self._load(*await offload(_unpacked, changes))
             self.steps, self._updated_at = steps, now
 
-    async def _load(self, state: dict[str, Tensor]) -> None:
-        own = self._model.state_dict(keep_vars=True)
+    async def _load(self, tensors: dict[str, Tensor], extra_states: dict[str, Any]) -> None:
+        own, state = self._model.state_dict(keep_vars=True), tensors | extra_states
         if self._updated_at and state.keys() <= own.keys():
-            await set_async("LocalCopy.update", {own[name]: state[name] for name in state}, 0)
+            await set_async("LocalCopy.update", {own[name]: tensors[name] for name in tensors}, 0)
+            for name, extra_state in extra_states.items():
+                self._model.get_submodule(name.rpartition(".")[0]).set_extra_state(extra_state)
         else:
             await self._model.load_state_dict_async(state)  # which says what does not fit
 

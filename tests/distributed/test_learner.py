@@ -334,3 +334,39 @@ async def test_a_local_copy_is_always_of_one_step_and_tells_when_it_is_cut_off(c
         with pytest.raises(RuntimeError, match=r"stopped|lost"):
             while True:
                 await local.predict(0)
+
+
+class Labelled(nn.Linear):
+    """It has state that is no weight."""
+
+    label = None
+
+    def get_extra_state(self):
+        return self.label
+
+    def set_extra_state(self, state):
+        self.label = state
+
+
+def make_labelled():
+    model = nn.Sequential(Labelled(1, 1))
+    model[0].label = {"version": 1}
+    made.append(Learner(model, optim.SGD(model.parameters(), lr=0.1), nn.MSELoss(reduction="none")))
+    return made[-1]
+
+
+async def test_a_local_copy_follows_extra_state(clients):
+    learner, model = await remote_learner("m", clients[0], make_labelled), nn.Sequential(Labelled(1, 1))
+    source = made[0].model
+    async with learner.follow(model, seconds=1e6) as local:
+        assert model[0].label == {"version": 1}
+        source[0].label["version"] = 2
+        await learner.learn([1.0], [5.0])
+        await local.update()
+        assert model[0].label == {"version": 2} and model[0].weight.equal(source[0].weight)
+
+        source[0].label = ag.tensor([3.0])
+        await local.update()
+        assert (kept := model[0].label).tolist() == [3.0]
+        await local.update()
+        assert model[0].label is kept
