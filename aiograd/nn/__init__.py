@@ -29,7 +29,7 @@ from aiograd.nn._activations import (
     Tanhshrink,
     Threshold,
 )
-from aiograd.nn._attention import MultiheadAttention, TransformerEncoder, TransformerEncoderLayer
+from aiograd.nn._attention import MultiheadAttention
 from aiograd.nn._basic import (
     Bilinear,
     Dropout,
@@ -127,7 +127,13 @@ from aiograd.nn._spatial import (
     MaxUnpool2d,
     MaxUnpool3d,
 )
-from aiograd.nn._transformer import Transformer, TransformerDecoder, TransformerDecoderLayer
+from aiograd.nn._transformer import (
+    Transformer,
+    TransformerDecoder,
+    TransformerDecoderLayer,
+    TransformerEncoder,
+    TransformerEncoderLayer,
+)
 from aiograd.nn.parameter import Buffer, Parameter
 
 # fmt: off

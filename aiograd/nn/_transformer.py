@@ -1,30 +1,142 @@
-"""The transformer decoder, and the whole transformer."""
+"""The transformer: its layers, its encoder and decoder, and the whole."""
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable
-from typing import Unpack
+from typing import ClassVar, Unpack
 
 from aiograd._ops.core.arguments import data_of
 from aiograd._ops.factories import full
 from aiograd._tensor import Tensor
 from aiograd._values.devices import DeviceLike
 from aiograd._values.dtypes import DTypeLike
+from aiograd.nn import functional as F
 from aiograd.nn import init
-from aiograd.nn._attention import (
-    TransformerEncoder,
-    TransformerEncoderLayer,
-    TransformerLayer,
-    TransformerStack,
-    attending,
-)
+from aiograd.nn._attention import MultiheadAttention
+from aiograd.nn._basic import Dropout, Linear
+from aiograd.nn._containers import ModuleList
 from aiograd.nn._module import Module
 from aiograd.nn._normalization import LayerNorm
 from aiograd.nn._weights import Placement, check_placement
 
 
-class TransformerDecoderLayer(TransformerLayer):
+class _TransformerLayer(Module):
+    """Blocks of attention, then a two-layer network. Block n has a residual connection, `norm<n>` and `dropout<n>`."""
+
+    _attentions: ClassVar[tuple[str, ...]]
+
+    def __init__(
+        self,
+        d_model: int,
+        nhead: int,
+        dim_feedforward: int = 2048,
+        dropout: float = 0.1,
+        activation: str | Callable[[Tensor], Tensor] = "relu",
+        layer_norm_eps: float = 1e-5,
+        batch_first: bool = False,
+        norm_first: bool = False,
+        bias: bool = True,
+        **placement: Unpack[Placement],
+    ) -> None:
+        super().__init__()
+        if not callable(activation) and activation not in ("relu", "gelu"):
+            raise RuntimeError(f"{type(self).__name__}: activation is 'relu', 'gelu' or a function, got {activation!r}")
+        for name in self._attentions:
+            attention = MultiheadAttention(d_model, nhead, dropout, bias, batch_first=batch_first, **placement)
+            self.add_module(name, attention)
+        self.linear1 = Linear(d_model, dim_feedforward, bias, **placement)
+        self.dropout = Dropout(dropout)
+        self.linear2 = Linear(dim_feedforward, d_model, bias, **placement)
+        self.norm_first = norm_first
+        blocks = range(1, len(self._attentions) + 2)
+        for block in blocks:
+            self.add_module(f"norm{block}", LayerNorm(d_model, layer_norm_eps, bias=bias, **placement))
+        for block in blocks:
+            self.add_module(f"dropout{block}", Dropout(dropout))
+        self.activation = activation if callable(activation) else getattr(F, activation)
+
+    def _through_blocks(self, x: Tensor, *attentions: Callable[[Tensor], Tensor]) -> Tensor:
+        for number, block in enumerate((*attentions, self._feed_forward), 1):
+            norm, dropout = getattr(self, f"norm{number}"), getattr(self, f"dropout{number}")
+            x = x + dropout(block(norm(x))) if self.norm_first else norm(x + dropout(block(x)))
+        return x
+
+    def _feed_forward(self, x: Tensor) -> Tensor:
+        return self.linear2(self.dropout(self.activation(self.linear1(x))))  # type: ignore[no-any-return]
+
+
+def _attending(
+    attention: Module, memory: Tensor | None, mask: Tensor | None, padding: Tensor | None, is_causal: bool
+) -> Callable[[Tensor], Tensor]:
+    """The block in which its input attends to `memory`, or without one to itself."""
+
+    def attend(x: Tensor) -> Tensor:
+        keys = x if memory is None else memory
+        masks = {"attn_mask": mask, "key_padding_mask": padding, "is_causal": is_causal}
+        return attention(x, keys, keys, need_weights=False, **masks)[0]  # type: ignore[no-any-return]
+
+    return attend
+
+
+class _TransformerStack(Module):
+    """Copies of a layer, and a norm to follow the last."""
+
+    def __init__(self, layer: Module, num_layers: int, norm: Module | None) -> None:
+        super().__init__()
+        self.layers = ModuleList(copy.deepcopy(layer) for _ in range(num_layers))
+        self.num_layers, self.norm = num_layers, norm
+
+    def _through_layers(self, x: Tensor, *memory: Tensor, **masks: Tensor | bool | None) -> Tensor:
+        for layer in self.layers:
+            x = layer(x, *memory, **masks)
+        return x if self.norm is None else self.norm(x)
+
+
+class TransformerEncoderLayer(_TransformerLayer):
+    """Self-attention and a two-layer network, each with a residual connection and a layer norm."""
+
+    _attentions = ("self_attn",)
+
+    def forward(
+        self,
+        src: Tensor,
+        src_mask: Tensor | None = None,
+        src_key_padding_mask: Tensor | None = None,
+        is_causal: bool = False,
+    ) -> Tensor:
+        """The masks are those of `MultiheadAttention`."""
+        return self._through_blocks(src, _attending(self.self_attn, None, src_mask, src_key_padding_mask, is_causal))
+
+
+class TransformerEncoder(_TransformerStack):
+    """Copies of an encoder layer, one after another. The last two arguments are accepted and change nothing."""
+
+    def __init__(
+        self,
+        encoder_layer: Module,
+        num_layers: int,
+        norm: Module | None = None,
+        enable_nested_tensor: bool = True,
+        mask_check: bool = True,
+    ) -> None:
+        super().__init__(encoder_layer, num_layers, norm)
+
+    def forward(
+        self,
+        src: Tensor,
+        mask: Tensor | None = None,
+        src_key_padding_mask: Tensor | None = None,
+        is_causal: bool | None = None,
+    ) -> Tensor:
+        """The masks are those of `MultiheadAttention`."""
+        return self._through_layers(
+            src, src_mask=mask, src_key_padding_mask=src_key_padding_mask, is_causal=bool(is_causal)
+        )
+
+
+class TransformerDecoderLayer(_TransformerLayer):
     """Self-attention, attention to the encoder's output and a two-layer network, each with a residual and a norm."""
 
     _attentions = ("self_attn", "multihead_attn")
@@ -44,12 +156,12 @@ class TransformerDecoderLayer(TransformerLayer):
         data_of(memory, type(self).__name__, "memory")
         return self._through_blocks(
             tgt,
-            attending(self.self_attn, None, tgt_mask, tgt_key_padding_mask, tgt_is_causal),
-            attending(self.multihead_attn, memory, memory_mask, memory_key_padding_mask, memory_is_causal),
+            _attending(self.self_attn, None, tgt_mask, tgt_key_padding_mask, tgt_is_causal),
+            _attending(self.multihead_attn, memory, memory_mask, memory_key_padding_mask, memory_is_causal),
         )
 
 
-class TransformerDecoder(TransformerStack):
+class TransformerDecoder(_TransformerStack):
     """Copies of a decoder layer, one after another."""
 
     def __init__(self, decoder_layer: Module, num_layers: int, norm: Module | None = None) -> None:
@@ -103,7 +215,7 @@ class Transformer(Module):
         check_placement(self, placement)
         settings = d_model, nhead, dim_feedforward, dropout, activation, layer_norm_eps, batch_first, norm_first, bias
 
-        def half(stack: Callable[..., Module], layer: type[TransformerLayer], count: int) -> Module:
+        def half(stack: Callable[..., Module], layer: type[_TransformerLayer], count: int) -> Module:
             norm = LayerNorm(d_model, layer_norm_eps, bias=bias, **placement)
             return stack(layer(*settings, **placement), count, norm)
 

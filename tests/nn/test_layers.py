@@ -320,3 +320,8 @@ def test_a_cancel_never_splits_batch_norms_statistics():
 def test_one_amount_of_padding_may_be_a_numpy_integer(kind):
     layer, x = kind(np.int64(1)), ag.tensor([[1.0, 2.0, 3.0]])
     assert layer.padding == (1, 1) and layer(x).equal(kind(1)(x))
+
+
+@pytest.mark.parametrize("name", ["TransformerEncoder", "TransformerEncoderLayer"])
+def test_pickles_find_the_encoder_in_its_former_module(name):
+    assert pickle.loads(f"caiograd.nn._attention\n{name}\n.".encode()) is getattr(nn, name)
