@@ -76,7 +76,13 @@ class _Commit(AwaitedStep):
 
 
 class Transaction:
-    """What `transaction` returns.
+    """What `transaction` returns. The keywords are for a `Learner`.
+
+    Args:
+        names: of parameters and buffers, for errors.
+        fuses: as if every optimizer had `fused=True`.
+        last_check: called under the lock, just before the publishing, which it may prevent by raising.
+        on_applied: called in the turn of the publishing, before any hook.
 
     Attributes:
         grad_norm: the joint norm of the gradients before clipping. NaN until the step has been applied.
@@ -85,14 +91,20 @@ class Transaction:
 
     grad_norm = math.nan
     staleness = 0
-    _fuses = False  # whatever the optimizers' own `fused` says
-    _names: Mapping[Tensor, str] = {}  # of parameters and buffers, for errors
-    _last_check: Callable[[], object] = tuple  # it may raise, under the lock, just before the publishing
-    _on_applied: Callable[[], object] = tuple  # in the turn of the publishing, before any hook
 
     def __init__(
-        self, optimizers: Sequence[Optimizer], max_norm: float | None, schedules: Iterable[LRScheduler], priority: float
+        self,
+        optimizers: Sequence[Optimizer],
+        max_norm: float | None,
+        schedules: Iterable[LRScheduler],
+        priority: float = 0,
+        *,
+        names: Mapping[Tensor, str] | None = None,
+        fuses: bool = False,
+        last_check: Callable[[], None] = lambda: None,
+        on_applied: Callable[[], None] = lambda: None,
     ) -> None:
+        self._names, self._fuses, self._last_check, self._on_applied = names or {}, fuses, last_check, on_applied
         self._optimizers, self._schedules = optimizers, checked_schedules(_OP, optimizers, schedules)
         self._guard, self._priority = Guard(check_max_norm(_OP, max_norm), True), priority
         self._snapshot: snapshot | None = None

@@ -17,7 +17,8 @@ from aiograd._values.devices import Device
 from aiograd._values.errors import NonFiniteError, Overloaded
 from aiograd._values.memory import on_host
 from aiograd.nn import Module
-from aiograd.optim import Optimizer, transaction
+from aiograd.optim import Optimizer
+from aiograd.optim._transaction import Transaction
 from aiograd.optim.lr_scheduler import LRScheduler
 from aiograd.serving._batch_caller import BatchCaller
 from aiograd.serving._calls import Call, as_users_error
@@ -96,9 +97,16 @@ class Teacher:
 
     async def _error_of(self, batch: list[Call], last_check: Callable[[], None]) -> Exception | None:
         """Make a step on the batch, unless `last_check` raises. Returns what was wrong with the examples."""
-        step = transaction(*self.optimizers, max_norm=self.max_norm, schedules=self.schedules)
-        step._names, step._last_check, step._fuses = self._names, last_check, bool(self.captured_sizes)
-        step._on_applied = lambda: self.on_learned(batch, losses)
+        losses: list[float] = []
+        step = Transaction(
+            self.optimizers,
+            self.max_norm,
+            self.schedules,
+            names=self._names,
+            fuses=bool(self.captured_sizes),
+            last_check=last_check,
+            on_applied=lambda: self.on_learned(batch, losses),
+        )
         device = device_of(self.model)
         try:
             async with step:
