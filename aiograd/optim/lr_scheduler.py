@@ -9,12 +9,20 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, ClassVar, SupportsFloat
 
 from aiograd._atomic import LOCK
 from aiograd._tensor.arguments import check_awaited
 from aiograd.optim._optimizer import Optimizer
+from aiograd.optim._schedule_settings import (
+    check_count,
+    check_optimizer,
+    check_positive,
+    check_strategy,
+    eased,
+    for_each_group,
+)
 
 __all__ = [
     "ChainedScheduler",
@@ -41,7 +49,7 @@ class LRScheduler:
 
     def __init__(self, optimizer: Optimizer, last_epoch: int = -1) -> None:
         name = type(self).__name__
-        _check_optimizer(name, optimizer)
+        check_optimizer(name, optimizer)
         if last_epoch != -1 and not all("initial_lr" in group for group in optimizer.param_groups):
             raise KeyError(
                 f"{name}: last_epoch={last_epoch} resumes a schedule, but the optimizer has no 'initial_lr'; "
@@ -110,49 +118,13 @@ class LRScheduler:
             vars(self).update({key: copy.copy(value) for key, value in state_dict.items()})
 
 
-def _check_optimizer(op: str, optimizer: object) -> None:
-    if not isinstance(optimizer, Optimizer):
-        raise TypeError(f"{op}: expected an aiograd.optim.Optimizer, got {type(optimizer).__name__}")
-
-
-def _check_positive(op: str, name: str, value: int) -> int:
-    if not value > 0:
-        raise ValueError(f"{op}: {name} must be above 0, got {value}")
-    return value
-
-
-def _for_each_group(op: str, name: str, value: float | Sequence[float], optimizer: Optimizer) -> list[float]:
-    groups = len(optimizer.param_groups)
-    values = list(value) if isinstance(value, Sequence) else [value] * groups
-    if len(values) != groups:
-        raise ValueError(f"{op}: {name} has {len(values)} values for {groups} groups; give one number, or one for each")
-    return values
-
-
-def _check_strategy(op: str, strategy: str) -> str:
-    if strategy not in ("cos", "linear"):
-        raise ValueError(f"{op}: anneal_strategy must be 'cos' or 'linear', got {strategy!r}")
-    return strategy
-
-
-def _eased(strategy: str, done: float) -> float:
-    """The share of the way that lies behind, once that share of the time is `done`."""
-    return done if strategy == "linear" else (1 - math.cos(math.pi * done)) / 2
-
-
-def _check_count(op: str, name: str, value: int | None, least: int = 1) -> int:
-    if not isinstance(value, Integral) or value < least:
-        raise ValueError(f"{op}: {name} must be an integer of {least} or more, got {value!r}")
-    return int(value)
-
-
 class StepLR(LRScheduler):
     """Multiplies the rate by `gamma` every `step_size` epochs."""
 
     _compounds = True
 
     def __init__(self, optimizer: Optimizer, step_size: int, gamma: float = 0.1, last_epoch: int = -1) -> None:
-        self.step_size = _check_positive("StepLR", "step_size", step_size)
+        self.step_size = check_positive("StepLR", "step_size", step_size)
         self.gamma = gamma
         super().__init__(optimizer, last_epoch)
 
@@ -264,7 +236,7 @@ class CosineAnnealingLR(LRScheduler):
     _compounds = True
 
     def __init__(self, optimizer: Optimizer, T_max: int, eta_min: float = 0.0, last_epoch: int = -1) -> None:
-        self.T_max = _check_positive("CosineAnnealingLR", "T_max", T_max)
+        self.T_max = check_positive("CosineAnnealingLR", "T_max", T_max)
         self.eta_min = eta_min
         super().__init__(optimizer, last_epoch)
 
@@ -290,8 +262,8 @@ class CosineAnnealingWarmRestarts(LRScheduler):
         self, optimizer: Optimizer, T_0: int, T_mult: int = 1, eta_min: float = 0.0, last_epoch: int = -1
     ) -> None:
         name = type(self).__name__
-        self.T_0 = self.T_i = _check_count(name, "T_0", T_0)
-        self.T_mult = _check_count(name, "T_mult", T_mult)
+        self.T_0 = self.T_i = check_count(name, "T_0", T_0)
+        self.T_mult = check_count(name, "T_mult", T_mult)
         if not isinstance(eta_min, Real):
             raise ValueError(f"{name}: eta_min must be a number, got {eta_min!r}")
         self.eta_min: float = eta_min
@@ -362,17 +334,17 @@ class OneCycleLR(LRScheduler):
         last_epoch: int = -1,
     ) -> None:
         name = type(self).__name__
-        _check_optimizer(name, optimizer)
+        check_optimizer(name, optimizer)
         if total_steps is None:
             if epochs is None or steps_per_epoch is None:
                 raise ValueError(f"{name}: the cycle has no length; give total_steps, or epochs and steps_per_epoch")
-            total_steps = _check_count(name, "epochs", epochs) * _check_count(name, "steps_per_epoch", steps_per_epoch)
-        self.total_steps = _check_count(name, "total_steps", total_steps)
+            total_steps = check_count(name, "epochs", epochs) * check_count(name, "steps_per_epoch", steps_per_epoch)
+        self.total_steps = check_count(name, "total_steps", total_steps)
         if not 0 <= pct_start <= 1:
             raise ValueError(f"{name}: pct_start must be from 0 to 1, got {pct_start}")
         self._schedule_phases = self._phases(pct_start * total_steps - 1, total_steps - 1, three_phase)
-        self._anneal_func_type, self.cycle_momentum = _check_strategy(name, anneal_strategy), cycle_momentum
-        peaks = _for_each_group(name, "max_lr", max_lr, optimizer)
+        self._anneal_func_type, self.cycle_momentum = check_strategy(name, anneal_strategy), cycle_momentum
+        peaks = for_each_group(name, "max_lr", max_lr, optimizer)
         starts = [peak / div_factor for peak in peaks]
         levels = {"initial_lr": starts, "max_lr": peaks, "min_lr": [start / final_div_factor for start in starts]}
         if cycle_momentum:
@@ -380,7 +352,7 @@ class OneCycleLR(LRScheduler):
                 raise ValueError(f"{name}: {optimizer._name} has no momentum or betas; pass cycle_momentum=False")
             self.use_beta1 = "betas" in optimizer.defaults
             for key, value in ("max_momentum", max_momentum), ("base_momentum", base_momentum):
-                levels[key] = _for_each_group(name, key, value, optimizer)
+                levels[key] = for_each_group(name, key, value, optimizer)
         with LOCK:
             for group, *values in zip(optimizer.param_groups, *levels.values()) if last_epoch == -1 else ():
                 group.update(zip(levels, values))
@@ -403,7 +375,7 @@ class OneCycleLR(LRScheduler):
                 break
             begin = phase["end_step"]
         length = phase["end_step"] - begin
-        share = _eased(self._anneal_func_type, (self.last_epoch - begin) / length if length else 1)
+        share = eased(self._anneal_func_type, (self.last_epoch - begin) / length if length else 1)
         old, new = phase[f"start_{setting}"], phase[f"end_{setting}"]
         return [group[old] * (1 - share) + group[new] * share for group in self.optimizer.param_groups]
 
@@ -487,7 +459,7 @@ class ReduceLROnPlateau(LRScheduler):
         eps: float = 1e-8,
     ) -> None:
         name = type(self).__name__
-        _check_optimizer(name, optimizer)
+        check_optimizer(name, optimizer)
         if not factor < 1:
             raise ValueError(f"{name}: factor must be below 1, got {factor}")
         if mode not in ("min", "max"):
@@ -619,7 +591,7 @@ class SequentialLR(_Combined):
         self, optimizer: Optimizer, schedulers: Sequence[LRScheduler], milestones: Sequence[int], last_epoch: int = -1
     ) -> None:
         name = type(self).__name__
-        _check_optimizer(name, optimizer)
+        check_optimizer(name, optimizer)
         super().__init__(optimizer, schedulers)
         self._milestones = list(milestones)
         if len(self._milestones) != len(self._schedulers) - 1 or self._milestones != sorted(self._milestones):

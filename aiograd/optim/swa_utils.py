@@ -21,14 +21,14 @@ from aiograd.autograd.grad_mode import no_grad
 from aiograd.nn._module import Module
 from aiograd.nn._normalization import _BatchNorm
 from aiograd.optim._optimizer import Optimizer
-from aiograd.optim.lr_scheduler import (
-    LRScheduler,
-    _check_count,
-    _check_optimizer,
-    _check_strategy,
-    _eased,
-    _for_each_group,
+from aiograd.optim._schedule_settings import (
+    check_count,
+    check_optimizer,
+    check_strategy,
+    eased,
+    for_each_group,
 )
+from aiograd.optim.lr_scheduler import LRScheduler
 
 __all__ = [
     "AveragedModel", "SWALR", "get_ema_avg_fn", "get_ema_multi_avg_fn", "get_swa_avg_fn", "get_swa_multi_avg_fn",
@@ -215,16 +215,16 @@ class SWALR(LRScheduler):
         last_epoch: int = -1,
     ) -> None:
         name = type(self).__name__
-        _check_optimizer(name, optimizer)
-        self._anneal_strategy = _check_strategy(name, anneal_strategy)
-        self.anneal_epochs = _check_count(name, "anneal_epochs", anneal_epochs, least=0)
-        for group, rate in zip(optimizer.param_groups, _for_each_group(name, "swa_lr", swa_lr, optimizer)):
+        check_optimizer(name, optimizer)
+        self._anneal_strategy = check_strategy(name, anneal_strategy)
+        self.anneal_epochs = check_count(name, "anneal_epochs", anneal_epochs, least=0)
+        for group, rate in zip(optimizer.param_groups, for_each_group(name, "swa_lr", swa_lr, optimizer)):
             group["swa_lr"] = rate
         super().__init__(optimizer, last_epoch)
 
     def _gap(self, epoch: int) -> float:
         """The share of the first distance from `swa_lr` that is left."""
-        return 0 if epoch >= self.anneal_epochs else 1 - _eased(self._anneal_strategy, epoch / self.anneal_epochs)
+        return 0 if epoch >= self.anneal_epochs else 1 - eased(self._anneal_strategy, epoch / self.anneal_epochs)
 
     def get_lr(self) -> list[float]:
         gap = self._gap(self._step_count)
