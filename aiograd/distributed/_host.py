@@ -20,7 +20,7 @@ from aiograd.distributed._commit import Coordinator, Prepared
 from aiograd.distributed._errors import closed_error
 from aiograd.distributed._failure import Failure
 from aiograd.distributed._pickling import dumps, loads
-from aiograd.distributed._wire import Packed, Parcel, Reply, Request, pack, unpack, unwrap, wrap
+from aiograd.distributed._wire import Packed, Parcel, Reply, Request, from_message, pack, to_message, unpack
 
 
 class Usage(NamedTuple):
@@ -67,11 +67,11 @@ class Host:
 
     async def serve(self, message: bytes | Parcel) -> bytes | Parcel:
         """The only method that Dask calls."""
-        request = Request(*unwrap(message))
+        request = Request(*from_message(message))
         if request.call_id is None:
-            return wrap(await self._answer(request))
+            return to_message(await self._answer(request))
         reply = None if request.call_id in self._cancelled else await self._answer_in_task(request, request.call_id)
-        return wrap(reply or Reply(failure=Failure.of(self._dropped("the call"))))
+        return to_message(reply or Reply(failure=Failure.of(self._dropped("the call"))))
 
     async def _answer_in_task(self, request: Request, call_id: str) -> Reply | None:
         """Dask cannot cancel a method, but another method can cancel its task. Gives None if one has."""

@@ -14,7 +14,7 @@ from distributed.protocol.serialize import to_serialize
 
 from aiograd.distributed._activity import Activity
 from aiograd.distributed._connections import exchange
-from aiograd.distributed._wire import Locator, Reply, Request, unwrap, wrap
+from aiograd.distributed._wire import Locator, Reply, Request, from_message, to_message
 
 T = TypeVar("T")
 
@@ -63,7 +63,7 @@ class Route:
         client, cannot be cancelled, and never answers if the actor has gone from a live worker.
         """
         self.check_open(locator)  # it may have waited for its turn
-        content = wrap(request)
+        content = to_message(request)
         args = [content if isinstance(content, bytes) else to_serialize(content)]  # type: ignore[no-untyped-call]
         message = {"op": "actor_execute", "function": "serve", "actor": locator.key, "args": args}
         on_send = None if request.call_id is None else partial(self.sent.add, request.call_id)
@@ -74,7 +74,7 @@ class Route:
             answer = await self._deliver(locator.worker, message, may_queue, on_send)
         if answer["status"] != "OK":
             raise answer["exception"]
-        return Reply(*unwrap(answer["result"]))
+        return Reply(*from_message(answer["result"]))
 
     async def _deliver(
         self, worker: str, message: dict[str, Any], may_queue: bool, on_send: Callable[[], None] | None

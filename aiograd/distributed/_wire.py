@@ -68,7 +68,7 @@ class _SmallFile(io.BytesIO):
         return super().write(data)
 
 
-def wrap(content: Request | Reply) -> bytes | Parcel:
+def to_message(content: Request | Reply) -> bytes | Parcel:
     """Bytes if they are few, since Dask passes those on in a quarter of the time that it takes for an object."""
     file = _SmallFile()
     try:
@@ -78,8 +78,8 @@ def wrap(content: Request | Reply) -> bytes | Parcel:
     return file.getvalue()
 
 
-def unwrap(message: bytes | Parcel) -> Any:
-    """The fields of what was wrapped."""
+def from_message(message: bytes | Parcel) -> Any:
+    """The fields of the request or reply."""
     return message.content if isinstance(message, Parcel) else pickle.loads(message)
 
 

@@ -8,9 +8,9 @@ from typing import IO, Any
 
 from aiograd._scheduler import offload, running_loop
 from aiograd._values.devices import DeviceLike, as_device
+from aiograd.serialization._frozen import FrozenState
 from aiograd.serialization._library import PathLike
 from aiograd.serialization._shards import read_path
-from aiograd.serialization._snapshot import Snapshot
 from aiograd.serialization._streams import Addition, as_stream, read_stream
 from aiograd.serialization._structure import rebuild
 from aiograd.serialization._writing import Replacement
@@ -25,10 +25,10 @@ def save(obj: Any, f: PathLike | IO[bytes]) -> None:
     started last remains. A file object is written from its position, once all the bytes are ready, and stays open.
     """
     if not isinstance(f, str | os.PathLike):
-        Addition("save", as_stream("save", f, "write")).write(Snapshot("save", obj))
+        Addition("save", as_stream("save", f, "write")).write(FrozenState("save", obj))
         return
     with Replacement("save", Path(f)) as replacement:
-        replacement.write(Snapshot("save", obj))
+        replacement.write(FrozenState("save", obj))
         replacement.take_effect()
         replacement.sync_folder()
 
@@ -39,13 +39,13 @@ async def save_async(obj: Any, f: PathLike | IO[bytes], *, priority: float = 0) 
     If it fails or is cancelled, a path's old file is still there, and a file object that can seek has its old length.
     """
     running_loop("save_async")
-    snapshot = Snapshot("save_async", obj)
+    frozen = FrozenState("save_async", obj)
     if not isinstance(f, str | os.PathLike):
         with Addition("save_async", as_stream("save_async", f, "write")) as addition:
-            await offload(addition.write, snapshot, priority=priority)
+            await offload(addition.write, frozen, priority=priority)
         return
     with Replacement("save_async", Path(f), cleans_up_aside=True) as replacement:
-        await offload(replacement.write, snapshot, priority=priority)
+        await offload(replacement.write, frozen, priority=priority)
         replacement.take_effect()  # here and not on the thread, so that no cancel can come after it
         await replacement.sync_folder_async()
 

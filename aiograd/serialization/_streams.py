@@ -19,9 +19,9 @@ from typing import IO, Any, Self
 
 from aiograd._values.dtypes import Array
 from aiograd._values.interrupt import check_cancelled
+from aiograd.serialization._frozen import FrozenState
 from aiograd.serialization._library import CHUNK_BYTES, LENGTH_BYTES, LONGEST_HEADER
 from aiograd.serialization._reading import START_BYTES, read_file
-from aiograd.serialization._snapshot import Snapshot
 from aiograd.serialization._writing import write_file
 
 
@@ -64,9 +64,9 @@ class Addition:
     def __enter__(self) -> Self:
         return self
 
-    def write(self, snapshot: Snapshot) -> None:
+    def write(self, frozen: FrozenState) -> None:
         with self, _scratch_path() as path:  # `self` again, so that a large cut is made on this thread
-            write_file(snapshot, path, path).check_unwritten()
+            write_file(frozen, path, path).check_unwritten()
             self._note_end()
             with path.open("rb") as source:
                 while chunk := source.read(CHUNK_BYTES):

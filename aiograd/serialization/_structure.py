@@ -24,8 +24,8 @@ from aiograd._values.devices import CPU, Device
 from aiograd._values.dtypes import Array
 from aiograd._values.interrupt import check_cancelled
 from aiograd._values.naming import is_pytorch_tensor
+from aiograd.serialization._frozen import FrozenState, Held, HeldRows, Unfit
 from aiograd.serialization._library import check_shape, too_deep
-from aiograd.serialization._snapshot import Held, HeldRows, Snapshot, Unfit
 
 FORMAT_VERSIONS = ("1", "2")
 _VERSION_KEY, _OUTLINE_KEY = "aiograd.version", "aiograd.outline"
@@ -38,20 +38,20 @@ _IN_PYTHON: dict[str, Any] = {"parse_int": lambda text: int(text), "parse_float"
 
 
 class Contents:
-    """What the file of a snapshot holds. Making it takes time in proportion to the state, and can be cancelled."""
+    """What the file of some state holds. Making it takes time in proportion to the state, and can be cancelled."""
 
-    def __init__(self, snapshot: Snapshot) -> None:
-        self._op, self._version = snapshot.op, "1"
+    def __init__(self, frozen: FrozenState) -> None:
+        self._op, self._version = frozen.op, "1"
         self._tensors: dict[str, Seen] = {}
         self._first_names: dict[tuple[Any, ...], str] = {}
         try:
             # In chunks, since `json.dumps` would keep the GIL from start to end.
-            chunks, parts = json.JSONEncoder().iterencode(self._outline_of(snapshot.state, ())), []
+            chunks, parts = json.JSONEncoder().iterencode(self._outline_of(frozen.state, ())), []
             while part := "".join(itertools.islice(chunks, _CHUNKS_PER_CHECK)):
                 parts.append(part)
                 check_cancelled()
         except RecursionError:
-            raise snapshot.too_deep() from None
+            raise frozen.too_deep() from None
         # "pt" tells other libraries that the layouts are PyTorch's.
         self.metadata = {"format": "pt", _VERSION_KEY: self._version, _OUTLINE_KEY: "".join(parts)}
 

@@ -16,8 +16,8 @@ from typing import Self
 
 from aiograd._atomic import LOCK
 from aiograd._values.interrupt import check_cancelled
+from aiograd.serialization._frozen import FrozenState
 from aiograd.serialization._library import safetensors
-from aiograd.serialization._snapshot import Snapshot
 from aiograd.serialization._structure import Contents
 
 _NAME_IN_DRAFT = 40  # characters, so that a draft's name fits wherever its file's does
@@ -26,13 +26,13 @@ _serial_numbers = itertools.count()
 _in_flight: set[Replacement] = set()
 
 
-def write_file(snapshot: Snapshot, path: Path, named: Path) -> Contents:
+def write_file(frozen: FrozenState, path: Path, named: Path) -> Contents:
     """Write to `path`, which an error calls `named`. The caller then checks that the contents are still unwritten."""
-    library, contents = safetensors(snapshot.op), Contents(snapshot)
+    library, contents = safetensors(frozen.op), Contents(frozen)
     try:
         library.numpy.save_file(contents.arrays(), path, contents.metadata)
     except library.SafetensorError as error:
-        raise OSError(f"{snapshot.op}: could not write {str(named)!r}: {error}") from None
+        raise OSError(f"{frozen.op}: could not write {str(named)!r}: {error}") from None
     return contents
 
 
@@ -72,13 +72,13 @@ class Replacement:
             _in_flight.add(self)
         return self
 
-    def write(self, snapshot: Snapshot) -> None:
+    def write(self, frozen: FrozenState) -> None:
         self._path = Path(os.path.realpath(os.path.expanduser(self._path)))  # a symbolic link stays one
         self._check_target()
         draft = self._draft = self._path.with_name(f".{_draft_stem(self._path)}.{os.urandom(_RANDOM_BYTES).hex()}.tmp")
         draft.touch(exist_ok=False)
         permissions = stat.S_IMODE((self._path if self._path.exists() else draft).stat().st_mode)
-        contents = write_file(snapshot, draft, self._path)
+        contents = write_file(frozen, draft, self._path)
         self._hold(draft)
         contents.check_unwritten()
         check_cancelled()

@@ -45,7 +45,7 @@ class Unfit:
     error: Exception
 
 
-class Snapshot:
+class FrozenState:
     """`state` has copies of the containers, with a `Held` for each tensor. Only small tensors are copied."""
 
     def __init__(self, op: str, state: Any) -> None:
