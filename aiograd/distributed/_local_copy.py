@@ -84,6 +84,7 @@ class LocalCopy:
         cancel = await outlast_cancels(lambda: all(task.done() for task in tasks), lambda: asyncio.wait(tasks))
         self._predictor.waiting.fail_all(asyncio.CancelledError())
         for task in tasks:
-            task.cancelled() or task.exception()  # `predict` has told whoever cared
+            if not task.cancelled():
+                task.exception()  # so that asyncio does not log it: `predict` has told whoever cared
         if cancel is not None:
             raise_as_it_is(cancel)

@@ -160,9 +160,9 @@ class MixtureSameFamily(Distribution):
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         chooser = self._mixture_distribution
-        chosen = (chooser if chooser.batch_shape == self._batch_shape else chooser.expand(self._batch_shape)).sample(
-            sample_shape
-        )
+        if chooser.batch_shape != self._batch_shape:
+            chooser = chooser.expand(self._batch_shape)
+        chosen = chooser.sample(sample_shape)
         index = chosen.reshape(*chosen.shape, *(1,) * -self._component_dim)
         draws = self._component_distribution.sample(sample_shape)
         return draws.take_along_dim(index, self._component_dim).squeeze(self._component_dim)

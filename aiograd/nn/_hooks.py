@@ -36,10 +36,10 @@ def add_hook(op: str, module: Module, hooks: Hooks, hook: ForwardHook, prepend: 
         raise TypeError(f"{op}: the hook must be a function, got {hook.function!r}")
     if is_async(hook.function) and not is_async(module.forward):
         raise TypeError(f"{op}: nothing would await this hook, as {type(module).__name__}.forward is a def; use a def")
-    return added(op, hooks, hook, prepend)
+    return add_in_order(op, hooks, hook, prepend)
 
 
-def added(op: str, hooks: Hooks, hook: Callable[..., Any], prepend: bool) -> RemovableHandle:
+def add_in_order(op: str, hooks: Hooks, hook: Callable[..., Any], prepend: bool) -> RemovableHandle:
     handle = hooks.add(hook, op)
     if prepend:
         hooks.by_key = dict([hooks.by_key.popitem(), *hooks.by_key.items()])
@@ -93,7 +93,9 @@ def _calls(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Cal
                 args, kwargs = _arguments(hook, changed, kwargs)
         backward_hooks = hooks_of(module, "_backward_pre_hooks"), hooks_of(module, "_backward_hooks")
         hooked = HookedCall(module, *backward_hooks) if any(backward_hooks) else None
-        output = yield module.forward(*(args if hooked is None else (args := hooked.entered(args))), **kwargs)
+        if hooked is not None:
+            args = hooked.entered(args)
+        output = yield module.forward(*args, **kwargs)
         while after:
             changed = yield after.pop(0)(module, args, kwargs, output)
             output = output if changed is None else changed

@@ -70,7 +70,8 @@ class Load:
         own = {name: _Slot(table, name, table[name]) for table, name in module._saved_entries()}
         for name, slot in own.items():
             if (key := prefix + name) not in state:
-                missing += [] if name in module._optional_keys else [key]
+                if name not in module._optional_keys:
+                    missing.append(key)
             elif misfit := _misfit(key, slot, value := _as_scalar_for(slot, state[key]), metadata.get(_ASSIGN, False)):
                 self.problems.append(misfit)
             else:
@@ -85,7 +86,8 @@ class Load:
         for key in state:
             if key.startswith(prefix) and (name := key[len(prefix) :]) not in known:
                 child, dot, _ = name.partition(".")
-                unexpected += [] if dot and module._modules.get(child) is not None else [key]
+                if not dot or module._modules.get(child) is None:
+                    unexpected.append(key)
 
     def carry_out(self, assign: bool) -> None:
         pairs, self.pairs = self.pairs, []

@@ -14,7 +14,6 @@ class _Loss(Stateless):
     """Its weights are buffers, so that they move and are saved with a model."""
 
     def __init__(self, buffers: dict[str, Tensor | None], **settings: Any) -> None:
-        """The weights are buffers, so that `to` and state dicts include them."""
         super().__init__(**settings)
         for name, tensor in buffers.items():
             self.register_buffer(name, tensor)

@@ -21,7 +21,7 @@ from aiograd._values.interrupt import uninterrupted
 from aiograd._values.mode import announce, current_mode
 from aiograd.nn._all_tensors import convert_tensors, copy_tensors
 from aiograd.nn._extending import EXTRA_STATE, HOOK_TABLES, add_state_hook, hooks_of, overridable, overrides
-from aiograd.nn._hooks import ForwardHook, add_hook, added, call_with_hooks, renumbered
+from aiograd.nn._hooks import ForwardHook, add_hook, add_in_order, call_with_hooks, renumbered
 from aiograd.nn._loading import IncompatibleKeys, Load, dotted, load_own_part, load_state, load_state_async
 from aiograd.nn.parameter import Buffer, Parameter
 
@@ -112,7 +112,7 @@ class Module:
 
     def _add_backward_hook(self, op: str, table: str, hook: Callable[..., Any], prepend: bool) -> RemovableHandle:
         self._has_had_backward_hooks = True
-        return added(op, vars(self).setdefault(table, Hooks()), hook, prepend)
+        return add_in_order(op, vars(self).setdefault(table, Hooks()), hook, prepend)
 
     def register_state_dict_pre_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
         """Call `hook(module, prefix, keep_vars)` before `state_dict` reads this module."""

@@ -99,5 +99,6 @@ def fused_results(
     for run in native.runs:
         yield place_for(native.cost)
         run(slots)
-    arrays, *entries = map(list, zip(*[iter(native.outputs(slots))] * len(parameters)))
+    outputs, count = list(native.outputs(slots)), len(parameters)
+    arrays, *entries = [outputs[start : start + count] for start in range(0, len(outputs), count)]
     return arrays, dict(zip(fused.names, entries))

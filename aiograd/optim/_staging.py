@@ -47,9 +47,9 @@ class Staging(Interpreter):
 
     def grads(self, proceed: Callable[[], GradHolder]) -> GradHolder:
         outer = proceed()
-        return (
-            (lambda tensor: (self.is_open and self.holder_of(tensor)) or outer(tensor)) if self.shows_grads else outer
-        )
+        if not self.shows_grads:
+            return outer
+        return lambda tensor: (self.is_open and self.holder_of(tensor)) or outer(tensor)
 
     def write(self, proceed: Callable[[Write], None], write: Write) -> None:
         with LOCK:

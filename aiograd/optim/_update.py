@@ -192,10 +192,11 @@ class Update:
         if [*map(_fit_of, arrays)] != [*map(_fit_of, grads)] or arrays[0].dtype.kind != "f":
             for pair in zip(arrays, grads):
                 self._check_fit(*pair)
-        for at in range(len(grads)) if scale < 1 or self._has_rows else ():
-            with current(device):
-                grads[at] = densified(grads[at] if scale >= 1 else widened(grads[at]) * scale)
-            yield self._place
+        if scale < 1 or self._has_rows:
+            for at in range(len(grads)):
+                with current(device):
+                    grads[at] = densified(grads[at] if scale >= 1 else widened(grads[at]) * scale)
+                yield self._place
         old = dict(zip(state.old, map(values.read_all, state.old.values())))
         new, entries = yield from self._applying(optimizer, group, device, Columns(arrays, grads, old, factors))
         values.set_all(parameters, new)

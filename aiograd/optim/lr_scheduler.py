@@ -354,8 +354,9 @@ class OneCycleLR(LRScheduler):
             for key, value in ("max_momentum", max_momentum), ("base_momentum", base_momentum):
                 levels[key] = for_each_group(name, key, value, optimizer)
         with LOCK:
-            for group, *values in zip(optimizer.param_groups, *levels.values()) if last_epoch == -1 else ():
-                group.update(zip(levels, values))
+            if last_epoch == -1:
+                for group, *values in zip(optimizer.param_groups, *levels.values()):
+                    group.update(zip(levels, values))
             super().__init__(optimizer, last_epoch)
 
     @staticmethod
@@ -394,9 +395,9 @@ class OneCycleLR(LRScheduler):
         """Move on by one batch, and set the optimizer's rates and momenta."""
         with LOCK:
             super().step()
-            for group, value in zip(
-                self.optimizer.param_groups, self._values("momentum") if self.cycle_momentum else ()
-            ):
+            if not self.cycle_momentum:
+                return
+            for group, value in zip(self.optimizer.param_groups, self._values("momentum")):
                 group.update({"betas": (value, *group["betas"][1:])} if self.use_beta1 else {"momentum": value})
 
 

@@ -228,5 +228,5 @@ class SWALR(LRScheduler):
 
     def get_lr(self) -> list[float]:
         gap = self._gap(self._step_count)
-        kept = gap and gap / self._gap(max(self._step_count - 1, 0))
+        kept = gap / self._gap(max(self._step_count - 1, 0)) if gap else 0
         return [group["swa_lr"] * (1 - kept) + group["lr"] * kept for group in self.optimizer.param_groups]

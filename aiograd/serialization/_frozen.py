@@ -45,6 +45,13 @@ class Unfit:
     error: Exception
 
 
+def _holds_numbers(value: Any) -> bool:
+    """Whether it is an array or a column that is to be saved as a tensor."""
+    if isinstance(value, np.ndarray):
+        return value.dtype.kind in "biuf"
+    return type(value) not in _SCALARS and is_column(value)
+
+
 class FrozenState:
     """`state` has copies of the containers, with a `Held` for each tensor. Only small tensors are copied."""
 
@@ -88,7 +95,7 @@ class FrozenState:
         if isinstance(value, Tensor) and value.is_sparse:
             rows = value.coalesce()
             return HeldRows(tuple(rows.shape), self._frozen(rows.indices()), self._frozen(rows.values()))
-        if value.dtype.kind in "biuf" if isinstance(value, np.ndarray) else kind not in _SCALARS and is_column(value):
+        if _holds_numbers(value):
             try:
                 value = as_tensor(value)
             except (TypeError, ValueError) as error:

@@ -33,8 +33,10 @@ class Call:
 
     def fail(self, error: BaseException) -> None:
         for future in self.futures:
-            if not future.done():
-                future.set_exception(error) if isinstance(error, Exception) else future.cancel()
+            if not isinstance(error, Exception):
+                future.cancel()
+            elif not future.done():
+                future.set_exception(error)
 
 
 class Waiting:

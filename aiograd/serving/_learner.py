@@ -94,9 +94,8 @@ class Learner:
             raise TypeError(f"Learner: model must be an nn.Module, got a {type(model).__name__}")
         if not callable(loss) or not (collate is None or callable(collate)):
             raise TypeError(f"Learner: loss and collate must be functions, got {loss!r} and {collate!r}")
-        if not all(type(each) is int for each in (min_batch, max_batch, max_waiting)) or not 1 <= min_batch <= min(
-            max_batch, max_waiting
-        ):
+        are_integers = all(type(each) is int for each in (min_batch, max_batch, max_waiting))
+        if not (are_integers and 1 <= min_batch <= min(max_batch, max_waiting)):
             raise ValueError(
                 f"Learner: min_batch={min_batch!r} must be from 1 up to max_batch={max_batch!r} "
                 f"and max_waiting={max_waiting!r}, and all three integers"
@@ -178,10 +177,9 @@ class Learner:
     def _on_learned(self, batch: list[Call], losses: list[float]) -> None:
         self._steps += 1
         self._examples += len(batch)
-        share, mean = (
-            max(len(batch) / self._examples, 1 - (1 - 1 / _RECENT) ** len(batch)),
-            math.fsum(losses) / len(batch),
-        )
+        # A plain mean at first, and a fading one once that gives the batch more weight.
+        share = max(len(batch) / self._examples, 1 - (1 - 1 / _RECENT) ** len(batch))
+        mean = math.fsum(losses) / len(batch)
         self._recent_loss = (self._recent_loss or 0.0) * (1 - share) + mean * share
         for call, loss in zip(batch, losses):
             call.answer(loss)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -135,13 +135,14 @@ def _losses(
     """Their mean, and themselves without history; to be awaited, if the model or the loss is."""
     output = model(*args, **kwargs)
 
-    async def once_awaited() -> tuple[Tensor, Tensor]:
-        losses = loss(await output, target) if losses_now is None else losses_now
+    async def once_awaited(pending: Awaitable[Any], is_output: bool) -> tuple[Tensor, Tensor]:
+        losses = loss(await pending, target) if is_output else pending
         return _with_mean(await losses if inspect.isawaitable(losses) else losses, count)
 
-    losses_now = None if inspect.isawaitable(output) else loss(output, target)
-    is_pending = inspect.isawaitable(output) or inspect.isawaitable(losses_now)
-    return once_awaited() if is_pending else _with_mean(losses_now, count)
+    if inspect.isawaitable(output):
+        return once_awaited(output, is_output=True)
+    losses = loss(output, target)
+    return once_awaited(losses, is_output=False) if inspect.isawaitable(losses) else _with_mean(losses, count)
 
 
 def _with_mean(losses: Any, count: int) -> tuple[Tensor, Tensor]:

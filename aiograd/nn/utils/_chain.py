@@ -127,8 +127,9 @@ class ParametrizationList(ModuleList):
             _check_dtype(op, original, new[0])
         if not self.unsafe:
             check_keeps_form(self[-1], "forward", self._applied(*(each.clone() for each in new)), original)
-        for name, values in () if self.is_tensor else zip(self._names(), new):
-            self._hold(name, leaf_like([original], values))
+        if not self.is_tensor:
+            for name, values in zip(self._names(), new):
+                self._hold(name, leaf_like([original], values))
         return None if is_unchanged else new
 
     def _hold(self, name: str, tensor: Tensor) -> None:

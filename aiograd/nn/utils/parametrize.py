@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from typing import TypeVar
 
+from aiograd._atomic import LOCK
 from aiograd._tensor import Tensor
+from aiograd._values.interrupt import uninterrupted
 from aiograd._values.mode import announce, changed_mode
 from aiograd.nn._containers import ModuleDict, ParameterDict, ParameterList
 from aiograd.nn._module import Module
@@ -50,9 +52,8 @@ def register_parametrization(module: M, tensor_name: str, parametrization: Modul
     flags = {each: vars(each)["training"] for each in parametrization.modules()}
     try:
         parametrization.train(vars(module)["training"])
-        (_extend_chain if is_parametrized(module, tensor_name) else _start_chain)(
-            module, tensor_name, parametrization, unsafe
-        )
+        add = _extend_chain if is_parametrized(module, tensor_name) else _start_chain
+        add(module, tensor_name, parametrization, unsafe)
     except BaseException:
         for each, training in flags.items():
             each.training = training
@@ -135,7 +136,11 @@ def remove_parametrizations(module: M, tensor_name: str, leave_parametrized: boo
             module.__class__ = type_before_parametrizations(module)  # type: ignore[assignment]
             del module._modules["parametrizations"]
 
-    rewrite(originals if leave_parametrized else [], current_value if leave_parametrized else lambda: None, detach)
+    if leave_parametrized:
+        rewrite(originals, current_value, detach)
+    else:
+        with uninterrupted(), LOCK:
+            detach(None)
     return module
 
 
