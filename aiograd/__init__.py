@@ -7,8 +7,6 @@ from numpy import dtype, newaxis
 
 from aiograd import _former_modules, autograd  # noqa: F401
 from aiograd._backward import GraphTask
-from aiograd._graph.snapshot import snapshot
-from aiograd._kernels.blas_threads import blas_threads
 from aiograd._ops import arithmetic as _arithmetic
 from aiograd._ops import choices as _choices
 from aiograd._ops import comparison as _comparison
@@ -197,6 +195,8 @@ if TYPE_CHECKING:
     from aiograd._capture import Captured as Captured
     from aiograd._capture import CaptureStatistics as CaptureStatistics
     from aiograd._capture import capture as capture
+    from aiograd._graph.snapshot import snapshot as snapshot
+    from aiograd._kernels.blas_threads import blas_threads as blas_threads
     from aiograd._ops.calculus import cumulative_trapezoid as cumulative_trapezoid
     from aiograd._ops.calculus import gradient as gradient
     from aiograd._ops.calculus import trapezoid as trapezoid
@@ -219,6 +219,8 @@ else:
             **dict.fromkeys(["Captured", "CaptureStatistics", "capture"], "_capture"),
             **dict.fromkeys(["cumulative_trapezoid", "gradient", "trapezoid"], "_ops.calculus"),
             **dict.fromkeys(["cartesian_prod", "combinations"], "_ops.combinatorics"),
+            "blas_threads": "_kernels.blas_threads",
+            "snapshot": "_graph.snapshot",
             "vmap": "func",
         },
     )  # fmt: skip

@@ -5,12 +5,11 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import contextvars
+import importlib
 import math
 import sys
 from collections.abc import Awaitable, Callable
 from typing import Any, NoReturn
-
-import anyio
 
 
 def running_loop(op: str) -> asyncio.AbstractEventLoop:
@@ -42,9 +41,14 @@ def is_own_cancel(error: BaseException) -> bool:
     return isinstance(error, asyncio.CancelledError) and task is not None and task.cancelling() > 0
 
 
+def _anyio() -> Any:
+    """Needed only inside its scopes, so a program that does not use it need not load it."""
+    return importlib.import_module("anyio")
+
+
 def _is_in_cancelled_scope() -> bool:
     # There is no scope before anyio has loaded its backend, and asking would load it, which stalls the loop.
-    return "anyio._backends._asyncio" in sys.modules and anyio.current_effective_deadline() == -math.inf
+    return "anyio._backends._asyncio" in sys.modules and _anyio().current_effective_deadline() == -math.inf
 
 
 async def outlast_cancels(
@@ -59,7 +63,7 @@ async def outlast_cancels(
     while not is_over():
         shielded = cancel is not None and _is_in_cancelled_scope()
         is_final |= cancel is not None and not shielded
-        with anyio.CancelScope(shield=True) if shielded else contextlib.nullcontext():
+        with _anyio().CancelScope(shield=True) if shielded else contextlib.nullcontext():
             try:
                 await wait()
             except asyncio.CancelledError as arrived:

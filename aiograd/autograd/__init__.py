@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from aiograd._backward import Participant
 from aiograd._values import lazy as _lazy
-from aiograd.autograd import anomaly_mode, forward_ad, grad_mode
+from aiograd.autograd import anomaly_mode, grad_mode
 from aiograd.autograd._passes import (
     backward,
     backward_async,
@@ -22,14 +22,14 @@ from aiograd.autograd.grad_mode import enable_grad, inference_mode, no_grad, set
 from aiograd.autograd.gradcheck import GradcheckError, gradcheck, gradcheck_async, gradgradcheck
 
 if TYPE_CHECKING:
-    from aiograd.autograd import function, functional, functions, graph
+    from aiograd.autograd import forward_ad, function, functional, functions, graph
     from aiograd.autograd._checkpoint_reentrant import is_checkpoint_valid
     from aiograd.autograd.function import Function
     from aiograd.autograd.variable import Variable
 else:
     __getattr__, __dir__ = _lazy.loading_on_use(
         globals(),
-        submodules=["function", "functional", "functions", "graph", "variable"],
+        submodules=["forward_ad", "function", "functional", "functions", "graph", "variable"],
         members={"Function": "function", "Variable": "variable", "is_checkpoint_valid": "_checkpoint_reentrant"},
     )
 

@@ -13,15 +13,14 @@ from typing import Any, TypeAlias, TypedDict, Unpack
 
 import numpy as np
 
+from aiograd import autograd  # whose `forward_ad` and `functions` load on first use
 from aiograd._ops.factories import tensor, zeros_like
 from aiograd._scheduler import offload
 from aiograd._tensor import Tensor
 from aiograd._values.dtypes import Array, float64
 from aiograd._values.memory import current
 from aiograd._values.routines import abandon, is_async
-from aiograd.autograd._error_nodes import UndefinedGrad
 from aiograd.autograd._passes import grad, grad_async
-from aiograd.autograd.forward_ad import dual_level, make_dual, unpack_dual
 from aiograd.autograd.grad_mode import enable_grad
 
 __all__ = ["GradcheckError", "gradcheck", "gradcheck_async", "gradgradcheck"]
@@ -157,10 +156,11 @@ class _Check:
     async def _tangents(self, position: int, index: tuple[int, ...]) -> list[Array]:
         direction = zeros_like(self.inputs[position])
         direction[index] = 1
-        with dual_level():
-            dual = make_dual(self.inputs[position].detach().clone(), direction)
+        forward_ad = autograd.forward_ad
+        with forward_ad.dual_level():
+            dual = forward_ad.make_dual(self.inputs[position].detach().clone(), direction)
             outputs = _as_tuple(await self.call(*(dual if x is self.inputs[position] else x for x in self.inputs)))
-            tangents = [unpack_dual(outputs[output]).tangent for output in self.compared]
+            tangents = [forward_ad.unpack_dual(outputs[output]).tangent for output in self.compared]
         return [0 if tangent is None else _flat(tangent) for tangent in tangents]
 
     async def _by_rows(self, outputs: Sequence[Tensor]) -> Jacobians:
@@ -195,7 +195,8 @@ class _Check:
 
     async def _check_undefined(self, outputs: Sequence[Tensor]) -> None:
         wanted = [self.inputs[position] for position in self.checked]
-        roots = [UndefinedGrad()(outputs[output]) for output in self.compared if outputs[output].requires_grad]
+        undefined = autograd.functions.UndefinedGrad()
+        roots = [undefined(outputs[output]) for output in self.compared if outputs[output].requires_grad]
         if not roots:
             return
         remedy = "make backward treat None as zeros, or pass check_undefined_grad=False"

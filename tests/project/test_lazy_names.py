@@ -12,6 +12,16 @@ def test_they_are_listed_before_they_are_loaded():
     assert run_program(program).splitlines() == ["True True", "False set()"]
 
 
+def test_what_few_programs_need_is_not_loaded_by_a_backward_pass():
+    program = """
+        import asyncio, sys, aiograd as ag
+        asyncio.run(ag.ones(2, requires_grad=True).sum().backward_async())
+        rare = {"anyio", "aiograd._transforms", "aiograd.autograd.forward_ad", "aiograd._graph.snapshot"}
+        print(rare & {*sys.modules})
+    """
+    assert run_program(program) == "set()"
+
+
 def test_each_loads_as_what_it_names():
     program = """
         import aiograd as ag, aiograd.autograd.gradcheck
