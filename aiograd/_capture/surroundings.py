@@ -60,10 +60,18 @@ def _contents(cell: Any) -> object:
         return _MISSING
 
 
+def _is_numpy_generator(value: object) -> bool:
+    if "numpy.random" not in sys.modules:  # then there is none, and asking would load it
+        return False
+    return isinstance(value, np.random.Generator | np.random.RandomState | np.random.BitGenerator)
+
+
 def _state_of(source: Any) -> object:
     if isinstance(source, random.Random):
         return source.getstate()
-    return repr(source.get_state()[1:3] if hasattr(source, "get_state") else source.bit_generator.state)
+    if isinstance(source, np.random.RandomState):
+        return repr(source.get_state(legacy=False))  # the legacy form exists only for MT19937
+    return repr(getattr(source, "bit_generator", source).state)
 
 
 class Logs:
@@ -174,10 +182,9 @@ class Surroundings:
                 self._arrays.append((value, value.tobytes()))
         elif isinstance(value, ContextVar):
             self._watch(value.name, partial(value.get, _MISSING))
-        elif isinstance(value, random.Random) or (
-            "numpy.random" in sys.modules and isinstance(value, np.random.Generator | np.random.RandomState)
-        ):
-            self._random_sources += [] if isinstance(value, random.SystemRandom) else [value]
+        elif isinstance(value, random.Random) or _is_numpy_generator(value):
+            if not isinstance(value, random.SystemRandom):  # which has no state
+                self._random_sources.append(value)
         elif isinstance(value, ModuleType | type):
             self._visit_namespace(value)
         else:

@@ -182,9 +182,31 @@ def test_a_counter_in_a_container_makes_the_recordings_disagree():
     assert [each[0].item() for each in results] == [*range(1, 9)] and "something else each time" in reasons
 
 
-@pytest.mark.parametrize("source", [random, random.Random(0), np.random, np.random.default_rng(0)])
+@pytest.mark.parametrize(
+    "source",
+    [
+        *(random, random.Random(0), np.random, np.random.default_rng(0)),
+        *(np.random.RandomState(0), np.random.RandomState(np.random.PCG64(0))),
+    ],
+)
 def test_a_rare_random_branch_is_not_baked_in(source):
     assert "generator" in reasons_of(lambda x: x * 2 if source.random() < 1e-9 else x * 3)[1]
+
+
+def test_a_rare_branch_on_raw_bits_is_not_baked_in():
+    bits = np.random.PCG64(0)
+    assert "generator" in reasons_of(lambda x: x * 2 if bits.random_raw() == 0 else x * 3)[1]
+
+
+def test_numpys_global_generator_may_be_of_any_kind():
+    earlier = np.random.get_bit_generator()
+    np.random.set_bit_generator(np.random.PCG64(0))
+    try:
+        x = ag.tensor([1.0, 2.0])
+        fast = ready(lambda x: x * 2, x)
+        assert fast(x).tolist() == [2.0, 4.0] and fast.statistics().replays == 1
+    finally:
+        np.random.set_bit_generator(earlier)
 
 
 def test_a_module_that_keeps_a_result_goes_on_doing_so():
