@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -17,29 +19,32 @@ from aiograd.compat._dtypes import NarrowFloat
 from aiograd.nn.init import _fans
 
 
+def _rank(version: object) -> tuple[int, ...] | None:
+    """Three numbers, and then 0 for a pre-release and 1 for any other. None if it is no version."""
+    text = ".".join(map(str, version)) if isinstance(version, tuple) else str(version)
+    found = re.match(r"v?(\d+)(?:\.(\d+))?(?:\.(\d+))?([._-]?(?:a|b|rc|dev))?", text)
+    if found is None:
+        return None
+    *numbers, pre_release = found.groups()
+    return (*(int(number or 0) for number in numbers), int(pre_release is None))
+
+
+def _comparing(compare: Callable[[Any, Any], bool]) -> Callable[[Any, Any], bool]:
+    def method(self: str, other: Any) -> bool:
+        rank = _rank(other)
+        return compare(str(self), other) if rank is None else compare(_rank(self), rank)
+
+    return method
+
+
 class Version(str):
-    """Compares as a version, with strings and tuples, so that 2.13 is above 2.9."""
+    """Compares as a version, with strings and tuples, so that 2.13 is above 2.9 and equal to 2.13.0."""
 
     __slots__ = ()
-
-    def _numbers(self, other: Any) -> list[tuple[int, ...]]:
-        texts = (
-            self,
-            other if isinstance(other, str) else ".".join(map(str, other)) if isinstance(other, tuple) else str(other),
-        )
-        return [(*[int(part) for part in text.split("+")[0].split(".") if part.isdigit()], 0, 0)[:3] for text in texts]
-
-    def __lt__(self, other: Any) -> bool:
-        return tuple.__lt__(*self._numbers(other))
-
-    def __gt__(self, other: Any) -> bool:
-        return tuple.__gt__(*self._numbers(other))
-
-    def __le__(self, other: Any) -> bool:
-        return not self > other
-
-    def __ge__(self, other: Any) -> bool:
-        return not self < other
+    __hash__ = str.__hash__
+    __eq__, __ne__ = _comparing(operator.eq), _comparing(operator.ne)
+    __lt__, __le__ = _comparing(operator.lt), _comparing(operator.le)
+    __gt__, __ge__ = _comparing(operator.gt), _comparing(operator.ge)
 
 
 def load(f: Any, map_location: Any = None, *, weights_only: bool | None = None, mmap: bool | None = None) -> Any:

@@ -35,6 +35,13 @@ def test_it_is_aiograd_and_says_so():
     assert torch.compile(len) is torch.compile(mode="default")(len) is torch.jit.script(len) is len
 
 
+def test_the_version_compares_as_one():
+    version = type(torch.__version__)("2.13.0+cpu")
+    assert version == "2.13" and version == (2, 13, 0) and (version != "2.13.0") is False and version != "nightly"
+    assert "2.9" < version < "2.14rc1" and "2.13.0rc1" < version < "2.13.1a0" and "2.13.0.dev1" < version <= (2, 13)
+    assert {version: 1}["2.13.0+cpu"] == 1
+
+
 def test_dtypes():
     x = torch.arange(3).to(torch.half)
     assert x.dtype is torch.float16 and x.dtype.is_floating_point and str(x.long().dtype) == "torch.int64"
