@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
+from operator import attrgetter
 from types import BuiltinMethodType, FunctionType, MethodType
 from typing import Any
 
@@ -15,6 +16,7 @@ from aiograd._values.interrupt import check_cancelled
 from aiograd._values.memory import on_host
 
 _DEEPEST = 32  # a closure may hold itself
+_fields_of = attrgetter("number", "shape", "dtype", "strides")
 
 
 def agree(one: Any, other: Any, depth: int = 0) -> bool:
@@ -25,12 +27,7 @@ def agree(one: Any, other: Any, depth: int = 0) -> bool:
     if kind is not type(other) or depth > _DEEPEST:
         return False
     if kind is Value:
-        return (one.number, one.shape, one.dtype, one.strides) == (
-            other.number,
-            other.shape,
-            other.dtype,
-            other.strides,
-        )
+        return bool(_fields_of(one) == _fields_of(other))
     if isinstance(one, tuple | list):
         if depth < 4:
             check_cancelled()

@@ -36,6 +36,7 @@ _MOST_ATTEMPTS = 4  # to get two recordings in a row that agree
 _RECORDINGS_ON_CREDIT = 16  # beyond so many that have led to no program, ever more calls pass before the next
 _MOST_REASONS = 32
 _RECORDING = "was being recorded"
+_TAKES_AN_ARRAY = "takes a NumPy array; pass aiograd.from_numpy(array)"
 _DETOUR = "the values took a rare path of a kernel, as NaN does in max_pool"
 _shape_of = attrgetter("_data.shape", "_data.dtype")
 _clock = itertools.count()
@@ -92,17 +93,8 @@ class _Call:
         modes = mode.grad, mode.inference, mode.evaluating, mode.default_device, get_default_dtype()
         self.key = form, *map(_shape_of, parts.tensors), *modes
 
-
-def _hindrance(mode: Mode) -> str | None:
-    if mode.anomaly or mode.saved_hooks is not None:
-        return "ran under anomaly detection or saved-tensor hooks"
-    if mode.module_tables is not None:
-        return "ran inside functional_call; capture the function that calls that"
-    if mode.caches:
-        return "ran inside parametrize.cached; enter that in the captured function"
-    if any([each.sees_ops for each in mode.interpreters]):
-        return "ran inside a checkpoint, a Function, forward mode, a transform or another capture"
-    return None
+    def takes_an_array(self) -> bool:
+        return any(isinstance(each, np.ndarray) for each in self.parts.objects)
 
 
 def _why_numpy(replay: Replay) -> str:
@@ -132,19 +124,15 @@ class Captured(Generic[P, T]):
         self._variants: dict[Any, list[_Variant]] = {}  # each list is replaced, never changed
         self._logs = Logs()
         self._lock = threading.Lock()
-        self._native_replays = self._recordings = self._unrewarded = self._calls_to_skip = 0
+        self._native_replays = self._recordings = self._calls_to_skip = 0
+        self._fruitless_recordings = 0  # since the last that led to a program
         self._reasons: Counter[str] = Counter()
         self._numpy_reasons: Counter[str] = Counter()
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
         mode = current_mode()
-        if (
-            reason := "is async"
-            if self._is_async
-            else None
-            if mode.plain and mode.module_tables is None and not mode.caches
-            else _hindrance(mode)
-        ) is not None:
+        is_usual = mode.plain and mode.module_tables is None and not mode.caches and not self._is_async
+        if not is_usual and (reason := self._hindrance(mode)) is not None:
             _count(self._reasons, reason)
             return self._function(*args, **kwargs)
         call = _Call(args, kwargs, mode)
@@ -152,6 +140,20 @@ class Captured(Generic[P, T]):
         if variant is None or variant.replay is None:
             return self._without_replay(call, variant)  # type: ignore[no-any-return]
         return self._replay(call, variant, variant.replay, inputs)  # type: ignore[no-any-return]
+
+    def _hindrance(self, mode: Mode) -> str | None:
+        """Why a call in this mode must be eager, whatever its arguments."""
+        if self._is_async:
+            return "is async"
+        if mode.anomaly or mode.saved_hooks is not None:
+            return "ran under anomaly detection or saved-tensor hooks"
+        if mode.module_tables is not None:
+            return "ran inside functional_call; capture the function that calls that"
+        if mode.caches:
+            return "ran inside parametrize.cached; enter that in the captured function"
+        if any([each.sees_ops for each in mode.interpreters]):
+            return "ran inside a checkpoint, a Function, forward mode, a transform or another capture"
+        return None
 
     def _if_quick(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], T] | None:
         """The call, to be made at once, if it is a replay that is short enough for the loop."""
@@ -196,8 +198,8 @@ class Captured(Generic[P, T]):
 
     def _without_replay(self, call: _Call, variant: _Variant | None) -> Any:
         reason = None if variant is None else variant.refusal
-        if any(isinstance(each, np.ndarray) for each in call.parts.objects):
-            reason = "takes a NumPy array; pass aiograd.from_numpy(array)"
+        if call.takes_an_array():
+            reason = _TAKES_AN_ARRAY
         elif variant is None and self._calls_to_skip > 0:
             self._calls_to_skip -= 1
             reason = "has had too many signatures, or its surroundings keep changing"
@@ -240,9 +242,9 @@ class Captured(Generic[P, T]):
     def _learn(
         self, call: _Call, earlier: _Variant | None, recorder: Recorder, result: Any, before: Surroundings, roots: Any
     ) -> str | None:
-        self._unrewarded += 1
-        if earlier is None and self._unrewarded > _RECORDINGS_ON_CREDIT + self._most_programs // 4:
-            self._calls_to_skip = min(self._unrewarded, 1000)
+        self._fruitless_recordings += 1
+        if earlier is None and self._fruitless_recordings > _RECORDINGS_ON_CREDIT + self._most_programs // 4:
+            self._calls_to_skip = min(self._fruitless_recordings, 1000)
         # What it changes may be made only once, as a cache is, so the next call is recorded afresh.
         if (changed := before.change() or (earlier and earlier.surroundings.change())) is not None:
             return f"changes {changed}"
@@ -256,7 +258,7 @@ class Captured(Generic[P, T]):
             if earlier is not None and (first := earlier.recording) is not None:
                 variant.attempts = earlier.attempts + 1
                 if first.agrees_with(recording):
-                    variant.replay, self._unrewarded = Replay(recording), 0
+                    variant.replay, self._fruitless_recordings = Replay(recording), 0
                 elif variant.attempts + 1 >= _MOST_ATTEMPTS:
                     raise Refusal("does something else each time, as with a counter or a shape that depends on values")
         except Refusal as refusal:
@@ -276,13 +278,13 @@ class Captured(Generic[P, T]):
     def _rehearse(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Replay | str:
         """The replay for such a call, or why there is none."""
         mode = current_mode()
-        reason = "is async" if self._is_async else _hindrance(mode)
+        reason = self._hindrance(mode)
         for _ in range(0 if reason else _MOST_ATTEMPTS + 2):
             variant = self._find(call := _Call(args, kwargs, mode))[0]
             if variant is not None and (outcome := variant.replay or variant.refusal) is not None:
                 return outcome
-            if any(isinstance(each, np.ndarray) for each in call.parts.objects):
-                return "takes a NumPy array; pass aiograd.from_numpy(array)"
+            if call.takes_an_array():
+                return _TAKES_AN_ARRAY
             result, reason = self._record(call, variant, rehearses=True)
             abandon(result)
             del result

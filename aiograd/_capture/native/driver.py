@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 from aiograd._capture.native.ir import ITEMS_OFFSET
 
-ENTRY_WORDS = 5
 # On cache lines of their own: the ticket; the pieces done and whether one failed; the table and slots; the dismissal.
 BOARD_WORDS, DISMISSED = 32, 24
 _SPINS_BETWEEN_YIELDS = 1024
