@@ -49,12 +49,17 @@ def assert_close(
         raise AssertionError(str(error) if msg is None else msg(str(error)) if callable(msg) else msg) from None
 
 
+def _placed(preposition: str, where: str) -> str:
+    """For a message: where in the containers a pair is, or nothing if it is in none."""
+    return f" {preposition} {where}" if where else ""
+
+
 def _pairs(where: str, actual: Any, expected: Any, allow_subclasses: bool) -> Iterator[tuple[str, Tensor, Tensor]]:
     both, kinds = (actual, expected), (type(actual), type(expected))
     if all(isinstance(each, Mapping | Sequence) and not isinstance(each, str) for each in both):
         keys = [set(each) if isinstance(each, Mapping) else range(len(each)) for each in both]
         if keys[0] != keys[1]:
-            raise AssertionError(f"the items{where and ' of '}{where} differ: {keys[0]} against {keys[1]}")
+            raise AssertionError(f"the items{_placed('of', where)} differ: {keys[0]} against {keys[1]}")
         for key in keys[0]:
             yield from _pairs(f"{where}[{key!r}]", actual[key], expected[key], allow_subclasses)
     elif all(isinstance(each, _NUMBERS) for each in both):
@@ -63,7 +68,7 @@ def _pairs(where: str, actual: Any, expected: Any, allow_subclasses: bool) -> It
         is_related = issubclass(*kinds) or issubclass(*kinds[::-1]) if allow_subclasses else kinds[0] is kinds[1]
         if not (is_related and isinstance(actual, Tensor | np.ndarray)):
             raise TypeError(
-                f"assert_close: cannot compare {kinds[0].__name__} with {kinds[1].__name__}{where and ' at '}{where}; "
+                f"assert_close: cannot compare {kinds[0].__name__} with {kinds[1].__name__}{_placed('at', where)}; "
                 "pass two tensors, two arrays or two numbers"
             )
         yield where, as_tensor(actual), as_tensor(expected)
@@ -72,7 +77,7 @@ def _pairs(where: str, actual: Any, expected: Any, allow_subclasses: bool) -> It
 def _check_attribute(where: str, name: str, *tensors: Tensor) -> None:
     one, other = (each.stride() if name == "stride" else getattr(each, name) for each in tensors)
     if one != other:
-        raise AssertionError(f"{name} differs{where and ' at '}{where}: {one} against {other}")
+        raise AssertionError(f"{name} differs{_placed('at', where)}: {one} against {other}")
 
 
 def _check_values(where: str, one: Tensor, other: Tensor, given: tuple[float, float] | None, equal_nan: bool) -> None:
@@ -89,6 +94,6 @@ def _check_values(where: str, one: Tensor, other: Tensor, given: tuple[float, fl
             distances = np.where(is_close, -1, np.abs(wide[0] - wide[1]))
         worst = tuple(map(int, np.unravel_index(distances.argmax(), distances.shape)))
         raise AssertionError(
-            f"{is_close.size - is_close.sum()} of {is_close.size} elements{where and ' of '}{where} are not close "
+            f"{is_close.size - is_close.sum()} of {is_close.size} elements{_placed('of', where)} are not close "
             f"(rtol={rtol}, atol={atol}); the furthest, at {worst}, is {actual[worst]} against {expected[worst]}"
         )

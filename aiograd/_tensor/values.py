@@ -25,7 +25,7 @@ from aiograd._values import memory_formats as formats
 from aiograd._values.blanks import blank
 from aiograd._values.devices import CPU, META, Device, DeviceLike, as_device
 from aiograd._values.dtypes import Array, DType, DTypeLike, Shape, as_dtype, get_default_dtype
-from aiograd._values.memory import address, on_host
+from aiograd._values.memory import address, on_host, owner_of
 from aiograd._values.mode import current_mode
 
 if TYPE_CHECKING:
@@ -266,7 +266,7 @@ class Values(Differentiable):
 
     def __repr__(self) -> str:
         if self._device is META:
-            learns = ", requires_grad=True" * requires_grad(self)
+            learns = ", requires_grad=True" if requires_grad(self) else ""
             return f"tensor(..., size={self._data.shape}, device='meta', dtype={self._data.dtype}{learns})"
         data, prefix = on_host(values_of(self)), "tensor("
         show = partial(np.array2string, separator=", ", precision=4, prefix=prefix)
@@ -339,9 +339,7 @@ def _copy_keeping_aliases(data: Array, memo: dict[int, Any]) -> Array:
     """Within one `deepcopy`, arrays that shared memory get copies that do too."""
     if type(data) in (RowSparse, _Blank):
         return copy.copy(data) if type(data) is _Blank else data.copy()
-    owner = data
-    while isinstance(owner.base, np.ndarray):
-        owner = owner.base
+    owner = owner_of(data)
     if not (owner.flags.forc and data.size):
         return data.copy(order="K")
     memory = copy.deepcopy(owner, memo).ravel(order="K")
@@ -361,10 +359,8 @@ def _rebuild(format_version: int, cls: type[Tensor], data: Array, device: str, n
         raise RuntimeError(f"this tensor was pickled in format {format_version}, by a newer aiograd; upgrade aiograd")
     dtype = as_dtype(data.dtype, "unpickle")
     data = blank(data.shape, dtype) if type(data) is _Blank else data
-    plain, tensor = (
-        wrap(data.astype(dtype) if type(data) is RowSparse else data.view(dtype), as_device(device)),
-        new(cls),
-    )
+    plain = wrap(data.astype(dtype) if type(data) is RowSparse else data.view(dtype), as_device(device))
+    tensor = new(cls)
     tensor._data, tensor._device, tensor._writes = plain._data, plain._device, plain._writes
     tensor._edge = tensor._state = None
     state_of(tensor).requires_grad = needs_grad

@@ -197,6 +197,13 @@ def raising_linalg_errors(array: Array) -> AbstractContextManager[Any]:
     return _ANYWHERE if is_host(array) else importlib.import_module("cupyx").errstate(linalg="raise")
 
 
+def owner_of(array: Array) -> Array:
+    """The array at the end of a chain of NumPy views."""
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array
+
+
 def address(array: Array) -> int:
     return array.__array_interface__["data"][0] if is_host(array) else array.data.ptr  # type: ignore[no-any-return]
 

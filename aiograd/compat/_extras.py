@@ -72,7 +72,11 @@ def unique_consecutive(
     is_first = rows.new_ones(len(rows), dtype=aiograd.bool)
     is_first[1:] = (rows[1:] != rows[:-1])[..., None].flatten(1).any(1)
     runs, values = is_first.cumsum(0) - 1, rows[is_first].movedim(0, dim or 0)
-    extras = [runs.reshape(input.shape) if dim is None else runs] * return_inverse + [runs.bincount()] * return_counts
+    extras = []
+    if return_inverse:
+        extras.append(runs.reshape(input.shape) if dim is None else runs)
+    if return_counts:
+        extras.append(runs.bincount())
     return (values, *extras) if extras else values
 
 

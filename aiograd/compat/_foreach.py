@@ -40,7 +40,7 @@ def _group_tensors_by_device_and_dtype(lists: Sequence[Sequence[Any]], with_indi
     for position, tensor in enumerate(lists[0]):
         positions.setdefault((tensor.device, tensor.dtype), []).append(position)
     return {
-        key: ([[each[at] for at in chosen] if each else [] for each in lists], chosen * with_indices)
+        key: ([[each[at] for at in chosen] if each else [] for each in lists], chosen if with_indices else [])
         for key, chosen in positions.items()
     }
 

@@ -10,6 +10,7 @@ import numpy as np
 import aiograd
 from aiograd import Tensor
 from aiograd._values.dtypes import Array
+from aiograd._values.memory import owner_of
 from aiograd.compat._dtypes import NarrowFloat
 
 
@@ -27,9 +28,7 @@ class UntypedStorage:
     @classmethod
     def of(cls, tensor: Tensor) -> UntypedStorage:
         """What `tensor.untyped_storage()` gives."""
-        owner = tensor._data
-        while isinstance(owner.base, np.ndarray):
-            owner = owner.base
+        owner = owner_of(tensor._data)
         # A result may lie in a larger block that aiograd reuses, or a mapped file, of which it has only its own part.
         base = tensor._base if tensor._base is not None else tensor
         whole = owner if owner.dtype == base._data.dtype and owner.flags.owndata else base._data
