@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import importlib
 import os
+import sys
 import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -53,6 +54,8 @@ class _Queue:
                     program.compile()
                 except Cancelled:
                     pass
+                except Exception:  # reported as a thread's error is, but other programs still get their turn
+                    threading.excepthook(threading.ExceptHookArgs((*sys.exc_info(), threading.current_thread())))
 
     def stop(self) -> None:
         """LLVM must not be at work while the process tears it down."""

@@ -7,6 +7,7 @@ import gc
 import pickle
 import threading
 import weakref
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
@@ -417,3 +418,13 @@ def test_the_layers_replay(make, shape, backend):
         found.append([*outputs, *ag.autograd.grad(sum(each.cos().sum() for each in outputs), [*model.parameters()])])
     assert all(ag.allclose(*pair, atol=1e-4) for pair in zip(*found, strict=True))
     assert fast.statistics().replays == 1 and "    call " not in fast.program(x)
+
+
+def test_an_error_in_compiling_one_program_does_not_stop_the_next(monkeypatch):
+    reported, compiled = [], []
+    monkeypatch.setattr(threading, "excepthook", lambda report: reported.append(report.exc_type))
+    queue = compiler._Queue()
+    queue.add([SimpleNamespace(compile=lambda: 1 / 0), SimpleNamespace(compile=lambda: compiled.append("next"))])
+    if (thread := queue._thread) is not None:
+        thread.join()
+    assert reported == [ZeroDivisionError] and compiled == ["next"] and queue._thread is None
