@@ -51,7 +51,7 @@ lint: .venv/tools-installed
 	.venv/bin/lint-imports
 
 docs: .venv/tools-installed
-	.venv/bin/mkdocs build -q
+	.venv/bin/mkdocs build
 
 api: .venv/installed
 	.venv/bin/python tools/api_reference.py
