@@ -6,6 +6,7 @@ import logging
 import threading
 from collections import Counter, defaultdict
 
+import dask
 import numpy as np
 import pytest
 from distributed import Client, LocalCluster
@@ -22,7 +23,9 @@ _OPTIONS |= {"threads_per_worker": 1, "silence_logs": logging.CRITICAL}
 @contextlib.contextmanager
 def local_cluster(n_workers):
     """On a loop of its own, so that tests can share it."""
-    with LocalCluster(n_workers=n_workers, **_OPTIONS) as cluster:
+    # Otherwise the cluster gives up a nanny whose worker is missing 15 s after an earlier test killed one.
+    patient = dask.config.set({"distributed.deploy.lost-worker-timeout": "1h"})
+    with patient, LocalCluster(n_workers=n_workers, **_OPTIONS) as cluster:
         yield cluster
 
 
