@@ -9,6 +9,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from numbers import Real
 from typing import Any, ClassVar, SupportsFloat
 
@@ -553,16 +554,23 @@ class _Combined(LRScheduler):
                 f"{op}: the state is that of {len(saved)} schedules, and this one is made of "
                 f"{len(self._schedulers)}; build it from the same ones"
             )
+        with self._all_or_nothing():
+            super().load_state_dict({**state_dict, "_schedulers": self._schedulers})
+            for each, state in zip(self._schedulers, saved):
+                each.load_state_dict(state)
+
+    @contextmanager
+    def _all_or_nothing(self) -> Iterator[None]:
         with LOCK:
-            earlier = [(table, table.copy()) for table in map(vars, self._with_parts())]
+            tables = [*map(vars, self._with_parts()), *self.optimizer.param_groups]
+            earlier = [(table, table.copy()) for table in tables]
             try:
-                super().load_state_dict({**state_dict, "_schedulers": self._schedulers})
-                for each, state in zip(self._schedulers, saved):
-                    each.load_state_dict(state)
+                yield
             except BaseException:
                 for table, entries in earlier:
-                    table.clear()
                     table.update(entries)
+                    for key in table.keys() - entries:
+                        del table[key]
                 raise
 
 
@@ -579,7 +587,7 @@ class ChainedScheduler(_Combined):
 
     def step(self) -> None:
         """Move each schedule on by one epoch."""
-        with LOCK:
+        with self._all_or_nothing():
             for each in self._schedulers:
                 each.step()
             self._last_lr = self._rates()
@@ -616,7 +624,7 @@ class SequentialLR(_Combined):
 
     def step(self) -> None:
         """Move on by one epoch of the schedule whose turn it is."""
-        with LOCK:
+        with self._all_or_nothing():
             epoch = self.last_epoch + 1
             schedule = self._schedulers[bisect.bisect_right(self._milestones, epoch)]
             if epoch in self._milestones:

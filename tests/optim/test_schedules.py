@@ -110,3 +110,18 @@ def test_a_state_that_fits_only_some_parts_changes_nothing():
 def test_bad_settings_are_refused(make, words):
     with pytest.raises(ValueError, match=words):
         make(sgd())
+
+
+@pytest.mark.parametrize("is_handed_over", [False, True])
+def test_a_combined_step_that_fails_moves_no_part(is_handed_over):
+    optimizer, factors = sgd(), {0: 1.0}
+    schedule = schedules.ChainedScheduler(
+        [schedules.ExponentialLR(optimizer, 0.5), schedules.LambdaLR(optimizer, lambda epoch: factors[epoch])]
+    )
+    if is_handed_over:
+        schedule = schedules.SequentialLR(optimizer, [schedules.ConstantLR(optimizer, 0.25), schedule], [1])
+    factors.clear()
+    before = schedule.state_dict(), optimizer.param_groups[0]["lr"]
+    with pytest.raises(KeyError):
+        schedule.step()
+    assert (schedule.state_dict(), optimizer.param_groups[0]["lr"]) == before
