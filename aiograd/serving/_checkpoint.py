@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -93,15 +94,21 @@ class Checkpoint:
         return saved["learner"]  # type: ignore[no-any-return]
 
     def take(self, learner: Mapping[str, Any]) -> Taken:
-        """Call it between two steps. It copies nothing, and the steps go on while the result is saved."""
+        """Call it between two steps. It copies no tensor, and the steps go on while the result is saved."""
+        model = self._model.state_dict(keep_vars=True)
         state = {
             _VERSION_KEY: FORMAT_VERSION,
-            "model": self._model.state_dict(keep_vars=True),
+            "model": {key: each if isinstance(each, Tensor) else _frozen(each) for key, each in model.items()},
             "optimizers": list(map(_live_state, self._optimizers)),
             "schedules": [schedule.state_dict() for schedule in self._schedules],
             "random": get_rng_state(),
         }
         return Taken(self._path, state, learner)
+
+
+def _frozen(extra_state: Any) -> Any:
+    """A module may go on changing what it gave. Tensors in it are left to the snapshot."""
+    return copy.deepcopy(extra_state, {id(tensor): tensor for tensor in leaves_of(extra_state)})
 
 
 def _live_state(optimizer: Optimizer) -> dict[str, Any]:

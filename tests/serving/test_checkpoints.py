@@ -9,6 +9,7 @@ import pytest
 import aiograd as ag
 from aiograd import nn, optim
 from aiograd.serving import Learner
+from aiograd.serving._checkpoint import Checkpoint
 from tests.helpers import PATIENCE
 from tests.serving.models import counter, counts_of, learner_of, line, squared_error
 
@@ -127,3 +128,16 @@ async def test_the_drafts_that_a_crash_left_are_removed_but_not_a_neighbours(tmp
     own, neighbours = draft_left_by_saving(tmp_path / f"{stem}-1"), draft_left_by_saving(tmp_path / f"{stem}-2")
     async with with_every_kind_of_state(tmp_path / f"{stem}-1"):
         assert not own.exists() and neighbours.exists()
+
+
+async def test_extra_state_is_saved_as_it_was_between_the_steps(tmp_path):
+    class Noting(nn.Linear):
+        def get_extra_state(self):
+            return self.notes
+
+    model = Noting(1, 1)
+    model.notes = {"seen": [1]}
+    taken = Checkpoint(tmp_path / "file", model, [], []).take({})
+    model.notes["seen"].append(2)
+    await taken.save()
+    assert ag.load(tmp_path / "file")["model"]["_extra_state"] == {"seen": [1]}
