@@ -73,6 +73,7 @@ bench: .venv-parity/installed .venv-libraries/installed
 	.venv-parity/bin/python benchmarks/service.py
 	.venv-parity/bin/python benchmarks/learning.py
 	.venv-parity/bin/python benchmarks/transforms.py
+	.venv-parity/bin/python benchmarks/layers.py
 	.venv-libraries/bin/python benchmarks/libraries.py .venv-parity/bin/python
 	.venv-parity/bin/python benchmarks/stalls.py
 	.venv-parity/bin/python benchmarks/digits.py

@@ -13,6 +13,7 @@ import sys
 import time
 
 import numpy as np
+from child_process import environment_for_child
 
 # By name: the function, the shapes of its tensors, and its keywords.
 CASES = {
@@ -54,7 +55,8 @@ def measure(library, name):
 
 
 def in_process(library, name):
-    return pickle.loads(subprocess.check_output([sys.executable, __file__, "--child", library, name]))
+    command = [sys.executable, __file__, "--child", library, name]
+    return pickle.loads(subprocess.check_output(command, env=environment_for_child()))
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ import sysconfig
 import time
 
 import numpy as np
+from child_process import environment_for_child
 
 
 def lora(torch, transformers):
@@ -74,7 +75,8 @@ def in_process(python, library, name):
     paths = os.pathsep.join(
         [os.path.dirname(os.path.dirname(os.path.abspath(__file__))), sysconfig.get_path("purelib")]
     )
-    environment = os.environ | {"PYTHONPATH": paths, "HF_HUB_DISABLE_PROGRESS_BARS": "1", "TQDM_DISABLE": "1"}
+    environment = environment_for_child()
+    environment |= {"PYTHONPATH": paths, "HF_HUB_DISABLE_PROGRESS_BARS": "1", "TQDM_DISABLE": "1"}
     return json.loads(subprocess.check_output([python, __file__, "--child", library, name], env=environment))
 
 

@@ -19,6 +19,7 @@ import time
 import numpy as np
 import speed
 import workloads
+from child_process import environment_for_child
 
 
 def mlp(lib, data, widths):
@@ -76,7 +77,8 @@ def measure(library, name):
 
 
 def in_process(library, name):
-    return pickle.loads(subprocess.check_output([sys.executable, __file__, "--child", library, name]))
+    command = [sys.executable, __file__, "--child", library, name]
+    return pickle.loads(subprocess.check_output(command, env=environment_for_child()))
 
 
 if __name__ == "__main__":
