@@ -36,6 +36,8 @@ def chosen(condition: Any, x: Any, y: Any) -> Any:
         return np.where(condition, x, y)
     dtype = np.result_type(x, y)
     x, y = (np.asarray(each, dtype).view(_BITS[dtype.itemsize]) for each in (x, y))
+    if not (y.ndim or y):
+        return (x * condition).view(dtype)
     result = (x ^ y) * condition
     result ^= y
     return result.view(dtype)

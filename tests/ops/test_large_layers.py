@@ -43,6 +43,26 @@ def test_rows_of_the_table_give_the_same_in_the_smallest_pieces(size, monkeypatc
             np.testing.assert_allclose(found, expected, 1e-9, 1e-9, err_msg=name, strict=True)
 
 
+@pytest.mark.parametrize("samples", [1, 3])
+@pytest.mark.parametrize("extra", [0, 1])
+def test_filters_of_one_element_are_a_product_with_each_sample(samples, extra):
+    x, weight, bias = (
+        ag.tensor(normal(*shape), requires_grad=True) for shape in [(samples, 150, 13, 14), (160, 150), (160,)]
+    )
+    product = ag.einsum("fc,nchw->nfhw", weight, x) + bias[:, None, None]
+    spread = F.conv_transpose2d(x, weight.T[..., None, None], None, output_padding=extra, dilation=2)
+    for found, expected in [
+        (F.conv2d(x, weight[..., None, None], bias), product),
+        (
+            spread + bias[:, None, None],
+            F.pad(product - bias[:, None, None], (0, extra, 0, extra)) + bias[:, None, None],
+        ),
+    ]:
+        upstream = ag.tensor(normal(*expected.shape))
+        both = [[y, *ag.autograd.grad(y, [x, weight, bias], upstream, retain_graph=True)] for y in (found, expected)]
+        assert_all_close(*([each.detach().numpy() for each in side] for side in both), 1e-9)
+
+
 def test_a_failure_in_a_later_piece_names_the_whole_batch():
     batch = ag.eye(2).repeat(20_000, 1, 1)
     batch[-1] = 0

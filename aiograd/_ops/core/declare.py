@@ -218,7 +218,7 @@ class Op:
                         required |= 1 << len(edges)
                 edges.append(edge)
         if required:
-            saving = layout.savings.get(required) or layout.saving(required)
+            saving = layout.saving(required)
             guards: Guards = ()  # read before the kernel, so that a write during it is noticed too
             for position in saving.arguments:
                 if position in memory:

@@ -54,7 +54,7 @@ class Layout:
         self.inputs = [position for name in op.inputs for position in self._positions(name)]
         self.getters = {rule: self._getter(names) for rule, names in self._uses.items()}
         self.rules = [(rule, self.getters[rule], isinstance(arguments[name], slice)) for name, rule in op.rules.items()]
-        self.savings: dict[int, Saving] = {}
+        self._savings: dict[int, Saving] = {}
 
     def _positions(self, argument: str) -> range:
         place = self._arguments[argument]
@@ -71,9 +71,10 @@ class Layout:
 
     def saving(self, required: int) -> Saving:
         """What must be kept when just the inputs whose bits are set require grad."""
-        saving = self._work_out_saving(required)
-        if len(self.savings) < _MOST_SAVINGS_CACHED:
-            self.savings[required] = saving
+        if (saving := self._savings.get(required)) is None:
+            saving = self._work_out_saving(required)
+            if len(self._savings) < _MOST_SAVINGS_CACHED:
+                self._savings[required] = saving
         return saving
 
     def _work_out_saving(self, required: int) -> Saving:

@@ -51,11 +51,11 @@ def promote(op: str, *operands: Any, to_float: bool = False, exact_numbers: bool
     """
     first = operands[0]
     if isinstance(first, TensorBase) and first._data.dtype.kind == "f":
-        dtype = first._data.dtype
+        dtype, floats = first._data.dtype, [float(each) if type(each) is int else each for each in operands]
         if all(
-            [type(each) is float or (isinstance(each, TensorBase) and each._data.dtype is dtype) for each in operands]
+            [type(each) is float or (isinstance(each, TensorBase) and each._data.dtype is dtype) for each in floats]
         ):
-            return list(operands)
+            return floats
     values = [_as_tensor_or_number(op, operand, operands) for operand in operands]
     dtype = common_dtype(*(value._data if isinstance(value, TensorBase) else value for value in values))
     if to_float and dtype.kind != "f":

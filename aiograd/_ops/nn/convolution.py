@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 _HOST_PIECE, _DEVICE_PIECE = 1 << 20, 1 << 26  # elements
 _MOST_TRACED_PIECES = 16
 _LARGE_PRODUCT = 1 << 22  # multiply-adds
+_WIDE = 128  # rows or columns, from which on BLAS has nearly its full speed
 _ALL = slice(None)
 
 
@@ -55,6 +56,17 @@ def _columns(x: Array, groups: int, windows: Windows) -> Array:
     """(groups, channels * taps, samples * positions)."""
     rows = x.shape[1] // groups * math.prod(windows.kernel)
     return columns_of(x, windows).reshape(groups, rows, len(x) * math.prod(windows.count))
+
+
+def _as_own_columns(images: Array, size: Shape, weight: Array, groups: int, windows: Windows) -> Array | None:
+    """(samples, channels, positions), where each window is one element and a sample is worth a product of its own."""
+    positions = math.prod(windows.count)
+    if type(images) is not np.ndarray or groups > 1 or weight.size * positions < _LARGE_PRODUCT:
+        return None
+    if max(windows.kernel + windows.stride) > 1 or any(windows.before) or size != windows.count:
+        return None
+    pays = images.flags.c_contiguous and (len(images) == 1 or positions >= _WIDE)
+    return images.reshape(*images.shape[:2], positions) if pays else None
 
 
 def _filtered(filters: Array, columns: Array) -> Array:
@@ -109,6 +121,12 @@ class _Layered(NamedTuple):
 
 def _convolve(x: Array, weight: Array, bias: Array | None, groups: int, windows: Windows) -> Array:
     result = empty(x, len(x), len(weight), *windows.count)
+    if (columns := _as_own_columns(x, x.shape[2:], weight, groups, windows)) is not None:
+        values = result.reshape(len(x), len(weight), columns.shape[2])
+        blas.product_into(values, _grouped(weight, 1), columns)
+        if bias is not None:
+            into(values, np.add, values, bias[:, None])
+        return result
     if layered := _Layered.of(x, x.shape[2:], weight.shape, groups, windows):
         copy_into(result, 0 if bias is None else bias[:, None, None, None])
         filters = _grouped(layered.by_tap(weight), groups, 2)
@@ -126,6 +144,9 @@ def _convolve(x: Array, weight: Array, bias: Array | None, groups: int, windows:
 
 
 def _convolve_transposed(grad: Array, weight: Array, shape: Shape, groups: int, windows: Windows) -> Array:
+    if (columns := _as_own_columns(grad, shape[2:], weight, groups, windows)) is not None:
+        result = empty(grad, *shape[:2], columns.shape[2])
+        return blas.product_into(result, _grouped(weight, 1).swapaxes(1, 2), columns).reshape(shape)
     result = zeros(grad, *shape)
     if layered := _Layered.of(grad, shape[2:], weight.shape, groups, windows):
         filters = _grouped(layered.by_tap(weight), groups, 2).swapaxes(1, 2)
@@ -139,8 +160,10 @@ def _convolve_transposed(grad: Array, weight: Array, shape: Shape, groups: int, 
 
 
 def _add_correlation(filters: Array, columns: Array, grad: Array) -> None:
-    # Transposed, because BLAS is quicker with the longer side on the left.
-    into(filters, np.add, filters, blas.product(columns, grad.swapaxes(1, 2)).swapaxes(1, 2))
+    if filters.shape[1] < _WIDE:  # BLAS is quicker with the longer side on the left, which pays for the transposing
+        into(filters, np.add, filters, blas.product(columns, grad.swapaxes(1, 2)).swapaxes(1, 2))
+    else:
+        into(filters, np.add, filters, blas.product(grad, columns.swapaxes(1, 2)))
 
 
 def _correlate(grad: Array, x: Array, shape: Shape, groups: int, windows: Windows) -> Array:
