@@ -6,6 +6,7 @@ import collections
 import io
 import math
 import operator
+from datetime import date, datetime, timedelta
 from decimal import Decimal
 from fractions import Fraction
 
@@ -201,6 +202,45 @@ def test_mixed_and_exact_numbers_need_a_dtype(data, want):
         ag.tensor(data)
 
 
+TABLES = {
+    "pandas": pd.DataFrame,
+    "polars": lambda columns: polars().DataFrame(columns),
+    "struct": lambda columns: polars().DataFrame(columns).to_struct(),
+    "arrow": lambda columns: arrow().table(columns),
+}
+
+
+@pytest.mark.parametrize("kind", TABLES)
+@pytest.mark.parametrize("moment", [date(2020, 1, 1), datetime(2020, 1, 1), timedelta(1)])
+def test_a_date_beside_numbers_does_not_become_one(kind, moment):
+    for dtype in None, ag.float32, ag.int64:
+        with pytest.raises(TypeError, match=r"date|time"):
+            ag.tensor(TABLES[kind]({"a": [1], "b": [moment]}), dtype=dtype)
+
+
+@pytest.mark.parametrize("kind", TABLES)
+def test_a_float_column_does_not_round_the_integers_beside_it(kind):
+    table = TABLES[kind]({"id": [2**60 + 1, 2], "count": [3.0, 4.0]})
+    assert ag.tensor(table, dtype=ag.int64).tolist() == [[2**60 + 1, 3], [2, 4]]
+    assert ag.tensor(table).dtype == ag.float64
+
+
+def test_a_frame_of_nullable_columns_converts_as_they_do():
+    frame = pd.DataFrame({"a": [1], "b": [2]}, dtype="Int64")
+    assert (ag.tensor(frame).tolist(), ag.tensor(frame).dtype) == ([[1, 2]], ag.int64)
+
+
+def test_a_column_of_tensors_keeps_their_shape():
+    values = np.arange(12).reshape(2, 2, 3)
+    column = arrow().FixedShapeTensorArray.from_numpy_ndarray(values)
+    assert ag.tensor(column).tolist() == ag.tensor(arrow().chunked_array([column])).tolist() == values.tolist()
+
+
+@pytest.mark.parametrize("kind", COLUMNS)
+def test_rows_of_a_frame_are_collated(kind):
+    assert ag.utils.data.default_collate([COLUMNS[kind]([1, 2]), COLUMNS[kind]([3, 4])]).tolist() == [[1, 2], [3, 4]]
+
+
 def test_a_whole_decimal_is_not_rounded():
     assert ag.tensor(Decimal(2**60 + 1), dtype=ag.int64).item() == 2**60 + 1
 
@@ -210,12 +250,13 @@ def test_a_whole_decimal_is_not_rounded():
     [
         ((x for x in "a"), r"generator.*list\("),
         (map(int, "1"), r"map.*list\("),
+        (pd.Series([1, "n/a"]), "text, such as 'n/a'"),
         ({1}, r"set.*list\("),
         ({"a": 1}, "dict.*values"),
         ([1, None], "None, a missing value"),
         (asyncio.Future.__new__(asyncio.Future), "await"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_errors_name_the_cause(data, words):
     with pytest.raises(TypeError, match=words):

@@ -5,6 +5,7 @@ A missing value is NaN in a float tensor and an error in any other. What a mask 
 
 from __future__ import annotations
 
+import datetime
 import functools
 import itertools
 import math
@@ -129,8 +130,13 @@ class _Reader:
     def _other(self, data: Any, in_column: bool) -> Any:
         kind = type(data)
         if is_column(data):
-            return self.plain(_column_values(data))
-        if isinstance(data, int | float | complex | str | bytes | bytearray | memoryview) or any(
+            columns = _columns_of(data)
+            return self._table(columns) if columns else self.plain(_column_values(data))
+        if isinstance(data, str | bytes):
+            raise TypeError(
+                f"{self.op}: a tensor cannot hold text, such as {data[:40]!r}; parse it, or use a category's code"
+            )
+        if isinstance(data, int | float | complex | bytearray | memoryview) or any(
             hasattr(data, protocol) for protocol in _ARRAY_PROTOCOLS
         ):
             return self.plain(unmasked(self.op, np.asanyarray(data)))
@@ -144,6 +150,18 @@ class _Reader:
         if is_sequence and not isinstance(data, Mapping) and not hasattr(kind, "toarray"):
             return self.plain(list(data), in_column)
         raise TypeError(f"{self.op}: a tensor cannot hold a value of type {type_name(data)}; {_remedy(data)}")
+
+    def _table(self, columns: list[Any]) -> Any:
+        """Each column goes straight to the wanted dtype, so that a float beside an integer does not round it."""
+        arrays = [_column_values(column) for column in columns]
+        for array in arrays:
+            if array.dtype.kind != "O":
+                as_dtype(array.dtype, self.op)
+        if self.dtype is not None:
+            arrays = [quiet().run(np.asarray, self.plain(array), self.dtype) for array in arrays]
+        elif comes_from(columns[0], "pandas") and len({array.dtype.kind == "b" for array in arrays}) > 1:
+            raise self._needs_dtype("a frame that mixes bool columns with others")
+        return self.plain(np.stack(arrays, 1))
 
     def _missing(self, data: Any, in_column: bool) -> float:
         if data is None and not in_column:
@@ -183,26 +201,31 @@ class _Reader:
         )
 
 
-def _column_values(data: Any) -> Array:
-    """`np.asarray`, except for categories, whose nulls pyarrow and pandas would make into numbers."""
+def _columns_of(data: Any) -> list[Any] | None:
+    """Of a table whose library, asked for one array, would make numbers of nulls and dates, or round integers."""
     if comes_from(data, "pyarrow"):
-        if hasattr(data, "columns"):
-            return np.stack([_column_values(each) for each in data.columns], 1) if data.columns else np.asarray(data)
-        return np.asarray(
-            data.cast(data.type.value_type) if hasattr(getattr(data, "type", None), "index_type") else data
-        )
-    if (
-        comes_from(data, "pandas")
-        and getattr(data, "ndim", 0) == 2
-        and any(kind.name == "category" for kind in getattr(data, "dtypes", ()))
-    ):
-        return np.stack([np.asarray(column) for _, column in data.items()], 1)
-    return np.asarray(data)
+        return getattr(data, "columns", None)
+    if comes_from(data, "polars"):
+        table = data.struct.unnest() if hasattr(getattr(data, "dtype", None), "fields") else data
+        return table.get_columns() if hasattr(table, "get_columns") and len(set(table.dtypes)) > 1 else None
+    kinds = [*data.dtypes] if getattr(data, "ndim", 0) == 2 else []
+    is_plain = all(isinstance(kind, np.dtype) and kind == kinds[0] for kind in kinds)
+    return None if is_plain else [column for _, column in data.items()]
+
+
+def _column_values(data: Any) -> Array:
+    """`np.asarray`, except where pyarrow would make a null category into a number, or flatten a tensor."""
+    kind = getattr(data, "type", None) if comes_from(data, "pyarrow") else None
+    if getattr(kind, "extension_name", None) == "arrow.fixed_shape_tensor" and len(data) and not data.null_count:
+        return (data.combine_chunks() if hasattr(data, "chunks") else data).to_numpy_ndarray()
+    return np.asarray(data.cast(data.type.value_type) if hasattr(kind, "index_type") else data)
 
 
 def _remedy(data: object) -> str:
     if isinstance(data, Awaitable):
         return "await it first"
+    if isinstance(data, datetime.date | datetime.time | datetime.timedelta):
+        return "convert dates and times to numbers in a unit of your choice"
     if hasattr(data, "toarray"):
         return "make it dense with .toarray()"
     if isinstance(data, Mapping):

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from aiograd._ops.copies import stack
+from aiograd._ops.core.conversion import is_column
 from aiograd._ops.factories import as_tensor, tensor
 from aiograd._tensor import Tensor
 from aiograd._values.dtypes import float64
@@ -67,12 +68,12 @@ def _check_alike(what: str, found: list[Any]) -> None:
 def default_collate(batch: Sequence[Any]) -> Any:
     """Stack samples along a new first dimension, field by field through dicts, tuples and lists.
 
-    Tensors, arrays and numbers become tensors, Python's floats as float64. Strings stay a sequence.
+    Tensors, arrays, columns and numbers become tensors, Python's floats as float64. Strings stay a sequence.
     """
     if not len(batch):
         raise IndexError("default_collate: the batch is empty; pass at least one sample")
     first = batch[0]
-    if isinstance(first, Tensor) or (isinstance(first, np.ndarray) and _is_numeric_array(first)):
+    if isinstance(first, Tensor) or is_column(first) or (isinstance(first, np.ndarray) and _is_numeric_array(first)):
         tensors = [each if isinstance(each, Tensor) else as_tensor(each) for each in batch]
         _check_alike("shape", [each._data.shape for each in tensors])
         return stack(tensors)
