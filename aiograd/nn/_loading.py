@@ -6,6 +6,7 @@ Where a module has code of its own for loading, that sees each change at once, a
 from __future__ import annotations
 
 import copy
+import itertools
 import operator
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -132,16 +133,16 @@ class Load:
         self.incompatible.unexpected_keys.extend(key for key in state if not isinstance(key, str))
         named = {key: value for key, value in state.items() if isinstance(key, str)}
         visit(root, _with_ties(root, named) if strict else named, "")  # those who pass strict=False look for such keys
-        self._raise_unless_fit(strict)
+        self._raise_unless_fit(strict, state)
 
-    def _raise_unless_fit(self, strict: bool) -> None:
+    def _raise_unless_fit(self, strict: bool, state: Mapping[str, Any]) -> None:
         problems = self.problems
         if len(problems) > _MOST_KEYS_SHOWN:
             problems[_MOST_KEYS_SHOWN:] = [f"and {len(problems) - _MOST_KEYS_SHOWN} more such keys"]
         if strict and any(self.incompatible):
             kinds = zip(("Missing", "Unexpected"), self.incompatible)
             problems += [f"{kind} keys: {_listed(keys)}" for kind, keys in kinds if keys]
-            problems.append(_advice(*self.incompatible))
+            problems.append(_advice(*self.incompatible, state))
         if problems:
             raise RuntimeError("\n  ".join([f"{self.op}: the state does not fit, so nothing was loaded.", *problems]))
 
@@ -224,8 +225,12 @@ def _listed(keys: list[str]) -> str:
     return ", ".join(map(repr, keys[:_MOST_KEYS_SHOWN])) + (f" and {rest} more" if rest > 0 else "")
 
 
-def _advice(missing: list[str], unexpected: list[str]) -> str:
-    """Where the keys differ by a prefix, strict=False would load nothing and say nothing."""
+def _advice(missing: list[str], unexpected: list[str], state: Mapping[str, Any]) -> str:
+    """Where the keys are nested or differ by a prefix, strict=False would load nothing and say nothing."""
+    nested = [key for key in unexpected if isinstance(state.get(key), Mapping)]
+    if missing and nested:
+        key = max(nested, key=lambda key: (sum(name in state[key] for name in missing), len(state[key])))
+        return f"The state holds further dicts; pass the one with the weights, such as state[{key!r}]."
     for verb, short, long in ("remove", missing, unexpected), ("add", unexpected, missing):
         names, prefixed = {*map(str, short)}, {*map(str, long)}
         for key in sorted(prefixed)[:_MOST_KEYS_SHOWN]:
@@ -233,7 +238,21 @@ def _advice(missing: list[str], unexpected: list[str]) -> str:
                 if 2 * sum(prefix + name in prefixed for name in names) > min(len(names), len(prefixed)) > 0:
                     key_form = f"key.removeprefix({prefix!r})" if verb == "remove" else f"{prefix!r} + key"
                     return f"The keys differ by the prefix {prefix!r}; {verb} it: {{{key_form}: value for key, ...}}."
+    if renaming := _renaming(missing, [*map(str, unexpected)]):
+        return f"The keys differ in one part; rename them: {{key.replace{renaming!r}: value for key, ...}}."
     return "To load only the keys that match, pass strict=False."
+
+
+def _renaming(missing: list[str], unexpected: list[str]) -> tuple[str, str] | None:
+    """A part to drop or replace, such as a wrapper's name inside the keys, that makes most of them match."""
+    wanted = {*missing}
+    replacements = dict.fromkeys(["", *(key.partition(".")[0] + "." for key in missing[:_MOST_KEYS_SHOWN])])
+    parts = dict.fromkeys(part + "." for key in unexpected[:_MOST_KEYS_SHOWN] for part in key.split(".")[:-1])
+    for old, new in itertools.product(parts, replacements):
+        matches = len(wanted.intersection(key.replace(old, new) for key in unexpected))
+        if not old[0].isdigit() and 2 * matches > max(len(wanted), len(unexpected)):
+            return old, new
+    return None
 
 
 def _with_ties(root: Module, state: dict[str, Any]) -> dict[str, Any]:

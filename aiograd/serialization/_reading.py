@@ -43,10 +43,12 @@ START_BYTES = 32  # enough to tell other formats by
 _CONVERT = "where PyTorch is installed, convert it with safetensors.torch.save_file(torch.load(path), new_path)"
 _TORCH_ARCHIVE = "a zip archive, such as torch.save writes (.pt, .pth, .bin)"
 _OTHER_FORMATS = {
-    (b"PK\x03\x04",): f"is {_TORCH_ARCHIVE}, and aiograd never unpickles; {_CONVERT}",
+    (b"PK\x03\x04",): f"is {_TORCH_ARCHIVE}, and aiograd never unpickles; {_CONVERT}. For .npz, use numpy.load",
     (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"): f"is a pickle, which aiograd never loads; {_CONVERT}",
     (b"version https://git-lfs",): "is a Git LFS pointer and not the weights; fetch them with `git lfs pull`",
     (b"\x93NUMPY",): "is a .npy file; use aiograd.from_numpy(numpy.load(path))",
+    (b"GGUF",): "is a GGUF file; fetch the model's .safetensors files instead",
+    (b"\x89HDF",): "is an HDF5 file, such as Keras writes; fetch the model's .safetensors files instead",
     (b"\x1f\x8b",): "is compressed with gzip; unpack it first",
 }
 

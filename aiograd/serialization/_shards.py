@@ -12,8 +12,9 @@ from aiograd.serialization._library import LONGEST_HEADER, safetensors, too_deep
 from aiograd.serialization._reading import START_BYTES, is_json, read_file
 from aiograd.serialization._structure import dropped_ties
 
-_SHARD = re.compile(r"-\d+-of-\d+\.")
-_WANTED = ("*.safetensors.index.json", "*.safetensors", "*.index.json")  # the first that matches decides
+_SHARD = re.compile(r"-\d+-of-(?!0*1\.)\d+\.")  # one of several
+# The first that matches decides. The second is for variants, as in `model.safetensors.index.fp16.json`.
+_WANTED = ("*.safetensors.index.json", "*.safetensors.*index*.json", "*.safetensors", "*.index.json")
 
 
 def read_path(subject: str, path: Path) -> tuple[dict[str, Array], dict[str, str]]:

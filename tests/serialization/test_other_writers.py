@@ -162,6 +162,39 @@ def test_keys_that_differ_by_a_prefix_get_that_advice():
         assert "strict=False" not in str(raised.value)
 
 
+@pytest.mark.parametrize(
+    "change, words",
+    [
+        (lambda state: {"optimizer": {"state": {}}, "model": state}, "state['model']"),
+        (lambda state: {key.replace("bert", "roberta"): x for key, x in state.items()}, "('roberta.', 'bert.')"),
+        (lambda state: {key.replace(".", "._orig_mod."): x for key, x in state.items()}, "('_orig_mod.', '')"),
+    ],
+)
+def test_nested_or_renamed_keys_get_that_advice(change, words):
+    model = nn.ModuleDict({"bert": nn.Linear(1, 1)})
+    with pytest.raises(RuntimeError) as raised:
+        model.load_state_dict(change(model.state_dict()))
+    assert words in str(raised.value) and "strict=False" not in str(raised.value)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors.index.fp16.json", "model.safetensors.fp16.index.json"])
+def test_a_folder_may_hold_the_index_of_a_variant(folder, name):
+    (folder / INDEX).rename(folder / name)
+    assert listed(ag.load(folder)) == {"a": [0], "b": [1]}
+
+
+def test_an_only_shard_needs_no_index(tmp_path):
+    save_file({"a": np.ones(1)}, tmp_path / "model-00001-of-00001.safetensors")
+    assert listed(ag.load(tmp_path)) == {"a": [1]}
+
+
+@pytest.mark.parametrize("start, words", [(b"GGUF", "a GGUF"), (b"\x89HDF", "an HDF5")])
+def test_other_formats_are_named(path, start, words):
+    path.write_bytes(start + b" " * 20)
+    with pytest.raises(RuntimeError, match=f"is {words}"):
+        ag.load(path)
+
+
 async def test_a_path_may_start_at_home(path, monkeypatch):
     monkeypatch.setenv("HOME", str(path.parent))
     await ag.save_async([1], f"~/{path.name}")
