@@ -13,7 +13,7 @@ from aiograd._ops.copies import zeros_of
 from aiograd._ops.core.arguments import check_same_dtype, data_of
 from aiograd._ops.core.operands import promoted_tensors
 from aiograd._ops.core.pointwise import PointwiseFunction, pointwise
-from aiograd._ops.core.precision import widened
+from aiograd._ops.core.precision import in_float32, widened
 from aiograd._ops.core.promotion import OPERAND_TYPES, Operand, cast, promote
 from aiograd._values.dtypes import Array, Number, common_dtype, float64
 
@@ -291,7 +291,7 @@ _atan2 = pointwise(
 
 def atan2(input: Operand, other: Operand) -> Tensor:
     """The angle of the point with y = `input` and x = `other`."""
-    return _atan2(*promoted_tensors("atan2", input, other, to_float=True))
+    return in_float32(_atan2, *promoted_tensors("atan2", input, other, to_float=True))
 
 
 _hypot = pointwise("hypot", np.hypot, x=lambda g, x, out: g * (x / out), y=lambda g, y, out: g * (y / out))

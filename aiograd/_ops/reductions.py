@@ -105,6 +105,8 @@ def nansum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DTy
 def nanmean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DTypeLike | None = None) -> Tensor:
     """The mean of the elements that are not NaN."""
     float_data_of(input, "nanmean")
+    if (input.dtype if dtype is None else as_dtype(dtype, "nanmean")) == float16:
+        return cast(nanmean(cast(input, float32), dim, keepdim), float16)
     return nansum(input, dim, keepdim, dtype=dtype) / sum(input == input, dim, keepdim)
 
 

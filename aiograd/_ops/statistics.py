@@ -15,11 +15,13 @@ from aiograd._ops.checks import checked
 from aiograd._ops.core.arguments import as_dim, as_int, data_of, float_data_of
 from aiograd._ops.core.declare import MultiOp, Op
 from aiograd._ops.core.operands import takes_axis, with_size
+from aiograd._ops.core.precision import widened
+from aiograd._ops.core.promotion import cast
 from aiograd._ops.factories import as_tensor
 from aiograd._ops.gathering import gather, index_select
 from aiograd._ops.ordering import sort
 from aiograd._ops.views import with_a_dim
-from aiograd._values.dtypes import Array, DType, Shape, float32, float64, int64
+from aiograd._values.dtypes import Array, DType, Shape, float16, float32, float64, int64
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
@@ -159,6 +161,8 @@ def cov(
     data = data_of(input, "cov")
     if data.ndim > 2:
         raise RuntimeError(f"cov: expected a vector or a matrix, got shape {data.shape}; reshape it")
+    if data.dtype == float16:
+        return cast(cov(widened(input), correction=correction, fweights=fweights, aweights=widened(aweights)), float16)
     rows = (input if data.ndim == 2 else input.reshape(1, data.size)) * 1.0
     count, has_both = rows.shape[1], fweights is not None and aweights is not None
     frequency = 1 if fweights is None else _weights_of(count, "fweights", fweights, "iu")
@@ -177,6 +181,8 @@ def cov(
 
 def corrcoef(input: Tensor) -> Tensor:
     """The correlation coefficients between rows."""
+    if data_of(input, "corrcoef").dtype == float16:
+        return cast(corrcoef(widened(input)), float16)
     covariances = cov(input)
     if not covariances.ndim:
         return covariances / covariances

@@ -14,6 +14,7 @@ from aiograd._kernels.tiles import LONG, is_long, spans
 from aiograd._ops.core.arguments import as_dim, as_int, as_ints, data_of
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.operands import at_dim, dim_and_length, matrices_of, with_size
+from aiograd._ops.core.precision import WideOp
 from aiograd._ops.core.view_link import ViewOp
 from aiograd._ops.core.window import look_through, scatter_window, window_of
 from aiograd._ops.views import with_a_dim
@@ -113,7 +114,7 @@ def _overlap_added(values: Array, shape: Shape, dim: int, size: int, step: int) 
 
 
 _unfold: ViewOp = ViewOp("unfold", _sliding, x=lambda g, x_shape, dim, size, step: _fold(g, x_shape, dim, size, step))
-_fold: Op = Op(
+_fold: Op = WideOp(
     "unfold_backward", _overlap_added, values=lambda g, dim, size, step: _unfold(g, dim, size, step), linear=True
 )
 

@@ -11,6 +11,7 @@ from aiograd._kernels.masking import at_least, masked
 from aiograd._ops.copies import clone, zeros_of
 from aiograd._ops.core.arguments import as_int, data_of
 from aiograd._ops.core.pointwise import PointwiseFunction, pointwise
+from aiograd._ops.core.precision import in_float32
 from aiograd._values.dtypes import Array
 
 if TYPE_CHECKING:
@@ -208,7 +209,7 @@ _atan = pointwise("atan", np.arctan, to_float=True, x=lambda g, x: g / (1 + x * 
 
 def atan(input: Tensor) -> Tensor:
     """The inverse tangent."""
-    return _atan(input)
+    return in_float32(_atan, input)
 
 
 _sinh = pointwise("sinh", np.sinh, to_float=True, x=lambda g, x: g * np.cosh(x))
@@ -232,7 +233,7 @@ _asinh = pointwise("asinh", np.arcsinh, to_float=True, x=lambda g, x: g / np.sqr
 
 def asinh(input: Tensor) -> Tensor:
     """The inverse hyperbolic sine."""
-    return _asinh(input)
+    return in_float32(_asinh, input)
 
 
 _acosh = pointwise("acosh", np.arccosh, to_float=True, x=lambda g, x: g / np.sqrt((x - 1) * (x + 1)))
@@ -240,7 +241,7 @@ _acosh = pointwise("acosh", np.arccosh, to_float=True, x=lambda g, x: g / np.sqr
 
 def acosh(input: Tensor) -> Tensor:
     """The inverse hyperbolic cosine."""
-    return _acosh(input)
+    return in_float32(_acosh, input)
 
 
 _atanh = pointwise("atanh", np.arctanh, to_float=True, x=lambda g, x: g / ((1 - x) * (1 + x)))

@@ -11,6 +11,7 @@ from aiograd._ops import copies, ordering, reductions, scans, softmax, statistic
 from aiograd._ops.checks import checked
 from aiograd._ops.core.arguments import as_dim, as_dims
 from aiograd._ops.core.operands import at_dim, promoted_tensors, with_size
+from aiograd._ops.core.precision import in_float32
 from aiograd._ops.products import grouped
 from aiograd._tensor.numpy_dispatch import ADAPTERS, WITHOUT_GRADIENT, as_floats, as_operands, as_tensors, implements
 
@@ -156,9 +157,13 @@ def _average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = 
         if not isinstance(axis, int | np.integer) or weights.shape != (a.shape[axis],):
             return NotImplemented
         weights = weights.reshape(-1, *(1,) * (a.ndim - 1 - axis % a.ndim)).expand(a.shape)
-    total = np.sum(weights, axis, keepdims=keepdims)
-    checked(total, _check_weights)
-    return np.sum(a * weights, axis, keepdims=keepdims) / total
+
+    def weighted(a: Any, weights: Any) -> Any:
+        total = np.sum(weights, axis, keepdims=keepdims)
+        checked(total, _check_weights)
+        return np.sum(a * weights, axis, keepdims=keepdims) / total
+
+    return in_float32(weighted, a, weights)
 
 
 @implements(np.sort)

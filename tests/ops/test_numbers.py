@@ -130,6 +130,34 @@ def test_float16_scatter_adds_count_every_repeat(name, shape):
     assert (total.dtype, total[0, 0].item(), total[1:].any().item()) == (ag.float16, 5000, False)
 
 
+SQUARING = {
+    "nanmean": lambda x, y: x.nanmean(),
+    "cov": lambda x, y: ag.cov(x.T),
+    "corrcoef": lambda x, y: ag.corrcoef(x.T),
+    "kl_div": lambda x, y: F.kl_div(x, ag.full_like(x, 0.25), reduction="batchmean"),
+    "gaussian_nll": lambda x, y: F.gaussian_nll_loss(x, ag.zeros_like(x), y),
+    "cross": lambda x, y: ag.linalg.cross(x, y) / 64,
+    "asinh": lambda x, y: x.asinh(),
+    "acosh": lambda x, y: x.acosh(),
+    "atan": lambda x, y: x.atan(),
+    "atan2": ag.atan2,
+    "unfold": lambda x, y: x[:, 0].unfold(0, 300, 1),
+    "average": lambda x, y: np.average(x, 0, weights=y),
+}
+
+
+@pytest.mark.parametrize("name", SQUARING)
+def test_float16_overflows_only_where_the_result_does(name):
+    runs = []
+    for dtype in ag.float16, ag.float64:
+        x, y = ((normal(600, 3, seed=seed) * 20 + 400).half().to(dtype) for seed in range(2))
+        result = SQUARING[name](x.requires_grad_(), y)
+        assert result.dtype == dtype
+        runs.append([result, *ag.autograd.grad(result, x, ag.full_like(result, 100))])
+    for half, double in zip(*runs):
+        close(half.double() / double.abs().max(), double / double.abs().max(), 2e-3)
+
+
 NORMS = {
     "layer": lambda x: F.layer_norm(x, x.shape[-1:]),
     "group": lambda x: F.group_norm(x, 1),
@@ -168,8 +196,24 @@ def test_what_a_mask_hides_stays_hidden(role, poison, masks, dropout_p, create_g
         ag.manual_seed(0)
         y = F.scaled_dot_product_attention(*[x.requires_grad_() for x in inputs], dropout_p=dropout_p, **masks)
         grads = ag.autograd.grad(y[:, :-1].sum(), inputs, create_graph=create_graph)
-        runs.append([y[:, :-1], grads[0][:, :-1], *(() if dropout_p or create_graph else grads)])
+        runs.append([y[:, :-1], *grads])
     assert dropout_p or math.isinf(poison) or not y[:, -1].isfinite().any()
+    for clean, poisoned in zip(*runs):
+        close(poisoned, clean)
+
+
+@pytest.mark.parametrize("need_weights", [False, True])
+def test_a_nan_in_the_future_spoils_no_earlier_gradient_or_tangent(need_weights):
+    layer, runs = nn.MultiheadAttention(4, 2), []
+
+    def attend(x):
+        return layer(x, x, x, need_weights=need_weights, is_causal=True)[0][:-1]
+
+    for last in 0.5, math.nan:
+        x = normal(4, 4)
+        x[-1] = last
+        tangent = ag.func.jvp(attend, (x,), (normal(4, 4, seed=1),))[1]
+        runs.append([tangent, *ag.autograd.grad(attend(x.requires_grad_()).sum(), x)])
     for clean, poisoned in zip(*runs):
         close(poisoned, clean)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from aiograd._graph.base import TensorBase
@@ -16,6 +17,14 @@ if TYPE_CHECKING:
 def widened(value: Any) -> Any:
     """A float16 Tensor or array as float32; anything else as it is."""
     return cast(value, float32) if hasattr(value, "dtype") and value.dtype == float16 else value
+
+
+def in_float32(function: Callable[..., Tensor], *args: Any) -> Tensor:
+    """`function(*args)`. If it would give float16, it works in float32 and only its result is rounded."""
+    dtypes = [each._data.dtype for each in args if isinstance(each, TensorBase)]
+    if float16 not in dtypes or any(dtype.kind == "f" and dtype != float16 for dtype in dtypes):
+        return function(*args)
+    return cast(function(*map(widened, args)), float16)
 
 
 class WideOp(Op):

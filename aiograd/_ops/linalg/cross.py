@@ -12,6 +12,7 @@ from aiograd._kernels.tiles import BLOCK
 from aiograd._ops.core.arguments import as_dim, check_same_dtype, data_of
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.operands import broadcast_shape, takes_axis
+from aiograd._ops.core.precision import WideOp
 from aiograd._values.dtypes import Array
 
 if TYPE_CHECKING:
@@ -25,7 +26,7 @@ def _cross_product(a: Array, b: Array, axis: int) -> Array:
     return np.moveaxis(batchwise(np.cross, a.shape[:-1], BLOCK, a, b), -1, axis)
 
 
-_cross: Op = Op(
+_cross: Op = WideOp(
     "linalg.cross",
     _cross_product,
     node="LinalgCrossBackward0",

@@ -76,27 +76,42 @@ def _mixed(weights: Array, rows: Array) -> Array:
     return np.where(meetings > 0, plain, matrix_product(weights, dropped(rows, is_bad)))
 
 
-def _unless_hidden(weight_grads: Any, weights: Any) -> Any:
-    return blockwise(lambda g, weight: dropped(g, (weight == 0) & ~np.isfinite(g)), weight_grads, weights)
+def _unless_unused(values: Any, g: Any) -> Any:
+    """A query whose result was not used passes nothing back, even if it has seen a NaN."""
+    is_unused = ~blockwise(lambda g: g != 0, g).any(-1, keepdims=True)
+    return blockwise(lambda x, is_unused: dropped(x, is_unused & ~np.isfinite(x)), values, is_unused)
 
 
-def _mix_grads(g: Any, needs: Any, weights: Any, rows: Any, strictly: bool) -> list[Any]:
-    weight_grads = matrix_product(g, transposed(rows)) if needs[0] else None
+def _weight_grads(g: Any, weights: Any, rows: Any) -> Any:
+    """Of `weights @ rows`, without the NaNs of hidden rows and unused queries."""
+    grads = _unless_unused(_scores(g, rows), g)
+    return blockwise(lambda grad, weight: dropped(grad, (weight == 0) & ~np.isfinite(grad)), grads, weights)
+
+
+def _mix_rule(g: Any, needs: Any, weights: Any, rows: Any) -> list[Any]:
+    weights = _unless_unused(weights, g)
     return [
-        _unless_hidden(weight_grads, weights) if needs[0] and strictly else weight_grads,
+        _weight_grads(g, weights, rows) if needs[0] else None,
         matrix_product(transposed(weights), g) if needs[1] else None,
     ]
 
 
-_mix = Op(
+def _mix_fused(g: Array, needs: Any, weights: Array, rows: Array) -> list[Any]:
+    row_grads = matrix_product(transposed(weights), g) if needs[1] else None
+    if not _is_finite(rows) or (needs[1] and not _is_finite(row_grads)):
+        return _mix_rule(g, needs, weights, rows)
+    return [matrix_product(g, transposed(rows)) if needs[0] else None, row_grads]
+
+
+_mix: Op = Op(
     "attention_product",
     _mixed,
     inputs=("weights", "rows"),
-    backward=lambda g, needs, weights, rows: _mix_grads(g, needs, weights, rows, True),
-    fused=lambda g, needs, weights, rows: _mix_grads(g, needs, weights, rows, not _is_finite(rows)),
+    backward=_mix_rule,
+    fused=_mix_fused,
     cost=lambda weights, rows: product_cost(2 * weights.size * rows.shape[-1], weights, rows),
 )
-_scores = Op(
+_scores: Op = Op(
     "attention_product",
     lambda query, key: matrix_product(query, transposed(key)),
     query=lambda g, key: _mix(g, key),
@@ -141,11 +156,17 @@ def _weigh_in_pieces(scores: Array) -> Array:
     return batchwise(_weigh_rows, scores.shape[:-1], 2 * _HOST_TILE // scores.shape[-1], scores)
 
 
+def _weigh_fused(g: Array, needs: Any, out: Array, mask_shape: Shape | None, causal: bool) -> tuple[Array]:
+    if (causal or mask_shape is not None) and not _is_finite(out[..., :1]):
+        out = _unless_unused(out, g)
+    return (softmax_grad(g, out, out.ndim - 1),)
+
+
 _masked_softmax = Op(
     "safe_softmax",
     _weigh,
-    scores=lambda g, out: softmax_rule(g, out, out.ndim - 1),
-    fused=lambda g, needs, out: (softmax_grad(g, out, out.ndim - 1),),
+    scores=lambda g, out: softmax_rule(g, _unless_unused(out, g), out.ndim - 1),
+    fused=_weigh_fused,
     cost=lambda scores, *_: 3 * scores.size,
 )
 
@@ -225,9 +246,8 @@ def _attend(
 def _attend_rule(
     g: Any, needs: Any, query: Any, key: Any, value: Any, mask: Any, causal: bool, scale: float
 ) -> list[Any]:
-    weights = attention_weights(query, key, mask, causal, scale)
-    weight_grads = _unless_hidden(matrix_product(g, transposed(value)), weights)
-    score_grads = softmax_rule(weight_grads, weights, weights.ndim - 1)
+    weights = _unless_unused(attention_weights(query, key, mask, causal, scale), g)
+    score_grads = softmax_rule(_weight_grads(g, weights, value), weights, weights.ndim - 1)
     return [
         _mix(score_grads, key) * scale if needs[0] else None,
         _mix(transposed(score_grads), query) * scale if needs[1] else None,
@@ -254,8 +274,7 @@ def _tiled_grads(
     query_grad, key_grad, value_grad, mask_grad = grads
     mix = _mixed if strictly else product
     for asking, seen, scaled, weights in _tiles(query, key, mask, causal, scale, strictly):
-        # A query whose result was not used passes nothing back, even if it has seen a NaN.
-        is_unused = ~(g[asking] != 0).any(-1, keepdims=True) if strictly else None
+        is_unused = ~(g[asking] != 0).any(-1, keepdims=True) if strictly else None  # as in `_unless_unused`
         is_out = (weights == -np.inf) | is_unused if strictly else None
         _to_odds(weights, peaks[asking])
         upstream = g[asking] * shares[asking]  # which has fewer elements to scale than the weights

@@ -14,6 +14,7 @@ from aiograd._ops.checks import CheckingOp
 from aiograd._ops.choices import where
 from aiograd._ops.core.arguments import data_of, float_data_of
 from aiograd._ops.core.operands import broadcast_shape
+from aiograd._ops.core.precision import in_float32
 from aiograd._ops.nn.reduction import as_reduction, reduced
 from aiograd._values.dtypes import Array
 
@@ -77,6 +78,10 @@ def gaussian_nll_loss(
             f"{op}: var must have the input's shape, {shape}, in which one size may be 1 or the last may be left out; "
             f"got {given}"
         )
-    variance = _variance(variance, float(eps))
-    losses = 0.5 * (variance.log() + (input - target).square() / variance)
-    return reduced(losses + 0.5 * math.log(2 * math.pi) if full else losses, reduction)
+
+    def loss(input: Tensor, target: Tensor, variance: Tensor) -> Tensor:
+        variance = _variance(variance, float(eps))
+        losses = 0.5 * (variance.log() + (input - target).square() / variance)
+        return reduced(losses + 0.5 * math.log(2 * math.pi) if full else losses, reduction)
+
+    return in_float32(loss, input, target, variance)

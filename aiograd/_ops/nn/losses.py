@@ -13,7 +13,7 @@ from aiograd._kernels.tiles import blockwise
 from aiograd._ops.core.arguments import check_broadcasts, check_same_dtype, data_of, float_data_of
 from aiograd._ops.core.declare import Op
 from aiograd._ops.core.pointwise import pointwise
-from aiograd._ops.core.precision import widened
+from aiograd._ops.core.precision import in_float32, widened
 from aiograd._ops.core.promotion import cast
 from aiograd._ops.nn.activations import logistic, logsigmoid, soft_ramp
 from aiograd._ops.nn.reduction import as_reduction, reduced
@@ -239,6 +239,10 @@ def kl_div(
     float_data_of(target, "kl_div", "target")
     per_sample = reduction == "batchmean" and size_average is None and reduce is None
     reduction = "sum" if per_sample else as_reduction("kl_div", reduction, size_average, reduce)
-    losses = exp(target) * (target - input) if log_target else _negative_entropy(target) - target * input
-    total = reduced(losses, reduction)
-    return total / shape[0] if per_sample and shape else total
+
+    def divergence(input: Tensor, target: Tensor) -> Tensor:
+        losses = exp(target) * (target - input) if log_target else _negative_entropy(target) - target * input
+        total = reduced(losses, reduction)
+        return total / shape[0] if per_sample and shape else total
+
+    return in_float32(divergence, input, target)
