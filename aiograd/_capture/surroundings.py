@@ -2,7 +2,8 @@
 
 The walk goes through closures, containers and modules in full. Of globals, classes and other objects it takes only the
 names that some code on the way mentions. It reads no code of the standard library, and of installed packages only those
-that the function itself or one of its modules comes from.
+that the function itself or one of its modules comes from. Nor does it read aiograd's, so distributions, which that code
+computes with, are taken in full too.
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ from itertools import chain
 from operator import call, is_
 from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
+from weakref import ref
 
 import numpy as np
 
@@ -29,6 +31,7 @@ from aiograd._values.interrupt import check_cancelled
 _KNOWN_PACKAGES = sys.stdlib_module_names | {"aiograd", "numpy"}
 _IMPLIED_NAMES = ("forward", "__call__", "__getattr__", "__getitem__", "__iter__", "__len__", "__wrapped__")
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+_READ_BY = {"get_last_lr": "_last_lr"}  # what methods of aiograd's objects return
 _LEAVES = frozenset({type(None), bool, int, float, str, bytes})
 MOST_ITEMS = 1_000  # of one container; a longer one is watched by its length alone
 MOST_OBJECTS = 20_000  # the nearest come first
@@ -42,6 +45,11 @@ def _package_of(module_name: object) -> str:
 
 def _is_installed(package: str) -> bool:
     return "-packages" in (getattr(sys.modules.get(package), "__file__", None) or "")
+
+
+def _is_of_distributions(kind: type) -> bool:
+    """A distribution, a transform or a constraint."""
+    return any([str(base.__module__).startswith("aiograd.distributions") for base in kind.__mro__])
 
 
 def _names_in(code: CodeType) -> Iterator[str]:
@@ -97,6 +105,7 @@ class Surroundings:
         self._containers: list[tuple[Any, list[object]]] = []  # with their items
         self._tables: set[int] = set()  # the containers that are a module's attributes
         self._sized: list[Collection[object]] = []
+        self._attributes: list[tuple[dict[str, object], frozenset[str]]] = []  # of objects, with the names they had
         self._arrays: list[tuple[Any, bytes]] = []
         self._random_sources: list[Any] = [random.random.__self__]  # type: ignore[attr-defined]
         if "numpy.random" in sys.modules:
@@ -127,6 +136,9 @@ class Surroundings:
                 if read() is value:
                     continue
             return name
+        for attributes, names in self._attributes:
+            if added := attributes.keys() - names:
+                return str(added.pop())
         for container, items in self._containers:
             now = _items_of(container)
             if len(now) == len(items) and all(map(is_, now, items)):
@@ -163,6 +175,8 @@ class Surroundings:
         self._readers.append(read)
         self._values.append(value := read())
         self._unvisited.append(value)
+        if isinstance(value, type):  # code that names a class may call it
+            self._unvisited.append(value.__init__)  # type: ignore[misc]
 
     def _reads_code_of(self, module_name: object) -> bool:
         package = _package_of(module_name)
@@ -208,7 +222,7 @@ class Surroundings:
             self._unvisited.extend(filter(callable, map(_contents, function.__closure__ or ())))
             return
         names = set(_names_in(function.__code__))
-        self._names |= names
+        self._names |= names | {_READ_BY[name] for name in names & _READ_BY.keys()}
         for name in names & function.__globals__.keys():
             self._watch(name, partial(function.__globals__.get, name, _MISSING))
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
@@ -221,6 +235,8 @@ class Surroundings:
         if self._reads_code_of(space.__module__ if isinstance(space, type) else vars(space).get("__name__")):
             self._spaces.append((vars(space).get, set(vars(space))))
             self._unvisited.extend(space.__bases__ if isinstance(space, type) else ())
+            if isinstance(space, type) and _is_of_distributions(space):  # whose bases call methods such as `_inverse`
+                self._unvisited.extend(each for each in vars(space).values() if callable(each) or _wrapped_by(each))
 
     def _visit_object(self, value: Any) -> None:
         kind, attributes = type(value), vars(value) if type(value).__dictoffset__ else {}
@@ -229,8 +245,14 @@ class Surroundings:
             self._tables.update(map(id, [attributes, *hooks, *map(attributes.get, _MODULE_TABLES)]))
             self._own_packages.add(_package_of(kind.__module__))
             self._unvisited.extend([attributes, *hooks, kind])
+        elif _is_of_distributions(kind):
+            self._watch_names_of(attributes)
+            for name, each in list(attributes.items()):
+                if not isinstance(each, ref):  # a transform's inverse is made again whenever it has died
+                    self._watch(name, partial(attributes.get, name, _MISSING))
+            self._unvisited.append(kind)
         elif kind in (SimpleNamespace, Namespace) or _package_of(kind.__module__) not in _KNOWN_PACKAGES:
-            self._sized.append(attributes)
+            self._watch_names_of(attributes)
             self._spaces.append((attributes.get, set(attributes)))
             members = (each for base in kind.__mro__ if "__slots__" in vars(base) for each in vars(base).items())
             slots = {name for name, member in members if isinstance(member, MemberDescriptorType)}
@@ -238,6 +260,14 @@ class Surroundings:
             self._unvisited.append(kind)
         else:
             self._unvisited.append(attributes.get("__wrapped__"))
+            if _package_of(kind.__module__) == "aiograd":
+                public = {name for name in attributes if not name.startswith("_") or name in _READ_BY.values()}
+                # Each step changes an optimizer's `state`, and code that has that word nearly always means another.
+                self._spaces.append((attributes.get, public - {"state"}))
+
+    def _watch_names_of(self, attributes: dict[str, object]) -> None:
+        self._sized.append(attributes)
+        self._attributes.append((attributes, frozenset(attributes)))
 
 
 def _wrapped_by(value: object) -> Iterable[object]:

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from aiograd._capture import CaptureStatistics
 from aiograd._scheduler import outlast_cancels, run_to_end, running_loop
+from aiograd._values.mode import announce
 from aiograd.nn import Module
 from aiograd.optim import Optimizer
 from aiograd.optim._optimizer import check_max_norm
@@ -159,6 +160,7 @@ class Learner:
 
     def statistics(self) -> LearnerStatistics:
         """The counts so far."""
+        announce("reads a Learner's statistics")  # a loss may anneal by them
         return LearnerStatistics(self._steps, self._examples, self._rejected, len(self._waiting), self._recent_loss)
 
     def capture_statistics(self) -> CaptureStatistics | None:

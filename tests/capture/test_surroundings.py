@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import aiograd as ag
-from aiograd import nn
+from aiograd import distributions, nn
 from tests.capture.conftest import ready
 
 pytestmark = pytest.mark.usefixtures("numpy_only")
@@ -115,6 +115,56 @@ def another_capture(patch):
     return lambda x: inner(x) + 1, lambda: patch.setattr(sys.modules[__name__], "SCALE", 3.0)
 
 
+class Scaled(distributions.Transform):
+    def _call(self, x):
+        return x * SCALE
+
+
+class Scaler:
+    def __init__(self):
+        self.factor = SCALE
+
+
+def a_constructor(patch):
+    return lambda x: x * Scaler().factor, lambda: patch.setattr(sys.modules[__name__], "SCALE", 3.0)
+
+
+def a_method_that_only_aiograd_calls(patch):
+    return lambda x: Scaled()(x), lambda: patch.setattr(sys.modules[__name__], "SCALE", 3.0)
+
+
+def a_prior(patch):
+    prior = distributions.Normal(ag.zeros(3), 1.0)
+    return distributions.Independent(prior, 1).log_prob, lambda: setattr(prior, "loc", ag.ones(3))
+
+
+def a_transform_in_a_distribution(patch):
+    affine = distributions.AffineTransform(0.0, 2.0)
+    flow = distributions.TransformedDistribution(distributions.Normal(0.0, 1.0), [affine])
+    return lambda x: flow.log_prob(x), lambda: setattr(affine, "scale", 3.0)
+
+
+def scheduled():
+    optimizer = ag.optim.SGD([nn.Parameter(ag.ones(1))], lr=1.0)
+    schedule = ag.optim.lr_scheduler.StepLR(optimizer, 1)
+    return optimizer, schedule, lambda: (optimizer.step(), schedule.step())
+
+
+def a_schedules_epoch(patch):
+    _, schedule, step = scheduled()
+    return lambda x: x * schedule.last_epoch, step
+
+
+def a_schedules_rate(patch):
+    _, schedule, step = scheduled()
+    return lambda x: x * schedule.get_last_lr()[0], step
+
+
+def an_optimizers_rate(patch):
+    optimizer, _, step = scheduled()
+    return lambda x: x * optimizer.param_groups[0]["lr"], step
+
+
 def a_new_hook(patch):
     model = nn.Sequential(nn.Tanh())
     return model, lambda: model[0].register_forward_hook(lambda module, args, output: output + 1)
@@ -141,7 +191,7 @@ def the_default_dtype(patch):
     return lambda x: ag.ones(3) / 3, lambda: ag.set_default_dtype(ag.float64)
 
 
-CHANGES = [each for name, each in list(globals().items()) if name.startswith(("a_", "another_", "the_"))]
+CHANGES = [each for name, each in list(globals().items()) if name.startswith(("a_", "an_", "another_", "the_"))]
 
 
 @pytest.mark.parametrize("make", CHANGES)
@@ -155,6 +205,39 @@ def test_a_change_is_seen(make, monkeypatch):
         assert [fast(x).tolist() for _ in range(4)] == [function(x).tolist()] * 4 != [before] * 4
 
     contextvars.copy_context().run(check)
+
+
+def test_a_transforms_cache_answers_only_for_its_own_tensor():
+    exp = distributions.ExpTransform(cache_size=1)
+    cached = exp(ag.tensor([5.0]))
+    fast = ready(lambda y: exp.inv(y) + 1, cached)
+    assert fast(cached).item() == 6 and fast(ag.ones(1)).item() == 1
+
+
+def test_what_is_cached_at_its_first_use_is_replayed_from_then_on():
+    class Tables:
+        @functools.cached_property
+        def ramp(self):
+            return ag.arange(2.0) + 1
+
+    tables, prior = Tables(), distributions.MultivariateNormal(ag.zeros(2), scale_tril=2 * ag.eye(2))
+    fast = ag.capture(lambda x: x * tables.ramp @ prior.covariance_matrix)
+    assert [fast(ag.ones(2)).tolist() for _ in range(5)] == [[4, 8]] * 5 and fast.statistics().replays == 2
+
+
+async def test_an_optimizer_that_a_model_only_holds_may_step():
+    class Agent(nn.Linear):
+        def forward(self, batch):
+            return super().forward(batch["state"]).sum()
+
+    agent = Agent(2, 2)
+    agent.optimizer = ag.optim.Adam(agent.parameters())
+    agent.schedule = ag.optim.lr_scheduler.ExponentialLR(agent.optimizer, 0.9)
+    fast = ag.capture(agent)
+    for _ in range(8):
+        async with ag.optim.transaction(agent.optimizer, schedules=[agent.schedule]):
+            await fast({"state": ag.ones(2)}).backward_async()
+    assert fast.statistics().replays >= 5
 
 
 def reasons_of(function, calls=8):

@@ -58,3 +58,13 @@ def test_further_sizes_of_batch_need_no_further_kernels():
             captured._warm_up((size, ag.zeros(size, dtype=ag.int64), ag.randn(size, 3)), {})
         counts.append(len(jit._addresses))
     assert counts[1] - counts[0] <= 4 and captured.statistics().programs == 29
+
+
+async def test_a_loss_may_anneal_by_the_count_of_steps():
+    def loss(output, target):
+        return output * 0 + learner.statistics().steps // 4
+
+    model = nn.Linear(3, 1)
+    learner = Learner(model, ag.optim.SGD(model.parameters()), loss, capture=True)
+    async with learner:
+        assert [await learner.learn([1.0, 2.0, 3.0], 0) for _ in range(6)] == [0, 0, 0, 0, 1, 1]
