@@ -29,6 +29,7 @@ from aiograd._ops.core.declare import Op, OpCall
 from aiograd._ops.core.generator import Draw
 from aiograd._ops.core.inplace import is_by_kernel, is_by_ops, is_statistic, written_copy
 from aiograd._ops.core.window import Window, look_through, window_of, write_window
+from aiograd._tensor.history import take_memory
 from aiograd._values.devices import Device
 from aiograd._values.dtypes import Array
 from aiograd._values.interpreters import Interpreter, Sampler, Write
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 _COST_PER_CALL = 1_000
+_READS = "reads a value in Python, as item(), numpy() and `if` do"
 
 
 class Refusal(Exception):
@@ -53,13 +55,14 @@ class Abandoned(BaseException):
 class Storage:
     """One piece of memory. `value` is what the tensor that first had it holds by now."""
 
-    __slots__ = ("array", "input", "root", "value", "version", "writes")
+    __slots__ = ("array", "input", "is_seen", "root", "value", "version", "writes")
     root: Known
 
     def __init__(self, value: Value, array: Array, version: Version, input: int | None) -> None:
         self.value, self.array, self.version = value, array, version
         self.input = input  # which of the call's tensors from outside has it
         self.writes = 0
+        self.is_seen = False  # by Python, which may still have an array on it
 
 
 class View(NamedTuple):
@@ -150,18 +153,24 @@ class Recorder(Interpreter):
         self._by_products: dict[int, tuple[Array, Value]] = {}  # which a transform may make tensors of
         self._tracked: set[Storage] = set()  # running statistics that have been updated
         self._is_inside_statistic = False
+        self._fixed: set[Value | None] = set()  # the same in every call, among those made by the instructions sorted
+        self._sorted = 0
+        self._read: dict[int, tuple[Array, bytes]] = {}  # fixed arrays that Python has seen, with what they held
 
     def close(self) -> None:
         """Tasks that were started under it inherit it."""
         self._thread = None
         if self._unclaimed:
             self.refusal = self.refusal or "draws numbers that become no tensor"
+        if any(array.tobytes() != content for array, content in self._read.values()):  # perhaps through `numpy()`
+            self.refusal = self.refusal or _READS
 
     def let_go(self) -> None:
         """Of all that it has noted, since a task that has inherited it may live long."""
         for noted in (self.inputs, self.kept, self.known, self.modules, self._made, self._unclaimed, self._tracked):
             noted.clear()
         self._by_products.clear()
+        self._read.clear()
 
     def meet(self, argument: Tensor) -> None:
         """The arguments are the first inputs, whether or not the call uses them."""
@@ -222,6 +231,8 @@ class Recorder(Interpreter):
         # What `from_numpy` shares is read afresh at each call.
         constant = array if version.aliased or type(array) is RowSparse else compute(copied, array, "K")
         self.program.constants.append((value := self.program.value_like(array), constant))
+        if constant is not array:
+            self._fixed.add(value)
         return self._know_root(tensor, value, array, version, None)
 
     def value_of(self, tensor: Tensor) -> Value:
@@ -334,7 +345,7 @@ class Recorder(Interpreter):
         return drawn
 
     def write(self, proceed: Callable[[Write], None], write: Write) -> None:
-        after: Callable[[], None] | None = None
+        after: Callable[[], object] | None = None
         if self._is_listening():
             with self._noting():
                 after = self._prepare_write(write)
@@ -350,18 +361,23 @@ class Recorder(Interpreter):
             with self._noting():
                 after()
 
-    def _prepare_write(self, write: Write) -> Callable[[], None]:
+    def _prepare_write(self, write: Write) -> Callable[[], object]:
         """Returns what is to be noted once the write has been made."""
         if is_statistic(write):
             self._note_rewrite(write)
             self._tracked.update(self.find(target).storage for target in write.targets)
             return lambda: None
+        if self._resizes_an_empty_out(write):  # which is as if the call had made the tensor with that shape
+            (out,), value = write.targets, self.value_of(write.args[0])
+            return lambda: self._know_root(out, value, out._data, out._writes, None)
         if not (is_by_ops(write) or is_by_kernel(write)) or write.op == "increment_version":
             raise Refusal(f"changes a tensor with {write.op}")
         (target,), draws = write.targets, len(self.draws)
         storage, old, window = self.find(target).storage, self.value_of(target), self._window(target)
         if any(constant is storage.array for _, constant in self.program.constants):
             raise Refusal("writes to a NumPy array")
+        if storage.is_seen:
+            raise Refusal(_READS)
         args = [self.value_of(arg) if isinstance(arg, TensorBase) else arg for arg in write.args]  # type: ignore[arg-type]
         if storage.input is not None:
             if is_by_ops(write) and True in [arg for arg in write.args[:2] if type(arg) is bool]:
@@ -389,6 +405,12 @@ class Recorder(Interpreter):
 
         return note
 
+    def _resizes_an_empty_out(self, write: Write) -> bool:
+        if write.perform is not take_memory or write.args[1:] != (True,):
+            return False
+        known = self.find(out := write.targets[0])
+        return known.storage.input is None and known.path is None and not out._data.size and edge_of(out) is None
+
     def _note_rewrite(self, write: Write) -> None:
         parts, targets = Parts(), list[tuple[int, list[View]]]()
         for target in write.targets:
@@ -410,8 +432,23 @@ class Recorder(Interpreter):
         self.refuse(what)
 
     def read(self, proceed: Callable[[Tensor], Array], tensor: Tensor) -> Array:
-        self.refuse("reads a value in Python, as item(), numpy() and `if` do")
-        return proceed(tensor)
+        array = proceed(tensor)
+        if self._is_listening():
+            with self._noting():
+                if type(array) is not np.ndarray or not self._is_fixed(self.value_of(tensor)):
+                    raise Refusal(_READS)
+                self.find(tensor).storage.is_seen = True
+                self._read.setdefault(id(array), (array, array.tobytes()))
+        return array
+
+    def _is_fixed(self, value: Value) -> bool:
+        """Whether it comes from Python's numbers alone, and from no argument, weight or draw."""
+        instructions = self.program.instructions
+        for instruction in instructions[self._sorted :]:
+            if self._fixed.issuperset([arg for arg in instruction.args if type(arg) is Value]):
+                self._fixed.update(instruction.results)
+        self._sorted = len(instructions)
+        return value in self._fixed
 
     def function(self, proceed: Callable[[Any], None], call: Any) -> None:
         self.refuse("calls a custom Function or a checkpoint")

@@ -33,6 +33,7 @@ from aiograd._values.dtypes import (
     int64,
 )
 from aiograd._values.memory_formats import format_of, memory_format, preserve_format
+from aiograd._values.mode import current_mode
 from aiograd._values.naming import type_name
 from aiograd._values.quiet import quiet
 
@@ -195,7 +196,8 @@ def _everywhere(value: Array | Number) -> Callable[[Shape, DType], Array]:
 
 def empty(*sizes: int | Sequence[int], size: Sequence[int] | None = None, **options: Unpack[Options]) -> Tensor:
     """A tensor whose values have not been set."""
-    return filled("empty", shape_option("empty", sizes, size), dtype_option("empty", options), options, np.empty)
+    make = np.empty if current_mode().plain else np.zeros  # two recordings of a captured call must agree
+    return filled("empty", shape_option("empty", sizes, size), dtype_option("empty", options), options, make)
 
 
 def full(size: Sequence[int], fill_value: Number, **options: Unpack[Options]) -> Tensor:

@@ -395,6 +395,64 @@ def test_the_program_reads_as_instructions(backend):
     assert ("loop [6]: multiply tanh" in text) == (backend == "native")
 
 
+def in_slots(x):
+    slots = ag.empty(3, 40)
+    for at in ag.arange(3):
+        slots[at] = x.sum() * at
+    return slots / ag.tensor(4.0).sqrt().item()
+
+
+def into_empty_outs(x):
+    doubled, best = ag.empty(0), (ag.empty(0), ag.empty(0, dtype=ag.int64))
+    ag.max(ag.mul(x, 2, out=doubled), 0, out=best)
+    return doubled + best[0] * best[1]
+
+
+def packed(x):
+    sequence = nn.utils.rnn.pack_padded_sequence(x.expand(3, 2)[..., None], [2, 3], enforce_sorted=False)
+    return nn.utils.rnn.pad_packed_sequence(sequence)[0]
+
+
+@pytest.mark.parametrize("function", [in_slots, into_empty_outs, packed])
+def test_empty_tensors_and_reads_of_constants_are_replayed(function, backend, monkeypatch):
+    with monkeypatch.context() as patch:
+        litter = iter(range(100))
+        patch.setattr("aiograd._ops.factories.np", SimpleNamespace(**vars(np)))
+        patch.setattr("aiograd._ops.factories.np.empty", lambda shape, dtype: np.full(shape, next(litter), dtype))
+        fast = ready(function, ag.tensor([1.0, 0.0]))
+    x = ag.tensor([2.0, 5.0])
+    assert fast(x).tolist() == function(x).tolist() and fast.statistics().replays == 1
+
+
+def read_after_a_write(x):
+    array = (total := ag.zeros(2)).numpy()
+    total += x
+    return x * float(array[0])
+
+
+def written_through_numpy(x):
+    (scale := ag.zeros(2)).numpy()[:] = 3
+    return x * scale
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        read_after_a_write,
+        written_through_numpy,
+        lambda x: x * ag.zeros(2).add_(x)[1].item(),
+        lambda x: x * ag.empty(()).uniform_().item(),
+        ag.func.grad(lambda x: x.sum() * x[0].item()),
+    ],
+)
+def test_a_read_of_what_only_began_as_a_constant_is_eager(function, numpy_only):
+    fast, x, found = ready(function, ag.zeros(2)), ag.tensor([2.0, 5.0]), []
+    for each in fast, function:
+        ag.manual_seed(0)
+        found.append(each(x).tolist())
+    assert found[0] == found[1] and "reads a value" in fast.program(x)
+
+
 LAYERS = {
     "lstm": (lambda: nn.LSTM(4, 4, 2, dropout=0.5, bidirectional=True), (3, 2, 4)),
     "gru": (lambda: nn.GRU(4, 4, batch_first=True), (3, 2, 4)),
