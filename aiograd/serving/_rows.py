@@ -12,6 +12,7 @@ from aiograd._tensor import Tensor
 from aiograd._values.devices import CPU, Device
 from aiograd.autograd._nested import leaves_of, replace_leaves
 from aiograd.nn import Module
+from aiograd.nn.utils.rnn import PackedSequence
 
 Collate: TypeAlias = Callable[[list[Any]], Any]
 Arguments: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
@@ -46,7 +47,7 @@ def arguments_for(inputs: list[Any], collate: Collate | None, device: Device) ->
     batch = stacked(inputs, device, "inputs") if collate is None else collate(inputs)
     if isinstance(batch, Mapping):
         return (), dict(batch)
-    return batch if isinstance(batch, tuple) else (batch,), {}
+    return batch if isinstance(batch, tuple) and not isinstance(batch, PackedSequence) else (batch,), {}
 
 
 def rows_of(output: Any, count: int) -> list[Any]:

@@ -68,3 +68,19 @@ async def test_a_loss_may_anneal_by_the_count_of_steps():
     learner = Learner(model, ag.optim.SGD(model.parameters()), loss, capture=True)
     async with learner:
         assert [await learner.learn([1.0, 2.0, 3.0], 0) for _ in range(6)] == [0, 0, 0, 0, 1, 1]
+
+
+@pytest.mark.parametrize("capture", [False, True])
+async def test_a_collate_may_pack_its_batch(capture):
+    class Last(nn.GRU):
+        def forward(self, sequences):
+            return super().forward(sequences)[1][0]
+
+    def collate(rows):
+        return nn.utils.rnn.pack_sequence(rows, enforce_sorted=False)
+
+    model, rows = Last(2, 1), [ag.randn(length, 2) for length in (1, 3, 2)]
+    expected = [model(row).item() for row in rows]
+    learner = Learner(model, ag.optim.SGD(model.parameters()), lambda y, _: y, collate=collate, capture=capture)
+    async with learner:
+        assert await asyncio.gather(*(learner.learn(row, 0) for row in rows)) == pytest.approx(expected, abs=1e-6)
