@@ -13,7 +13,7 @@ import numpy as np
 from aiograd._graph.base import TensorBase, new
 from aiograd._values.devices import Device
 
-# A tensor's number; `(type, parts)` for a sequence; `(type, parts, keys)` for a mapping or a dataclass;
+# A tensor's number; `(type, parts)` for a sequence; `(type, parts, keys)` for a mapping or a record;
 # `(None, type, value, sign)` for a plain value; or an `Opaque`.
 Form: TypeAlias = Any
 
@@ -34,6 +34,12 @@ class Opaque:
 
     def __eq__(self, other: object) -> bool:
         return type(other) is Opaque and other.value is self.value
+
+
+def _is_record(kind: type) -> bool:
+    """Whether its attributes are all there is to it. A transform is not, since it is compared by identity."""
+    is_distribution = hasattr(kind, "batch_shape") and kind.__module__.startswith("aiograd.distributions")
+    return is_distribution or dataclasses.is_dataclass(kind)
 
 
 class Parts:
@@ -61,7 +67,7 @@ class Parts:
             return kind, tuple(map(self.form_of, value.values())), tuple(value)
         if kind is slice:
             return kind, tuple(map(self.form_of, (value.start, value.stop, value.step)))
-        if dataclasses.is_dataclass(kind) and hasattr(value, "__dict__") and kind.__new__ is object.__new__:
+        if _is_record(kind) and hasattr(value, "__dict__") and kind.__new__ is object.__new__:
             return kind, tuple(map(self.form_of, vars(value).values())), tuple(vars(value))
         self.objects.append(value)
         return Opaque(value)

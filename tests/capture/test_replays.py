@@ -15,7 +15,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import aiograd as ag
-from aiograd import nn, optim
+from aiograd import distributions, nn, optim
 from aiograd._capture import compiler
 from aiograd.utils.checkpoint import checkpoint
 from tests.capture.conftest import needs_llvmlite, ready
@@ -451,6 +451,30 @@ def test_a_read_of_what_only_began_as_a_constant_is_eager(function, numpy_only):
         ag.manual_seed(0)
         found.append(each(x).tolist())
     assert found[0] == found[1] and "reads a value" in fast.program(x)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda h: distributions.Categorical(logits=h),
+        lambda h: distributions.Independent(distributions.Normal(h, h.exp()), 1),
+        lambda h: distributions.MultivariateNormal(h, scale_tril=ag.eye(3)),
+    ],
+)
+def test_a_distribution_may_be_a_result_and_an_argument(make, backend):
+    layer, value = nn.Linear(2, 3), ag.tensor([2.0, 0.0, 1.0])
+
+    def policy(x):
+        return make(layer(x))
+
+    def score(distribution):
+        return distribution.log_prob(value).sum() + distribution.entropy().sum()
+
+    fast_policy = ready(policy, ag.randn(3, 2))
+    fast_score, x = ready(score, fast_policy(ag.randn(3, 2))), ag.randn(3, 2)
+    found = [[y, *ag.autograd.grad(y, layer.weight)] for y in (fast_score(fast_policy(x)), score(policy(x)))]
+    assert all(ag.allclose(*pair, atol=1e-4) for pair in zip(*found, strict=True))
+    assert (fast_policy.statistics().replays, fast_score.statistics().replays) == (2, 1)
 
 
 LAYERS = {
