@@ -91,7 +91,7 @@ class NativeReplay:
         self._first = (self._first_gradient or 0) + len(inputs)
         for slot, buffer in enumerate(inputs, self._first - len(inputs)):
             buffer.slot = slot
-        self._rest: list[Any] = [None, None]
+        self._rest: list[Any] = [None, None]  # the scratch arena and the saved one
         self._shapes: dict[Buffer, tuple[Shape, DType]] = {}  # of own arrays
         for array in arrays_in([outputs, [step.args for step in steps if type(step) is Call]]):
             if (
@@ -101,11 +101,14 @@ class NativeReplay:
                 and _fills_in_row_order(array)
             ):
                 self._shapes.setdefault(array.buffer, (array.shape, array.dtype))
-        self.runs = [stage.carry_out for stage in self._stages(steps, plan)]
+        self._give_slots(plan)
+        stages, spans = self._stages(steps)
+        self._time_arrays(stages, spans, plan)
+        self.runs = [stage.carry_out for stage in stages]
         self._outputs = list(map(self._fetcher, outputs))
         self._kept = list(dict.fromkeys(each.buffer.slot for each in arrays_in(self._saved)))
 
-    def _stages(self, steps: Sequence[Launch | Call], plan: Plan) -> list[_Stage]:
+    def _give_slots(self, plan: Plan) -> None:
         for buffer in plan.first:
             check_cancelled()
             if buffer.offset is not None and buffer.given is None:
@@ -113,8 +116,11 @@ class NativeReplay:
             elif not hasattr(buffer, "slot"):
                 buffer.slot = self._first + len(self._rest)
                 self._rest.append(buffer.constant)
+
+    def _stages(self, steps: Sequence[Launch | Call]) -> tuple[list[_Stage], list[list[int]]]:
+        """With the numbers of each step's stages, and last that of the stage after which the results are read."""
         stages: list[_Stage] = []
-        spans: list[list[int]] = [[] for _ in range(len(steps) + 1)]  # the stages of each step
+        spans: list[list[int]] = [[] for _ in range(len(steps) + 1)]
         pending: list[tuple[Launch, int, int]] = []
         self.cost = spent = 0.0
 
@@ -132,21 +138,23 @@ class NativeReplay:
                 stages.append(_Stage([], partial(_call, step, self._fetcher(step.args)), []))
                 self.cost += step.cost + _COST_PER_CALL
                 continue
-            launch = step
-            parts = min(launch.items, max(1, round(launch.cost / COST_PER_RUN)))
+            parts = min(step.items, max(1, round(step.cost / COST_PER_RUN)))
             for part in range(parts):
-                if pending and spent + launch.cost / parts > COST_PER_RUN:
+                if pending and spent + step.cost / parts > COST_PER_RUN:
                     end_run()
-                spent = (spent if pending else 0) + launch.cost / parts
+                spent = (spent if pending else 0) + step.cost / parts
                 spans[at].append(len(stages))
-                pending.append((launch, launch.items * part // parts, launch.items * (part + 1) // parts))
+                pending.append((step, step.items * part // parts, step.items * (part + 1) // parts))
         end_run()
         for stage, following in itertools.pairwise(stages):
             if isinstance(stage.run, Run) and isinstance(following.run, Run):
                 stage.run.keeps_helpers = following.run.is_shared
-        stages = stages or [_Stage([], len, [])]  # type: ignore[arg-type]
+        stages = stages or [_Stage([], lambda slots: None, [])]  # the results still have to be made
         spans[-1].append(len(stages) - 1)
+        return stages, spans
 
+    def _time_arrays(self, stages: list[_Stage], spans: list[list[int]], plan: Plan) -> None:
+        """Each array is made before the first stage that uses it, and let go after the last."""
         for slot, size in enumerate((plan.scratch_bytes, plan.saved_bytes), self._first):
             stages[0].made.extend([(slot, _maker((size + ALIGNMENT,), uint8))] if size else [])
         for buffer, first in plan.first.items():
@@ -155,9 +163,8 @@ class NativeReplay:
             if buffer.given is None and buffer.is_own:
                 shape = self._shapes.get(buffer, ((buffer.size * buffer.itemsize,), uint8))
                 stages[spans[first][0]].made.append((buffer.slot, _maker(*shape)))
-            if buffer.offset is None and buffer.slot >= self._first and last < len(steps):
+            if buffer.offset is None and buffer.slot >= self._first and last < len(spans) - 1:
                 stages[spans[last][-1]].dropped.append(buffer.slot)
-        return stages
 
     def _fetcher(self, value: Any) -> Callable[[Slots], Any]:
         """What gives `value` with real arrays in it."""

@@ -127,9 +127,9 @@ class _Writer:
         kernel, code = self.kernel, self.code
         reductions = [line for line in kernel.lines if line.op in REDUCTIONS]
         totals = [code.constant(*_start_of(line)) for line in reductions]
-        read = {
-            n for line in kernel.lines for kind, n in line.sources[: 1 if line.op == "take" else 3] if kind == "operand"
-        }
+        # The table of a `take` is read only where its offsets point.
+        sources = [each for line in kernel.lines for each in (line.sources[:1] if line.op == "take" else line.sources)]
+        read = {n for kind, n in sources if kind == "operand"}
         self.uniform = {n: self._scalar(n) for n in sorted(read) if kernel.operands[n][1] == _SAME}
         whole = code.math("and", count, -code.lanes)
         with code.loop(0, whole, code.lanes, totals) as at:

@@ -27,7 +27,8 @@ class Buffer:
 
     def __init__(self, size: int, itemsize: int) -> None:
         self.size, self.itemsize = size, itemsize
-        self.given: tuple[Any, ...] | None = None  # the shape, steps and dtype of the array that a slot will hold
+        # The shape, steps and dtype of the array that a slot will hold; empty if it may hold any object.
+        self.given: tuple[Any, ...] | None = None
         self.constant: Array = None
         self.is_own = False  # it has an array to itself, as Python gets to see it
         self.is_saved = False
@@ -71,8 +72,10 @@ class Map(NamedTuple):
         return [] if self.out is None else [self.out.buffer]
 
     def fills(self) -> bool:
-        """Whether it writes all of its buffer."""
-        return self.out is not None and self.size == self.out.buffer.size * (self.row or 1) and self.op != "add_at"
+        """Whether it writes all of its buffer. Indices may repeat, so an indexed write is not known to."""
+        if self.out is None or self.op in INDEXED_WRITES:
+            return False
+        return self.size == self.out.buffer.size * (self.row or 1)
 
 
 class Matrices(NamedTuple):

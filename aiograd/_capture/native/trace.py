@@ -97,7 +97,7 @@ class Trace:
 
     def viewable(self, view: Any) -> Any:
         """The same values, in a place of which Python can make an array."""
-        if not (given := view.buffer.given) or not getattr(view, "size", 0):  # what a call has left has no layout
+        if not (given := view.buffer.given) or not getattr(view, "size", 0):  # a `Held` has no layout
             return view
         if given == (view.shape, view.steps, view.dtype) and not view.offset:
             return view
@@ -184,7 +184,7 @@ class Trace:
         self.map("require", None, (condition,), condition.shape, memory_order(condition.steps))
 
     def reduce(self, op: str, view: View, axes: Shape) -> Any:
-        """The axes stay, with size 1."""
+        """The axes stay, with size 1. Neighbours in memory that are both reduced, or both kept, count as one."""
         order = [axis for axis in memory_order(view.steps) if view.shape[axis] != 1]
         order.sort(key=lambda axis: view.steps[axis] != 0)
         runs: list[tuple[int, int, bool]] = []
@@ -209,6 +209,7 @@ class Trace:
         shape, steps = list(view.shape), list(view.steps)
         size, step = shape.pop(axis), steps.pop(axis)
         if op == "sum" and view.dtype.kind == "f" and axis < len(shape) <= MOST_BATCH_DIMS + 1 and size <= _MOST_INNER:
+            # A loop reduces only its inner dimension, so an outer one is summed as a product with ones.
             ones = self.constant(np.ones(1, view.dtype)).seen_as((1, size), (0, 0))
             columns = view.seen_as((*shape[:-1], size, shape[-1]), (*steps[:-1], step, steps[-1]))
             return self.product(ones, columns).seen_as(shape, dense_steps(tuple(shape)))
