@@ -36,10 +36,10 @@ class Opaque:
         return type(other) is Opaque and other.value is self.value
 
 
-def _is_record(kind: type) -> bool:
+def _is_record(kind: Any) -> bool:
     """Whether its attributes are all there is to it. A transform is not, since it is compared by identity."""
     is_distribution = hasattr(kind, "batch_shape") and kind.__module__.startswith("aiograd.distributions")
-    return is_distribution or dataclasses.is_dataclass(kind)
+    return kind.__new__ is object.__new__ and (is_distribution or dataclasses.is_dataclass(kind))
 
 
 class Parts:
@@ -67,7 +67,7 @@ class Parts:
             return kind, tuple(map(self.form_of, value.values())), tuple(value)
         if kind is slice:
             return kind, tuple(map(self.form_of, (value.start, value.stop, value.step)))
-        if _is_record(kind) and hasattr(value, "__dict__") and kind.__new__ is object.__new__:
+        if _is_record(kind) and hasattr(value, "__dict__"):
             return kind, tuple(map(self.form_of, vars(value).values())), tuple(vars(value))
         self.objects.append(value)
         return Opaque(value)

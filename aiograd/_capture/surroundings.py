@@ -155,6 +155,7 @@ class Surroundings:
         self._unvisited = deque(roots)
         self._unvisited.extend([part for root in self._unvisited for part in _wrapped_by(root)])
         self._names = set(_IMPLIED_NAMES)
+        self._named_classes: list[Any] = []
         self._own_packages = {_package_of(getattr(root, "__module__", None)) for root in self._unvisited}
         self._spaces: list[tuple[Any, set[str]]] = []  # objects' attributes, and those of them not yet watched
         while self._unvisited and len(self.reached) < MOST_OBJECTS:
@@ -168,15 +169,27 @@ class Surroundings:
                 for name in unwatched & self._names:
                     unwatched.remove(name)
                     self._watch(name, partial(get, name, _MISSING))
-        del self._unvisited, self._names, self._spaces
+            if not self._unvisited:
+                self._unvisited.extend(self._constructors())
+        del self._unvisited, self._names, self._spaces, self._named_classes
 
     def _watch(self, name: str, read: Callable[[], object]) -> None:
         self._reader_names.append(name)
         self._readers.append(read)
         self._values.append(value := read())
         self._unvisited.append(value)
-        if isinstance(value, type):  # code that names a class may call it
-            self._unvisited.append(value.__init__)  # type: ignore[misc]
+        if isinstance(value, type):
+            self._named_classes.append(value)
+
+    def _constructors(self) -> list[object]:
+        """Of the classes that code names, and so may call.
+
+        Where an instance is reached, the name is more likely there for `super()`, and the constructor would bring in
+        all that the instance has, such as its counters.
+        """
+        named, self._named_classes = self._named_classes, []
+        at_hand = {id(base) for kind in {*map(type, self.reached.values())} for base in kind.__mro__} if named else ()
+        return [kind.__init__ for kind in named if id(kind) not in at_hand]
 
     def _reads_code_of(self, module_name: object) -> bool:
         package = _package_of(module_name)

@@ -240,6 +240,19 @@ async def test_an_optimizer_that_a_model_only_holds_may_step():
     assert fast.statistics().replays >= 5
 
 
+def test_a_counter_that_only_the_constructor_names_may_count():
+    class Trainer(Settings):
+        def __init__(self):
+            self.steps = 0
+
+        def apply(self, x):
+            return super().apply(x)
+
+    fast = ready((trainer := Trainer()).apply, ag.ones(1))
+    trainer.steps += 1
+    assert fast(ag.ones(1)).item() == 4 and fast.statistics().replays == 1
+
+
 def reasons_of(function, calls=8):
     fast, x = ag.capture(function), ag.ones(2, requires_grad=True)
     results = [fast(x) for _ in range(calls)]
