@@ -31,6 +31,7 @@ from aiograd._ops.core.view_link import ViewOp
 from aiograd._ops.views import view
 from aiograd._values.dtypes import Array, Shape, int64
 from aiograd._values.memory import is_gpu, is_host, write_array
+from aiograd._values.mode import current_mode
 
 if TYPE_CHECKING:
     from aiograd._tensor import Tensor
@@ -188,6 +189,8 @@ def _as_entry(entry: Any, x: Tensor) -> Any:
     if index.dtype.kind not in "biu":
         raise IndexError(f"index: an index tensor must hold integers or bools, got {index.dtype}; use .long()")
     if not index.ndim and index.dtype.kind != "b":
+        if current_mode().hider_of(entry):  # under vmap, where it has no one value
+            return cast(move(entry, x._device), int64)
         return operator.index(entry if isinstance(entry, TensorBase) else index)  # type: ignore[arg-type]
     tensor = move(entry, x._device) if isinstance(entry, TensorBase) else wrap(index, x._device)  # type: ignore[arg-type]
     # PyTorch reads a uint8 tensor as a mask.
@@ -207,6 +210,10 @@ def _entries(key: Any) -> Sequence[Any]:
     # As in PyTorch, a short list of anything but numbers stands for a tuple.
     is_short_list = isinstance(key, list) and len(key) < 32
     return key if is_short_list and not all(isinstance(each, int | float | np.generic) for each in key) else (key,)
+
+
+def _is_integer(entry: Any) -> bool:
+    return isinstance(entry, TensorBase) and not entry._data.ndim and entry._data.dtype.kind != "b"
 
 
 def _split_key(x: Tensor, key: Any) -> tuple[tuple[Any, ...], tuple[bool, ...], list[Tensor]]:
@@ -232,6 +239,10 @@ def _split_key(x: Tensor, key: Any) -> tuple[tuple[Any, ...], tuple[bool, ...], 
             pattern += [] if type(entry) is int else [False]
     while pattern and not pattern[-1]:
         pattern.pop()
+    are_apart = len(indices) > 1 and not all(pattern[pattern.index(True) :])
+    if are_apart and 0 < sum(map(_is_integer, indices)) < len(indices):
+        # Indices that are apart put their dimensions first, which a 0-d one, being an integer, must not cause.
+        return _split_key(x, tuple([operator.index(each) if _is_integer(each) else each for each in entries]))
     return (*basic, ...), tuple(pattern), indices
 
 

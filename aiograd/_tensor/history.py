@@ -62,7 +62,7 @@ class Differentiable(TensorBase):
     @property
     def requires_grad(self) -> bool:
         """Whether gradients flow to this tensor."""
-        return requires_grad(self)
+        return requires_grad(self) or current_mode().differentiates(self, in_reverse=True)
 
     @requires_grad.setter
     def requires_grad(self, value: bool) -> None:
@@ -200,6 +200,8 @@ class Differentiable(TensorBase):
             raise RuntimeError(f"{op}: only a leaf tensor has this, and this one was computed from others")
 
     def _prepare_to_observe(self, op: str) -> None:
+        if current_mode().hider_of(self):
+            raise RuntimeError(f"{op}: a tensor inside a transform of aiograd.func has no node; use func.vjp instead")
         if not requires_grad(self):
             raise RuntimeError(f"{op}: this tensor does not require grad, so it gets none; call .requires_grad_()")
         announce(f"calls {op}")
@@ -239,6 +241,8 @@ class Differentiable(TensorBase):
         if self._is_view():
             raise RuntimeError("detach_: a view cannot be detached in place; use .detach()")
         announce("calls detach_")
+        if current_mode().hider_of(self):
+            submit(Write("detach_", (self,), lambda write: None))  # type: ignore[arg-type]
         set_history(self, None)  # type: ignore[arg-type]
         state = state_of(self)
         state.requires_grad = state.retains_grad = False

@@ -207,7 +207,8 @@ class Values(Differentiable):
 
     def numpy(self, *, force: bool = False) -> np.ndarray[Any, Any]:
         """An array on the same memory. Writes made through it are not noticed by nodes that saved the tensor."""
-        if not force and current_mode().records and requires_grad(self):
+        mode = current_mode()
+        if not force and mode.records and (requires_grad(self) or mode.differentiates(self, in_reverse=False)):
             raise RuntimeError("numpy: this tensor requires grad, which an array would lose; use .detach().numpy()")
         if self._device.is_cuda:
             if not force:
@@ -265,6 +266,8 @@ class Values(Differentiable):
         return format(self.item(), spec) if not self.ndim else object.__format__(self, spec)
 
     def __repr__(self) -> str:
+        if hider := current_mode().hider_of(self):
+            return hider.shown(self)  # type: ignore[arg-type]
         if self._device is META:
             learns = ", requires_grad=True" if requires_grad(self) else ""
             return f"tensor(..., size={self._data.shape}, device='meta', dtype={self._data.dtype}{learns})"

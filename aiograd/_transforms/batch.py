@@ -76,9 +76,12 @@ class Batch(Level):
         if self.carries(tensor):
             raise RuntimeError(
                 f"{self.name}: a tensor of shape {tuple(tensor.shape)} has another value for each example, so it "
-                "cannot be read by item(), numpy(), print or `if`; use ops such as where, or return it"
+                "cannot be read by item(), numpy() or `if`; use ops such as where, or return it"
             )
         return proceed(tensor)
+
+    def shown(self, tensor: Tensor) -> str:
+        return f"{self.name}: one example, of shape {tuple(tensor.shape)}, from each row of\n{super().shown(tensor)}"
 
     def effect(self, what: str) -> None:
         if what is STARTS_BACKWARD:
@@ -92,7 +95,7 @@ class Batch(Level):
                 f"{self.name}: the function draws random numbers, as dropout does in training; "
                 "pass randomness='different' for a draw of each example's own, or 'same' for one that all share"
             )
-        if self._randomness == "same":
+        if self._randomness == "same" or not self.size:
             if self._draws_made == len(self._same_draws):
                 self._same_draws.append(self.beneath(lambda: wrap(proceed(source, sample), CPU)))
             shared, self._draws_made = self._same_draws[self._draws_made], self._draws_made + 1
@@ -110,6 +113,8 @@ class Batch(Level):
             super().made(tensor, array)
 
     def _for_each_example(self, function: Callable[..., Any], args: Any) -> Any:
+        if not self.size:
+            raise RuntimeError(f"{self.name}: a Function or custom op has no example to run on; skip an empty batch")
         leaves, structure = flattened(args)
         found = [*map(self.find, leaves)]
 

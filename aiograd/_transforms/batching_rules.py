@@ -83,7 +83,16 @@ def _for_rules(call: OpCall) -> list[Any]:
 
 def batched_call(call: Batched) -> Results:
     rule = _elementwise if call.op.operand_count else _RULES.get(call.op.name)
-    return (rule and rule(call)) or _in_a_loop(call)
+    if not call.size and rule not in (_elementwise, _checking, _reshaping, _expanding):
+        return _of_no_examples(call)
+    return (rule and rule(call)) or (_in_a_loop if call.size else _of_no_examples)(call)
+
+
+def _of_no_examples(call: Batched) -> Results:
+    """An example of zeros shows the shapes of the results. As a sum of none, it keeps the history."""
+    args = [x.sum(0, keepdim=True).to(x.dtype) if varies else x for x, varies in zip(call.args, call.varies)]
+    outputs, keeps = batched_call(Batched(OpCall(call.op, args, call.device), call.varies, 1))
+    return [each[:0] for each in outputs], [each[:0] if isinstance(each, Tensor) else each for each in keeps]
 
 
 def _in_a_loop(call: Batched) -> Results:
@@ -108,6 +117,7 @@ def _for(names: str) -> Callable[[Rule], Rule]:
 
 @_for("alias clone detach dropout gelu masked_fill ndtr sample take_along_dim tensor to where")
 @_for("tril triu safe_softmax attention_product one_hot")  # which mind only the last dimensions
+@_for("linalg.cholesky")
 def _elementwise(call: Batched) -> Results:
     rank = max([len(call.shape(at)) for at in call.tensors])
     changes = {at: call.padded(at, rank) for at in call.tensors}
@@ -122,6 +132,17 @@ def _checking(call: Batched) -> Results | None:
         return call.results({})
     except (ValueError, IndexError, RuntimeError):
         return None  # the loop finds the example at fault, if it was not the batch's shape
+
+
+@_for("override")
+def _overriding(call: Batched) -> Results:
+    return call.results({0: call.whole(0), 1: call.whole(1)})
+
+
+@_for("linalg.solve linalg.solve_triangular")
+def _solving(call: Batched) -> Results | None:
+    is_plain = len(call.tensors) == 2 and call.shape(0)[:-1] == call.shape(1)[:-1]
+    return call.results({0: call.whole(0), 1: call.whole(1)}) if is_plain and call.varies[0] else None
 
 
 @_for("copy_")
@@ -143,7 +164,7 @@ _SHIFTS: dict[str, Callable[[Any, int], Any]] = {
 @_for(
     "cat stack split unbind permute t transpose select slice slice_backward diagonal diag_embed unfold unfold_backward"
 )
-@_for("gather gather_backward scatter nll_loss_backward")
+@_for("gather gather_backward scatter nll_loss_backward interpolate interpolate_backward mode sort")
 def _along_dimensions(call: Batched) -> Results | None:
     changes: dict[int, Any] = {}
     for at, (name, arg) in enumerate(zip(call.names, call.args)):
@@ -157,9 +178,19 @@ def _along_dimensions(call: Batched) -> Results | None:
     return call.results(changes | {at: call.whole(at) for at in call.tensors})
 
 
-@_for("median")
+@_for("median nanmedian")
 def _median(call: Batched) -> Results | None:
     return None if "dims" in call.names else _along_dimensions(call)
+
+
+@_for("constant_pad_nd")
+def _padding(call: Batched) -> Results:
+    return call.results({1: [(0, 0), *call["margins"]]})
+
+
+@_for("im2col col2im")
+def _patches(call: Batched) -> Results:
+    return [call.apart(call.again({0: call.merged(0)}).outputs[0])], ()
 
 
 @_for("nll_loss")

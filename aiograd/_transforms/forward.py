@@ -23,6 +23,12 @@ class Forward(Level):
         carried = self.find(value)
         return (value, None) if carried is None else (carried.inner, carried.extra)
 
+    def differentiates(self, tensor: Tensor, *, in_reverse: bool) -> bool:
+        return not in_reverse and self.unwrapped(tensor)[1] is not None
+
+    def _has_history(self, base: Tensor, old: Carried) -> bool:
+        return False  # `no_grad` does not stop tangents, so the new values keep theirs
+
     def _apply(self, call: OpCall, carried: list[Carried | None]) -> tuple[list[tuple[Tensor, bool, Any]], Any]:
         inputs = call.op.layout(len(call.args)).inputs
         given = [None if (each := carried[position]) is None else each.extra for position in inputs]

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
-from aiograd._atomic import Version
-from aiograd._graph.base import OwnRef, TensorBase, link_of, new, values_of
+from aiograd._atomic import INFERENCE, Version
+from aiograd._graph.base import OwnRef, TensorBase, history_of, link_of, new, values_of
+from aiograd._kernels.copying import copied
 from aiograd._ops.copies import copy_op, detach, overwrite
 from aiograd._ops.core.declare import Op, OpCall
 from aiograd._ops.core.inplace import is_by_kernel, is_by_ops, is_statistic, new_values, written_copy
@@ -22,13 +23,15 @@ from aiograd._ops.core.window import look_through, read_window, window_of, write
 from aiograd._tensor import Tensor
 from aiograd._values.dtypes import Array
 from aiograd._values.interpreters import Interpreter, Memory, Write
-from aiograd._values.mode import DEFAULT_MODE, Mode, current_mode, interpreting, set_mode
+from aiograd._values.mode import DEFAULT_MODE, Mode, changed_mode, current_mode, interpreting, set_mode
 
 T = TypeVar("T")
 _WITHOUT_HISTORY = DEFAULT_MODE.replace(grad=False)
 
 
 _write_by_kernel = Op("write", written_copy)
+# A write under `no_grad`, or through `detach()`, changes the values and leaves the history.
+_overridden = Op("override", lambda old, new: copied(new, "K"), old=lambda g: g)
 
 
 class Carried(OwnRef):
@@ -80,6 +83,7 @@ class Level(Interpreter):
         self.name = name
         self._carried: dict[int, Carried] = {}
         self._own_memory: weakref.WeakSet[Version] = weakref.WeakSet()  # of other tensors that the function has made
+        self._detached: dict[int, tuple[OwnRef, Tensor]] = {}  # results of `detach`, each with its source
         self._modes: tuple[Mode | None, Mode] = None, DEFAULT_MODE
 
     @contextmanager
@@ -89,13 +93,21 @@ class Level(Interpreter):
                 yield
         finally:
             carried, self._carried, self._modes = self._carried, {}, (None, DEFAULT_MODE)
+            self._detached.clear()
             for each in list(carried.values()):
                 if (stand_in := each()) is not None:
                     self._retire(stand_in, each)
 
     def _retire(self, stand_in: Tensor, carried: Carried) -> None:
-        """For one that has outlived the call."""
-        stand_in._data = carried.inner._data
+        """One that has outlived the call, as in a hook's list, becomes the tensor behind it."""
+        inner = carried.inner
+        stand_in._data, stand_in._writes, stand_in._state = inner._data, inner._writes, None
+        inner._writes.aliased = True
+        with suppress(RuntimeError):  # a view whose history cannot be rebuilt
+            stand_in._edge = history_of(inner)
+        for level in current_mode().interpreters:
+            if isinstance(level, Level) and (outer := level.find(inner)) is not None:
+                level.carry(stand_in, outer.inner, outer.extra)
 
     def _mode_beneath(self, mode: Mode) -> Mode:
         stack = mode.interpreters
@@ -149,12 +161,31 @@ class Level(Interpreter):
 
     hides = carries  # type: ignore[assignment]
 
+    def shown(self, tensor: Tensor) -> str:
+        return self.beneath(repr, self._carried[id(tensor)].inner)
+
+    def _own(self, tensor: Tensor) -> None:
+        if tensor._writes is INFERENCE:  # its views would not be known as such, and writes to them would be lost
+            tensor._writes = Version()
+        self._own_memory.add(tensor._writes)
+
+    def _is_own(self, tensor: Tensor) -> bool:
+        """Whether a write may make a stand-in of it."""
+        return tensor._writes in self._own_memory or id(_base_of(tensor)) in self._detached
+
+    def _note_detached(self, call: OpCall) -> None:
+        table, key = self._detached, id(call.outputs[0])
+        table[key] = OwnRef(call.outputs[0], lambda dead: table.pop(key, None)), call.args[0]
+
     def op(self, proceed: Callable[[OpCall], None], call: OpCall) -> None:
         carried = [*map(self.find, call.args)]
         if not any(carried):
             self._pass_on(proceed, call)
             if not call.op.is_view:
-                self._own_memory.update([output._writes for output in call.outputs])
+                for output in call.outputs:
+                    self._own(output)
+            elif isinstance(call.op, DetachOp) and self._is_own(call.args[0]):
+                self._note_detached(call)
             return
         op, args = call.op, [arg if each is None else each.inner for arg, each in zip(call.args, carried)]
         if op.kernel is look_through:  # which would take the inner tensor to lie in memory as its stand-in does
@@ -168,7 +199,11 @@ class Level(Interpreter):
             call.outputs = views
         else:
             call.outputs = [self.stand_in(inner, extra) if flag else inner for inner, flag, extra in results]
-            self._own_memory.update([inner._writes for inner, flag, _ in results if not (flag or op.is_view)])
+            for inner, flag, _ in results:
+                if not (flag or op.is_view):
+                    self._own(inner)
+        if isinstance(op, DetachOp):
+            self._note_detached(call)
         call.keeps = self._keeps(keeps)
 
     def _pass_on(self, proceed: Callable[[OpCall], None], call: OpCall) -> None:
@@ -182,11 +217,15 @@ class Level(Interpreter):
         return keeps  # type: ignore[no-any-return]
 
     def made(self, tensor: Tensor, array: Array) -> None:
-        self._own_memory.add(tensor._writes)
+        self._own(tensor)
 
     def write(self, proceed: Callable[[Write], None], write: Write) -> None:
         if not any(map(self.find, [*write.targets, *_leaves(write.args)])):
             return proceed(write)
+        if write.op == "detach_":
+            carried = self._carried[id(write.targets[0])]
+            carried.inner, carried.extra = self.beneath(detach, carried.inner), None
+            return None
         if is_statistic(write):
             function, *args = write.args
             results = function(*write.targets, *args)
@@ -200,29 +239,50 @@ class Level(Interpreter):
             self._store(write.op, target, cast(result, target.dtype))
 
     def _store(self, op: str, target: Tensor, result: Tensor) -> None:
-        base = target if (link := link_of(target)) is None else link.base
-        old = self.find(base)
-        if old is None and base._writes not in self._own_memory:
+        old = self.find(base := _base_of(target))
+        if old is None and not self._is_own(base):
             raise RuntimeError(
                 f"{self.name}: {op} would write a transformed value to a tensor from outside the function (shape "
                 f"{tuple(base.shape)}); return the value, or pass that tensor as an argument. For batch norm, use "
                 "eval() or track_running_stats=False"
             )
-        if base is target:
-            whole = copy_op(base, result)
-        else:
-            whole = write_window(base, result, window_of(base._data, target._data))
-        whole = self._as_written(op, old, base, whole)
+        whole = _with_values(base, target, result)
+        if old is not None and current_mode().records:
+            self._check_written(op, old)
+        elif old is not None and self._has_history(base, old):
+            with changed_mode(grad=True):
+                whole = _overridden(base, whole)
+        self._replace(op, base, whole)
+        self._pass_values_on(op, base, {id(base)})
+
+    def _pass_values_on(self, op: str, written: Tensor, done: set[int]) -> None:
+        """To the tensors that share its memory through `detach`."""
+        for reference, source in [*self._detached.values()]:
+            if (detached := reference()) is None:
+                continue
+            origin, target = (detached, source) if detached is written else (source, detached)
+            if _base_of(origin) is written and id(base := _base_of(target)) not in done:
+                done.add(id(base))
+                with changed_mode(grad=True):
+                    self._replace(op, base, _overridden(base, _with_values(base, target, origin)), keeps_history=True)
+                self._pass_values_on(op, base, done)
+
+    def _replace(self, op: str, base: Tensor, whole: Tensor, *, keeps_history: bool = False) -> None:
+        old = self.find(base)
         found, writes = self.find(whole), 1 + (0 if old is None else old.writes)
         inner, extra = (whole, None) if found is None else (found.inner, found.extra)
         if old is not None and old.is_input:
-            self.beneath(overwrite, op, old.inner, inner)
+            pair = old.inner, inner
+            self.beneath(lambda: overwrite(op, *(map(detach, pair) if keeps_history else pair)))
             self.carry(base, old.inner, extra, writes).is_input = True
         else:
             self.carry(base, inner, extra, writes)
 
-    def _as_written(self, op: str, old: Carried | None, base: Tensor, whole: Tensor) -> Tensor:
-        return whole
+    def _check_written(self, op: str, old: Carried) -> None:
+        """For a write that is recorded."""
+
+    def _has_history(self, base: Tensor, old: Carried) -> bool:
+        return base.requires_grad or self.beneath(lambda: old.inner.requires_grad)
 
     def read(self, proceed: Callable[[Tensor], Array], tensor: Tensor) -> Array:
         carried = self.find(tensor)
@@ -240,6 +300,15 @@ class Level(Interpreter):
         if any(map(self.find, _leaves(arguments.arguments))):
             raise NotImplementedError(f"{self.name}: {op.name} has no rule for it; wrap it in an autograd.Function")
         return proceed(op, arguments)
+
+
+def _base_of(tensor: Tensor) -> Tensor:
+    return tensor if (link := link_of(tensor)) is None else link.base
+
+
+def _with_values(base: Tensor, part: Tensor, values: Tensor) -> Tensor:
+    """A copy of `base` with the values in a part, which is a view of it or all of it."""
+    return copy_op(base, values) if part is base else write_window(base, values, window_of(base._data, part._data))
 
 
 def _views_of(call: OpCall) -> list[Tensor]:

@@ -7,11 +7,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from aiograd._atomic import Version
+from aiograd._atomic import INFERENCE, Version
 from aiograd._graph.base import TensorBase, wrap
 from aiograd._graph.gradients import fitted
 from aiograd._graph.saved import modified_error
-from aiograd._kernels.copying import copied
 from aiograd._ops.core.declare import Op, OpCall
 from aiograd._ops.core.layout import Layout
 from aiograd._ops.factories import zeros_like
@@ -21,14 +20,11 @@ from aiograd._transforms.level import Carried, FunctionContext, Level
 from aiograd._values.devices import Device
 from aiograd._values.dtypes import DType, Shape
 from aiograd._values.memory import current
-from aiograd._values.mode import Mode, changed_mode, current_mode
+from aiograd._values.mode import Mode, current_mode
 from aiograd._values.quiet import errors_ignored
 
 if TYPE_CHECKING:
     from aiograd.autograd.function import Function
-
-# A write under `no_grad` changes the values and leaves the history.
-_overridden = Op("write", lambda old, new: copied(new, "K"), old=lambda g: g)
 
 
 class Place(NamedTuple):
@@ -56,6 +52,11 @@ def pinned(tensor: Any) -> Any:
     return same_values(tensor) if is_weight and (tensor._is_parameter or tensor._state.requires_grad) else tensor
 
 
+def _guardable(value: Any) -> Any:
+    """A write to an inference tensor would go unnoticed, so the tape gets a copy."""
+    return value.clone() if isinstance(value, Tensor) and value._writes is INFERENCE else pinned(value)
+
+
 def rule_values(call: OpCall, layout: Layout) -> list[Any]:
     """All that a rule may ask for, laid out as a node keeps it, but with Tensors."""
     shapes = [getattr(getattr(arg, "_data", arg), "shape", None) for arg in call.args] if layout.has_shapes else []
@@ -69,11 +70,11 @@ def _by_rules(op: Op, values: list[Any], layout: Layout, grads: list[Any], needs
 
 
 class Reverse(Level):
-    """The `extra` of a stand-in is its `Place`. A `no_grad` around the transform binds only the levels beneath."""
+    """The `extra` of a stand-in is its `Place`. A mode around the transform binds only the levels beneath."""
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
-        self._records_beneath = current_mode().grad
+        self._records_beneath = current_mode().records
         self._tape: list[_Entry] = []
         self._numbers = itertools.count()
 
@@ -82,6 +83,10 @@ class Reverse(Level):
 
     def _pass_on(self, proceed: Callable[[OpCall], None], call: OpCall) -> None:
         proceed(call) if self._records_beneath else self.beneath(proceed, call)
+
+    def _saved(self, value: Any) -> Any:
+        """A later write may make a tensor of the function's a stand-in for other values, so save a view of that."""
+        return same_values(value) if isinstance(value, Tensor) and self._is_own(value) else _guardable(value)
 
     def _place_of(self, tensor: Any) -> Place | None:
         if not isinstance(tensor, TensorBase) or tensor._data.dtype.kind != "f":
@@ -93,7 +98,7 @@ class Reverse(Level):
         if (place := self._place_of(tensor)) is None:
             found = tensor.dtype if isinstance(tensor, TensorBase) else type(tensor).__name__
             raise RuntimeError(f"{self.name}: only floating point tensors have a gradient, got {found}; use .float()")
-        return self.stand_in(self.beneath(pinned, tensor), place, is_input=True), place
+        return self.stand_in(self.beneath(_guardable, tensor), place, is_input=True), place
 
     def unwrapped(self, tensor: Tensor) -> tuple[Tensor, Place | None]:
         carried = self.find(tensor)
@@ -110,7 +115,10 @@ class Reverse(Level):
             op.carry_out(call)
             return [(output, op.is_view and bool(op.inputs), None) for output in call.outputs], call.keeps
         saving = layout.saving(sum([1 << at for at, place in enumerate(inputs) if place]))
-        call.args = [pinned(arg) if at in saving.arguments else arg for at, arg in enumerate(call.args)]
+        call.args = [
+            (pinned if carried[at] else self._saved)(arg) if at in saving.arguments else arg
+            for at, arg in enumerate(call.args)
+        ]
         op.carry_out(call)
         outputs, values = [*map(self._place_of, call.outputs)], rule_values(call, layout)
         guards = []
@@ -123,13 +131,12 @@ class Reverse(Level):
         self._tape.append(_Entry(op.name, partial(_by_rules, op, values, layout), inputs, outputs, guards))
         return [(output, place is not None, place) for output, place in zip(call.outputs, outputs)], call.keeps
 
-    def _as_written(self, op: str, old: Carried | None, base: Tensor, whole: Tensor) -> Tensor:
-        if old is not None and old.is_input and current_mode().records:
+    def differentiates(self, tensor: Tensor, *, in_reverse: bool) -> bool:
+        return self.unwrapped(tensor)[1] is not None
+
+    def _check_written(self, op: str, old: Carried) -> None:
+        if old.is_input:
             raise RuntimeError(f"{self.name}: {op} would write to a tensor that it differentiates by; use its .clone()")
-        if old is None or current_mode().records:
-            return whole
-        with changed_mode(grad=True):
-            return _overridden(base, whole)
 
     def function_on_stand_ins(self, function: type[Function], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         inner, places = zip(*map(self.unwrapped, args))
@@ -139,7 +146,7 @@ class Reverse(Level):
         ctx = context_for(self, function, inner, result, [place is not None for place in places])
         results = result if isinstance(result, tuple) else (result,)
         outputs = [None if any(x is each for each in ctx.non_differentiable) else self._place_of(x) for x in results]
-        ctx.saved_tensors = ctx.for_backward = tuple(self.beneath(lambda: [*map(pinned, ctx.for_backward)]))
+        ctx.saved_tensors = ctx.for_backward = tuple(self.beneath(lambda: [*map(self._saved, ctx.for_backward)]))
         guards = [(each._writes, each._writes.ended) for each in ctx.saved_tensors if each is not None]
 
         def pull(grads: list[Any], needs: object) -> Sequence[Any]:

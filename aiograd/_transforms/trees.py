@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ class Structure(NamedTuple):
     kind: Any
     keys: tuple[Any, ...] | None
     parts: tuple[Structure | None, ...]
+    factory: Any = None  # of a defaultdict
 
 
 def flattened(tree: Any) -> tuple[list[Any], Structure | None]:
@@ -21,7 +23,8 @@ def flattened(tree: Any) -> tuple[list[Any], Structure | None]:
 
 def _taken_apart(node: Any, leaves: list[Any]) -> Structure | None:
     if isinstance(node, dict):
-        return Structure(type(node), tuple(node), tuple([_taken_apart(part, leaves) for part in node.values()]))
+        parts = tuple([_taken_apart(part, leaves) for part in node.values()])
+        return Structure(type(node), tuple(node), parts, getattr(node, "default_factory", None))
     if type(node) in (tuple, list) or (isinstance(node, tuple) and hasattr(node, "_make")):
         return Structure(type(node), None, tuple([_taken_apart(part, leaves) for part in node]))
     leaves.append(node)
@@ -36,6 +39,8 @@ def _built(structure: Structure | None, leaves: Iterator[Any]) -> Any:
     if structure is None:
         return next(leaves)
     kind, keys, parts = structure.kind, structure.keys, [_built(part, leaves) for part in structure.parts]
+    if issubclass(kind, defaultdict):
+        return kind(structure.factory, zip(keys or (), parts))
     return kind(zip(keys, parts)) if keys is not None else getattr(kind, "_make", kind)(parts)
 
 

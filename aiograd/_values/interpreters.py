@@ -105,6 +105,14 @@ class Interpreter:
         """Whether the value is a stand-in of its own, for which it has another tensor with the values and history."""
         return False
 
+    def differentiates(self, tensor: Tensor, *, in_reverse: bool) -> bool:
+        """Whether it follows the derivative of a stand-in; with `in_reverse`, only by reverse mode."""
+        return False
+
+    def shown(self, tensor: Tensor) -> str:
+        """The `repr` of a tensor that it hides."""
+        raise NotImplementedError
+
     def function_on_stand_ins(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Apply a custom Function to arguments of which it hides some."""
         raise NotImplementedError

@@ -59,6 +59,15 @@ class Mode:
         """See `Interpreter.transforms`."""
         return bool(self.interpreters) and any([each.transforms for each in self.interpreters])
 
+    def hider_of(self, value: object) -> Interpreter | None:
+        """The newest interpreter for which the value is a stand-in."""
+        return next((each for each in reversed(self.interpreters) if each.hides(value)), None)
+
+    def differentiates(self, tensor: Any, *, in_reverse: bool) -> bool:
+        """See `Interpreter.differentiates`."""
+        stack = self.interpreters
+        return bool(stack) and any([each.differentiates(tensor, in_reverse=in_reverse) for each in stack])
+
     def interpreters_without(self, interpreter: Interpreter) -> tuple[Interpreter, ...]:
         return tuple([each for each in self.interpreters if each is not interpreter])
 

@@ -31,7 +31,7 @@ class Pullback:
     def __init__(self, op: str, function: Callable[[Any], Any], primals: Any, has_aux: bool) -> None:
         self._op, self._level = op, Reverse(op)
         self.inputs, self.input_structure = tensors_in(op, "the arguments to differentiate by", primals)
-        with self._level.opened(grad=True):
+        with self._level.opened(grad=True, inference=False):
             pairs = [*map(self._level.input, self.inputs)]
             stand_ins, self._wanted = [each for each, _ in pairs], [place for _, place in pairs]
             result, aux = with_aux(

@@ -70,7 +70,10 @@ def functional_call(
     for name, tensor in given.items():
         path, _, attribute = name.rpartition(".")
         if path not in owners or attribute in vars(owner := owners[path]):
-            raise AttributeError(f"{_OP}: {name!r} is no parameter or buffer of a {type(module).__name__}, nor can be")
+            raise AttributeError(
+                f"{_OP}: {name!r} is no parameter or buffer of a {type(module).__name__}; check the name against "
+                "named_parameters(), or if it is a plain attribute, make it a buffer with register_buffer"
+            )
         table = "_parameters" if attribute in owner._table("_parameters") else "_buffers"
         if (key := (id(owner), table)) not in copied:
             copied.add(key)

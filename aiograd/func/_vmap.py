@@ -39,13 +39,12 @@ def vmap(
         dims = spread_over(in_dims, structure, "vmap", "in_dims")
         batched = {at: _batch_first(leaves[at], dim) for at, dim in enumerate(dims) if dim is not None}
         sizes = {len(each) for each in batched.values()}
-        if len(sizes) != 1 or 0 in sizes:
+        if len(sizes) != 1:
             raise ValueError(
-                f"vmap: the mapped dimensions must all have one size, of at least 1; got {sorted(sizes)} "
-                f"for in_dims={in_dims!r}"
+                f"vmap: the mapped dimensions must all have one size; got {sorted(sizes)} for in_dims={in_dims!r}"
             )
         (size,), chunks, same_draws = sizes, [], list[Any]()
-        for start in range(0, size, step := chunk_size or size):
+        for start in range(0, size or 1, step := chunk_size or size or 1):
             given = {at: each if step >= size else each[start : start + step] for at, each in batched.items()}
             level = Batch("vmap", min(step, size - start), randomness, same_draws)
             with level.opened():
