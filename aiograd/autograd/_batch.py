@@ -87,30 +87,46 @@ class Rows:
             return self._unbatched(run_pass(request), level)
 
     async def run_async(self) -> Any:
-        if self._is_vectorized:
-            with self._all_rows() as (request, level):
-                return self._unbatched(await run_pass_async(request), level)
-        if not self._async_nodes:
+        return (await run_together([self]))[0]
+
+    async def _run_in_turn(self) -> Any:
+        if not self._is_vectorized:
             return self._joined([await run_pass_async(self._row(row)) for row in range(self._count)], stack)
-        engine, results, untaken = current_engine(), dict[int, Any](), iter(range(self._count))
-        room = (engine.max_async_nodes or _MOST_ROWS_IN_FLIGHT * self._async_nodes) // self._async_nodes
+        with self._all_rows() as (request, level):
+            return self._unbatched(await run_pass_async(request), level)
 
-        async def take_rows() -> None:
-            for row in untaken:
-                results[row] = await run_pass_async(self._row(row, retains=True))
 
-        try:
-            async with asyncio.TaskGroup() as group:
-                for _ in range(max(1, min(room, self._count, engine.max_passes or room))):
-                    group.create_task(take_rows())
-        except ExceptionGroup as errors:
-            first = errors.exceptions[0]
-        else:
-            return self._joined([results[row] for row in range(self._count)], stack)
-        try:
-            raise first
-        finally:
-            del first  # or the traceback would hold a cycle
+async def run_together(calls: Sequence[Rows]) -> list[Any]:
+    """The result of each call. The rows that wait on async nodes overlap, whichever calls they belong to."""
+    results = {call: await call._run_in_turn() for call in calls if not call._async_nodes}
+    if waiting := [call for call in calls if call._async_nodes]:
+        found = await _overlapped(waiting)
+        results |= {call: call._joined([found[call, row] for row in range(call._count)], stack) for call in waiting}
+    return [results[call] for call in calls]
+
+
+async def _overlapped(calls: Sequence[Rows]) -> dict[tuple[Rows, int], Any]:
+    rows = [(call, row) for call in calls for row in range(call._count)]
+    engine, results, untaken = current_engine(), dict[tuple[Rows, int], Any](), iter(rows)
+    async_nodes = max([call._async_nodes for call in calls])
+    room = (engine.max_async_nodes or _MOST_ROWS_IN_FLIGHT * async_nodes) // async_nodes
+
+    async def take_rows() -> None:
+        for call, row in untaken:
+            results[call, row] = await run_pass_async(call._row(row, retains=True))
+
+    try:
+        async with asyncio.TaskGroup() as group:
+            for _ in range(max(1, min(room, len(rows), engine.max_passes or room))):
+                group.create_task(take_rows())
+    except ExceptionGroup as errors:
+        first = errors.exceptions[0]
+    else:
+        return results
+    try:
+        raise first
+    finally:
+        del first  # or the traceback would hold a cycle
 
 
 def _survey(roots: Sequence[Node]) -> tuple[bool, int]:

@@ -11,14 +11,15 @@ from aiograd._ops.factories import ones_like, zeros_like
 from aiograd._scheduler import offload
 from aiograd._tensor import Tensor
 from aiograd._tensor.requests import grad_request
+from aiograd._values.mode import current_mode
 from aiograd._values.naming import type_name
 from aiograd._values.routines import abandon, is_async
 from aiograd.autograd._arguments import as_tuple
-from aiograd.autograd._batch import Rows
+from aiograd.autograd._batch import Rows, run_together
 
 T = TypeVar("T")
 Tensors: TypeAlias = Tensor | tuple[Tensor, ...]
-Steps: TypeAlias = Generator[Request | Rows, Any, T]
+Steps: TypeAlias = Generator[Request | list[Rows], Any, T]
 
 
 def run(steps: Steps[T]) -> T:
@@ -28,7 +29,7 @@ def run(steps: Steps[T]) -> T:
             wanted = steps.send(result)
         except StopIteration as end:
             return end.value  # type: ignore[no-any-return]
-        result = wanted.run() if isinstance(wanted, Rows) else run_pass(wanted)
+        result = [each.run() for each in wanted] if isinstance(wanted, list) else run_pass(wanted)
 
 
 async def run_async(steps: Steps[T]) -> T:
@@ -38,7 +39,7 @@ async def run_async(steps: Steps[T]) -> T:
             wanted = steps.send(result)
         except StopIteration as end:
             return end.value  # type: ignore[no-any-return]
-        result = await (wanted.run_async() if isinstance(wanted, Rows) else run_pass_async(wanted))
+        result = await (run_together(wanted) if isinstance(wanted, list) else run_pass_async(wanted))
 
 
 def _unit_vectors(output: Tensor) -> Tensor:
@@ -57,12 +58,21 @@ class Call:
         self.several_inputs = isinstance(inputs, tuple)
         self.inputs = tuple(
             each.view_as(each) if create_graph and each.requires_grad else each.detach().requires_grad_()
-            for each in self.tensors(inputs, "inputs")
+            for each in self._own(inputs, "inputs")
         )
+
+    def _own(self, values: Any, what: str) -> tuple[Tensor, ...]:
+        """A transform's stand-in has no graph, so its derivatives would pass for zeros."""
+        if any(map(current_mode().hider_of, found := self.tensors(values, what))):
+            raise RuntimeError(
+                f"{self.op}: {what} are tensors that vmap or another transform of aiograd.func is working on; "
+                "use func.jacrev, func.hessian, func.vjp or func.jvp there"
+            )
+        return found
 
     def _take(self, outputs: Any) -> None:
         self.several_outputs = isinstance(outputs, tuple)
-        self.outputs = self.tensors(outputs, "the function's outputs")
+        self.outputs = self._own(outputs, "the function's outputs")
 
     def evaluate(self, func: Callable[..., Any]) -> Call:
         if inspect.isawaitable(outputs := func(*self.inputs)):
@@ -130,12 +140,8 @@ class Call:
             raise RuntimeError(f"{self.op}: the function must return a single scalar Tensor, got shapes {shapes}")
         return (yield from self.pull_back(self.outputs, self.inputs, [ones_like(self.outputs[0])], True))
 
-    def _jacobian_of(self, output: Tensor, vectorize: bool) -> Steps[Tensors]:
+    def _jacobian_of(self, output: Tensor, found: Sequence[Tensor | None]) -> Tensors:
         count = output.numel()
-        found: Sequence[Tensor | None] = [None] * len(self.inputs)
-        if count and output.requires_grad:
-            options = True, self.create_graph, True, False
-            found = yield Rows(self.op, output, self.inputs, _unit_vectors(output), *options, vectorizes=vectorize)
         blocks = self._filled(found, self.inputs, count) if count else [x.new_zeros(0) for x in self.inputs]
         if self.strict and self.create_graph and count and not all(each.requires_grad for each in blocks):
             raise RuntimeError(
@@ -147,9 +153,14 @@ class Call:
         )
 
     def _blocks(self, outputs: Sequence[Tensor], several: bool, vectorize: bool) -> Steps[Any]:
-        blocks = []
-        for output in outputs:
-            blocks.append((yield from self._jacobian_of(output, vectorize)))
+        options = True, self.create_graph, True, False
+        rows = {
+            at: Rows(self.op, output, self.inputs, _unit_vectors(output), *options, vectorizes=vectorize)
+            for at, output in enumerate(outputs)
+            if output.numel() and output.requires_grad
+        }
+        found = dict(zip(rows, (yield [*rows.values()])))
+        blocks = [self._jacobian_of(x, found.get(at, [None] * len(self.inputs))) for at, x in enumerate(outputs)]
         return tuple(blocks) if several else blocks[0]
 
     def jacobian(self, vectorize: bool) -> Steps[Any]:

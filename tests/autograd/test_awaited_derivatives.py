@@ -94,3 +94,26 @@ async def test_batched_gradients_take_one_pass_unless_the_graph_has_user_code():
 def test_a_blocking_form_refuses_an_async_function():
     with pytest.raises(TypeError, match="jacobian_async"):
         functional.jacobian(lambda x: asyncio.sleep(0), ag.ones(1))
+
+
+async def test_the_rows_of_several_outputs_overlap():
+    all_rows = asyncio.Barrier(4)
+
+    class Doubled(ag.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * 2
+
+        @staticmethod
+        async def backward(ctx, grad):
+            await all_rows.wait()
+            return grad * 2
+
+    def parts(x):
+        y = Doubled.apply(x)
+        return y[0], x.sum(), y[1], y[2:], ag.ones(())
+
+    async with asyncio.timeout(PATIENCE):
+        found = await functional.jacobian_async(parts, ag.ones(4))
+    rows = (2 * ag.eye(4)).tolist()
+    assert [each.tolist() for each in found] == [rows[0], [1] * 4, rows[1], rows[2:], [0] * 4]

@@ -1,6 +1,7 @@
 """Nesting, trees, writes, randomness and refusals."""
 
 import asyncio
+import collections
 import functools
 import itertools
 
@@ -195,6 +196,10 @@ REFUSED = {
     "differentiates by": lambda: func.grad(lambda x: x.mul_(2).sum())(ag.ones(1)),
     "tangents of shapes": lambda: func.jvp(ag.sin, (ag.ones(2),), (ag.ones(3),)),
     "setup_context": lambda: func.grad(lambda x: calling(tuple, x))(ag.ones(())),
+    "inputs are tensors": lambda: ag.vmap(lambda x: ag.autograd.functional.jacobian(ag.sin, x))(ag.ones(2)),
+    "outputs are tensors": lambda: func.grad(lambda x: ag.autograd.functional.jacobian(x.mul, OUTSIDE))(ag.ones(2)),
+    "an array would lose": lambda: func.jacfwd(lambda x: ag.tensor(x.numpy()))(ag.ones(2)),
+    "has no node": lambda: func.grad(lambda x: x.register_hook(print))(ag.ones(2)),
     "is async": lambda: ag.vmap(lambda x: asyncio.sleep(0))(ag.ones(2)),
 }
 
@@ -204,6 +209,129 @@ def test_a_refusal_says_why(message, call):
     with pytest.raises((RuntimeError, ValueError, TypeError), match=message):
         call()
     assert OUTSIDE.tolist() == [0, 0]
+
+
+def filled_in(x):
+    result = ag.zeros(2, 3, dtype=x.dtype)
+    result[1] = x * x
+    return result
+
+
+def test_inference_mode_loses_neither_derivatives_nor_writes():
+    xs = double(2, 3)
+    values, jacobians = ag.stack([*map(filled_in, xs)]), ag.vmap(func.jacrev(filled_in))(xs)
+    close(ag.vmap(ag.inference_mode()(filled_in))(xs), values)
+    with ag.inference_mode():
+        close(ag.vmap(filled_in)(xs), values)
+        close(func.grad(lambda x: filled_in(x).sum())(xs[0] + 0), 2 * xs[0])
+        close(func.grad(ag.dot)(xs[0], xs[1] + 0), xs[1])
+        for transform in func.jacrev, func.jacfwd:
+            close(ag.vmap(transform(filled_in))(xs), jacobians)
+
+
+def scales_a_constant(x):
+    result = ag.full((3,), 2.0, dtype=x.dtype)
+    result *= x
+    return result.mul_(x)
+
+
+def writes_through_detach(x):
+    y = x * 2
+    y.detach()[1:].mul_(5)
+    return y * y
+
+
+def writes_behind_detach(x):
+    y = x * 2
+    kept = y.detach().detach()
+    y.mul_(5)
+    return kept * x
+
+
+def adds_to_a_detached(x):
+    y = x * 2
+    total = y.detach()
+    total += x.sin()
+    return total * y
+
+
+def detaches_in_place(x):
+    return (x * 2).detach_() * x
+
+
+def indexes_by_value(x):
+    result, table = x * 1, ag.outer(x, x)
+    result[x.argmin()] = 3
+    return result * x[x.argmax()] + table[:, x.argmin()] + table[ag.tensor([2, 0, 1]), x.argmax()]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        scales_a_constant,
+        writes_through_detach,
+        writes_behind_detach,
+        adds_to_a_detached,
+        detaches_in_place,
+        indexes_by_value,
+    ],
+)
+def test_a_program_means_the_same_under_each_transform(function):
+    xs = double(4, 3)
+    jacobians = ag.stack([ag.autograd.functional.jacobian(function, x) for x in xs])
+    close(ag.vmap(function)(xs), ag.stack([*map(function, xs)]))
+    for transform in func.jacrev, func.jacfwd:
+        close(transform(function)(xs[0]), jacobians[0])
+        close(ag.vmap(transform(function))(xs), jacobians)
+    close(func.grad(lambda xs: ag.vmap(function)(xs).sum())(xs), jacobians.sum(1))
+
+
+def test_a_write_under_no_grad_keeps_the_history_of_a_batch():
+    def shifted(x):
+        y = x * 2
+        with ag.no_grad():
+            y.add_(1)
+        return y
+
+    xs = double(2, 3).requires_grad_()
+    close(ag.autograd.grad(ag.vmap(shifted)(xs).sum(), xs)[0], ag.full_like(xs, 2))
+
+
+def test_an_integer_apart_from_an_index_tensor_does_not_move_dimensions():
+    with pytest.raises(RuntimeError, match="another value for each example"):
+        ag.vmap(lambda at: ag.ones(2, 3, 4)[at, :, ag.tensor([0, 1])])(ag.tensor([0, 1]))
+
+
+def test_a_batch_may_be_empty():
+    model = nn.Sequential(nn.Conv1d(1, 2, 2), nn.LayerNorm(2), nn.Flatten(0), nn.Linear(4, 3))
+    weights, xs, labels = dict(model.named_parameters()), ag.ones(0, 1, 3), ag.ones(0, dtype=ag.int64)
+    gradient = func.grad(lambda w, x, y: F.cross_entropy(F.dropout(func.functional_call(model, w, x)), y))
+    for name, each in ag.vmap(gradient, (None, 0, 0), randomness="different")(weights, xs, labels).items():
+        assert each.shape == (0, *weights[name].shape)
+    ag.vmap(model)(xs).sum().backward()
+    assert not any(each.grad.any() for each in weights.values())
+
+
+def test_a_stand_in_can_be_looked_at():
+    seen = []
+    ag.vmap(func.grad(lambda x: seen.extend([x.requires_grad, x.detach().requires_grad, repr(x)]) or x))(ag.arange(2.0))
+    assert seen[:2] == [True, False] and "[0., 1.]" in seen[2]
+
+
+def test_what_a_hook_keeps_of_an_inner_transform_belongs_to_the_outer_one():
+    def kept(x):
+        seen = []
+        func.grad(lambda x: seen.append(x * x) or x.sum())(x)
+        return seen[0]
+
+    xs = double(2, 3).requires_grad_()
+    close(ag.vmap(kept)(xs), xs * xs)
+    close(ag.autograd.grad(kept(xs).sum(), xs)[0], 2 * xs)
+
+
+def test_a_defaultdict_is_a_tree():
+    found = ag.vmap(lambda tree: tree)(collections.defaultdict(list, x=ag.ones(2)))
+    assert found["x"].tolist() == [1, 1] and found["other"] == []
 
 
 def test_an_example_that_escapes_cannot_be_used():
