@@ -103,9 +103,12 @@ def _arrival(backward: Pass, node: Node, extras: Extras, held: dict[int, Array])
         yield from make_private(backward.as_tensors, held)
     by_output = list(extras.of_outputs.items()) if node._outputs else [(0, extras)]
     for index, of_output in by_output:
+        attributes: dict[str, Any] = {}
         for hook in of_output.tensor_hooks:
             edge = node._edge_of_output(index) or node
-            held[index] = yield from call_tensor_hook(backward.as_tensors, hook, edge, held.get(index))
+            held[index], attributes = yield from call_tensor_hook(
+                backward.as_tensors, hook, edge, held.get(index), attributes
+            )
             yield from make_private(backward.as_tensors, held)
     for index, of_output in by_output:
         retained = None if of_output.retained is None else of_output.retained()

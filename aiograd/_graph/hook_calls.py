@@ -32,11 +32,19 @@ def make_private(as_tensors: bool, held: dict[int, Array]) -> Routine[None]:
 
 
 def call_tensor_hook(
-    as_tensors: bool, hook: Callable[..., Any], node: Node, grad: Array | None
-) -> Routine[Array | None]:
+    as_tensors: bool, hook: Callable[..., Any], node: Node, grad: Array | None, attributes: dict[str, Any]
+) -> Routine[tuple[Array | None, dict[str, Any]]]:
+    """The gradient for the next hook, and the attributes that hooks have put on it.
+
+    Each hook gets a Tensor of its own where PyTorch passes one along, so these share a `__dict__`.
+    """
     given = for_user(grad, node._out_device)
+    if given is not None and given is not grad:
+        given.__dict__ = attributes
     result = yield UserCall(hook, given)
-    return from_user(given if result is None else _checked(result, given, node, hook, node), as_tensors, node)
+    if result is None or result is given:
+        return from_user(given, as_tensors, node), attributes
+    return from_user(_checked(result, given, node, hook, node), as_tensors, node), dict(vars(result))
 
 
 def _outputs_for_user(node: Node, grad: Array | None) -> tuple[Tensor | None, ...]:
