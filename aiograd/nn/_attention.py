@@ -60,8 +60,11 @@ class MultiheadAttention(Module):
         for name in ("bias_k", "bias_v"):
             add_weight(self, name, (1, 1, embed_dim), placement, add_bias_kv)
         self.out_proj = Linear(embed_dim, embed_dim, bias, **placement)
-        for name, parameter in self.named_parameters(recurse=False):
-            if name != "in_proj_bias":
+        self._reset_parameters()
+
+    def _reset_parameters(self) -> None:
+        for name in ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight", "bias_k", "bias_v"):
+            if (parameter := getattr(self, name)) is not None:
                 (init.xavier_uniform_ if name.endswith("weight") else init.xavier_normal_)(parameter)
         fill_constant(0, self.in_proj_bias, self.out_proj.bias)
 

@@ -119,6 +119,9 @@ class _Table(Module):
     def reset_parameters(self) -> None:
         """Draw new initial weights."""
         init.normal_(self.weight)
+        self._fill_padding_idx_with_zero()
+
+    def _fill_padding_idx_with_zero(self) -> None:
         if self.padding_idx is not None:
             self.weight.detach()[self.padding_idx] = 0
 
@@ -139,10 +142,13 @@ class Embedding(_Table):
         scale_grad_by_freq: bool = False,
         sparse: bool = False,
         _weight: Tensor | None = None,
+        _freeze: bool = False,
         **placement: Unpack[Placement],
     ) -> None:
         options = padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse
         super().__init__(num_embeddings, embedding_dim, *options, _weight, placement)
+        if _freeze:
+            self.weight.requires_grad_(False)
 
     def forward(self, input: Tensor) -> Tensor:
         options = self.padding_idx, self.max_norm, self.norm_type, self.scale_grad_by_freq, self.sparse

@@ -90,10 +90,14 @@ class _Conv(_Filters):
         return [size for total in reversed(totals) for size in (total // 2, total - total // 2)]
 
     def forward(self, input: Tensor) -> Tensor:
+        return self._conv_forward(input, self.weight, self.bias)
+
+    def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """Subclasses call this with weights of their own making, or override it."""
         padding: Sizes | str = self.padding
         if self.padding_mode != "zeros":
             input, padding = F.pad(input, self._margins(), self.padding_mode), 0
-        return type(self)._convolve(input, self.weight, self.bias, self.stride, padding, self.dilation, self.groups)
+        return type(self)._convolve(input, weight, bias, self.stride, padding, self.dilation, self.groups)
 
 
 class Conv1d(_Conv):

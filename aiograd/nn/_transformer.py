@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Callable
-from typing import ClassVar, Unpack
+from typing import Any, ClassVar, Unpack
 
 from aiograd._ops.core.arguments import data_of
 from aiograd._ops.factories import full
@@ -58,26 +58,28 @@ class _TransformerLayer(Module):
         self.activation = activation if callable(activation) else getattr(F, activation)
 
     def _through_blocks(self, x: Tensor, *attentions: Callable[[Tensor], Tensor]) -> Tensor:
-        for number, block in enumerate((*attentions, self._feed_forward), 1):
-            norm, dropout = getattr(self, f"norm{number}"), getattr(self, f"dropout{number}")
-            x = x + dropout(block(norm(x))) if self.norm_first else norm(x + dropout(block(x)))
+        for number, block in enumerate((*attentions, self._ff_block), 1):
+            norm = getattr(self, f"norm{number}")
+            x = x + block(norm(x)) if self.norm_first else norm(x + block(x))
         return x
 
-    def _feed_forward(self, x: Tensor) -> Tensor:
-        return self.linear2(self.dropout(self.activation(self.linear1(x))))  # type: ignore[no-any-return]
+    # The blocks have PyTorch's names and arguments, since subclasses call and override them.
+    def _sa_block(
+        self, x: Tensor, attn_mask: Tensor | None, key_padding_mask: Tensor | None, is_causal: bool = False
+    ) -> Tensor:
+        return self.dropout1(_attend(self.self_attn, x, x, attn_mask, key_padding_mask, is_causal))  # type: ignore[no-any-return]
+
+    def _ff_block(self, x: Tensor) -> Tensor:
+        last_dropout = getattr(self, f"dropout{len(self._attentions) + 1}")
+        return last_dropout(self.linear2(self.dropout(self.activation(self.linear1(x)))))  # type: ignore[no-any-return]
 
 
-def _attending(
-    attention: Module, memory: Tensor | None, mask: Tensor | None, padding: Tensor | None, is_causal: bool
-) -> Callable[[Tensor], Tensor]:
-    """The block in which its input attends to `memory`, or without one to itself."""
-
-    def attend(x: Tensor) -> Tensor:
-        keys = x if memory is None else memory
-        masks = {"attn_mask": mask, "key_padding_mask": padding, "is_causal": is_causal}
-        return attention(x, keys, keys, need_weights=False, **masks)[0]  # type: ignore[no-any-return]
-
-    return attend
+def _attend(
+    attention: Module, x: Tensor, keys: Tensor, mask: Tensor | None, padding: Tensor | None, is_causal: bool
+) -> Any:
+    return attention(x, keys, keys, need_weights=False, attn_mask=mask, key_padding_mask=padding, is_causal=is_causal)[
+        0
+    ]
 
 
 class _TransformerStack(Module):
@@ -107,7 +109,9 @@ class TransformerEncoderLayer(_TransformerLayer):
         is_causal: bool = False,
     ) -> Tensor:
         """The masks are those of `MultiheadAttention`."""
-        return self._through_blocks(src, _attending(self.self_attn, None, src_mask, src_key_padding_mask, is_causal))
+        return self._through_blocks(
+            src, lambda x: self._sa_block(x, src_mask, src_key_padding_mask, is_causal=is_causal)
+        )
 
 
 class TransformerEncoder(_TransformerStack):
@@ -156,9 +160,14 @@ class TransformerDecoderLayer(_TransformerLayer):
         data_of(memory, type(self).__name__, "memory")
         return self._through_blocks(
             tgt,
-            _attending(self.self_attn, None, tgt_mask, tgt_key_padding_mask, tgt_is_causal),
-            _attending(self.multihead_attn, memory, memory_mask, memory_key_padding_mask, memory_is_causal),
+            lambda x: self._sa_block(x, tgt_mask, tgt_key_padding_mask, tgt_is_causal),
+            lambda x: self._mha_block(x, memory, memory_mask, memory_key_padding_mask, memory_is_causal),
         )
+
+    def _mha_block(
+        self, x: Tensor, mem: Tensor, attn_mask: Tensor | None, key_padding_mask: Tensor | None, is_causal: bool = False
+    ) -> Tensor:
+        return self.dropout2(_attend(self.multihead_attn, x, mem, attn_mask, key_padding_mask, is_causal))  # type: ignore[no-any-return]
 
 
 class TransformerDecoder(_TransformerStack):
@@ -225,6 +234,9 @@ class Transformer(Module):
             custom_decoder = half(TransformerDecoder, TransformerDecoderLayer, num_decoder_layers)
         self.encoder, self.decoder = custom_encoder, custom_decoder
         self.d_model, self.nhead, self.batch_first = d_model, nhead, batch_first
+        self._reset_parameters()
+
+    def _reset_parameters(self) -> None:
         for parameter in self.parameters():
             if parameter.ndim > 1:
                 init.xavier_uniform_(parameter)

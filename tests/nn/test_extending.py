@@ -224,3 +224,40 @@ def test_a_backward_hook_that_returns_too_little_fails_the_pass():
     with pytest.raises(RuntimeError, match="tuple of 3"):
         module(x, 1.0, x)[0].backward()
     assert x.grad is None
+
+
+def test_a_layer_runs_the_parts_that_a_subclass_overrides():
+    class Negated(nn.Conv1d):
+        def _conv_forward(self, input, weight, bias):
+            return super()._conv_forward(input, -weight, None)
+
+    class Constant(nn.TransformerDecoderLayer):
+        def _sa_block(self, x, *masks):
+            return 1
+
+        def _mha_block(self, x, memory, *masks):
+            return 10
+
+        def _ff_block(self, x):
+            return 100
+
+    x, conv = ag.ones(1, 2), Negated(1, 1, 2)
+    assert conv(x).item() == pytest.approx(-conv.weight.sum().item())
+    assert Constant(2, 1, 2, norm_first=True)(x, x).tolist() == [[112, 112]]
+    assert not nn.Embedding(2, 2, _freeze=True).weight.requires_grad
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_an_attribute_of_a_gradient_reaches_the_tensors_other_hooks(create_graph):
+    """captum's LRP passes relevance over an activation in this way."""
+    x, seen = ag.ones(2, requires_grad=True), []
+
+    def mark(grad):
+        grad.mark = 1
+        return grad * 2
+
+    y = x * 3
+    for hook in seen.append, mark, seen.append:
+        y.register_hook(hook)
+    assert ag.autograd.grad(y.square().sum(), x, create_graph=create_graph)[0].tolist() == [36, 36]
+    assert [getattr(grad, "mark", None) for grad in seen] == [1, None]

@@ -7,7 +7,7 @@ import pytest
 import aiograd as ag
 from aiograd import nn
 from aiograd.nn.utils import parametrize
-from aiograd.nn.utils.parametrizations import weight_norm
+from aiograd.nn.utils.parametrizations import spectral_norm, weight_norm
 from aiograd.nn.utils.parametrize import cached, register_parametrization, remove_parametrizations
 from aiograd.utils.checkpoint import checkpoint
 
@@ -176,3 +176,17 @@ def test_capture_follows_registration_assignment_and_the_cache():
             assert not check()
         remove_parametrizations(layer, "weight")
         assert check()
+
+
+def test_spectral_norm_follows_the_largest_singular_value_while_training():
+    layer = nn.Linear(2, 2, bias=False)
+    layer.weight.data = ag.tensor([[4.0, 0], [0, 1]])
+    spectral_norm(layer, n_power_iterations=20)
+    (layer.weight + layer.weight)[1, 1].backward()
+    original = layer.parametrizations.weight.original
+    ag.testing.assert_close(original.grad, ag.tensor([[-0.125, 0], [0, 0.5]]))
+    original.data = ag.tensor([[3.0, 4], [0, 0]])
+    assert layer.eval().weight[0, 0].item() == pytest.approx(1)
+    assert layer.train().weight[0, 0].item() == pytest.approx(0.6)
+    with pytest.raises(ValueError, match="at least 1, got 0"):
+        spectral_norm(nn.Linear(1, 1), n_power_iterations=0)
