@@ -43,6 +43,34 @@ class autocast(nothing):
             raise NotImplementedError("aiograd, standing in for PyTorch, has no mixed precision; pass enabled=False")
 
 
+class GradScaler:
+    """One that is off: by request, or as in PyTorch because its device is not available."""
+
+    def __init__(self, device: Any = "cuda", *args: Any, enabled: bool = True, **options: Any) -> None:
+        if enabled and str(device) == "cpu":
+            raise NotImplementedError("aiograd, standing in for PyTorch, does not scale losses; pass enabled=False")
+
+    def scale(self, outputs: Any) -> Any:
+        return outputs
+
+    def step(self, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        return optimizer.step(*args, **kwargs)
+
+    def is_enabled(self) -> bool:
+        return False
+
+    def get_scale(self) -> float:
+        return 1.0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def update(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    unscale_ = load_state_dict = update
+
+
 def no_device() -> dict[str, Any]:
     """The module of a kind of accelerator, on a machine without one."""
     return {

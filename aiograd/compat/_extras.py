@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import argparse
+import dataclasses
+import enum
 import operator
 import os
 import re
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -15,7 +19,9 @@ import aiograd
 from aiograd import Tensor
 from aiograd._ops.inspecting import FloatInfo
 from aiograd._transforms import trees
+from aiograd._values.mode import current_mode
 from aiograd.compat._dtypes import NarrowFloat
+from aiograd.nn import Module
 from aiograd.nn.init import _fans
 
 
@@ -50,6 +56,34 @@ class Version(str):
 def load(f: Any, map_location: Any = None, *, weights_only: bool | None = None, mmap: bool | None = None) -> Any:
     """`aiograd.load`, which reads safetensors and never unpickles, whatever `weights_only` says."""
     return aiograd.load(f, map_location=None if callable(map_location) else map_location)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, enum.Enum):
+        return value.value
+    if isinstance(value, argparse.Namespace):
+        return {name: _plain(each) for name, each in vars(value).items()}
+    if _is_settings(value):
+        return {field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    return [*map(_plain, value)] if type(value) is list else value
+
+
+def _is_settings(value: Any) -> bool:
+    return isinstance(value, argparse.Namespace) or dataclasses.is_dataclass(type(value))
+
+
+def _settings_as_dict(value: Any) -> Any:
+    if not _is_settings(value):
+        return value
+    warnings.warn(f"aiograd never pickles, so save writes this {type(value).__name__} as a dict", stacklevel=1)
+    return _plain(value)
+
+
+def save(obj: Any, f: Any) -> None:
+    """`aiograd.save`, also for the settings that trainers save, alone or in a checkpoint's dict."""
+    if type(obj) is dict:
+        obj = {key: _settings_as_dict(value) for key, value in obj.items()}
+    aiograd.save(_settings_as_dict(obj), f)
 
 
 def scalar_tensor(value: float, *, dtype: Any = None, **options: Any) -> Tensor:
@@ -96,12 +130,37 @@ def gumbel_softmax(logits: Tensor, tau: float = 1, hard: bool = False, eps: floa
     return aiograd.zeros_like(soft).scatter(dim, soft.argmax(dim, keepdim=True), 1) + (soft - soft.detach())
 
 
+_threads: int | None = None
+
+
 def get_num_threads() -> int:
-    return os.cpu_count() or 1
+    return _threads or os.cpu_count() or 1
 
 
 def set_num_threads(count: int) -> None:
+    global _threads
     aiograd.blas_threads(count).__enter__()
+    _threads = count
+
+
+def is_transforming(tensor: Any = None) -> bool:
+    """Libraries ask so as to avoid shortcuts under `vmap` and its kin. Inside those, any tensor may be taking part."""
+    return current_mode().transforms
+
+
+def skip_init(module_cls: Callable[..., Module], *args: Any, device: Any = "cpu", **kwargs: Any) -> Module:
+    return module_cls(*args, device="meta", **kwargs).to_empty(device=device)
+
+
+def consume_prefix_in_state_dict_if_present(state_dict: dict[str, Any], prefix: str) -> None:
+    for key in [key for key in state_dict if key.startswith(prefix)]:
+        state_dict[key.removeprefix(prefix)] = state_dict.pop(key)
+
+
+def get_dir() -> str:
+    """Where PyTorch's hub keeps its downloads."""
+    cache = os.path.join(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "torch")
+    return os.path.join(os.path.expanduser(os.environ.get("TORCH_HOME", cache)), "hub")
 
 
 @contextmanager

@@ -100,6 +100,8 @@ class _Finder(importlib.metadata.DistributionFinder, importlib.abc.Loader):
             name for path in self._modules if (name := path.removeprefix(f"{spec.name}.")).isidentifier()
         }
         module._children.discard("torch")
+        if spec.name == "torch":
+            vars(module)["torch"] = module  # as in PyTorch, and libraries do write `torch.torch.Tensor`
         return module
 
     def exec_module(self, module: ModuleType) -> None:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Callable
 from typing import Any
 
 from aiograd import Tensor, device, nn
-from aiograd.compat import _extras, _former, _storage
+from aiograd.compat import _composed, _extras, _former, _storage
 from aiograd.compat._dtypes import BY_NAME, BY_NUMPY
 
 layout = enum.Enum("layout", "strided sparse_coo sparse_csr sparse_csc jagged")
@@ -33,6 +34,12 @@ _TENSOR = {
     "mH": Tensor.mT,
     "get_device": lambda self: self.device.index if self.is_cuda else -1,
     "bfloat16": _as_bfloat16,
+    "adjoint": lambda self: self.mT,
+    "fix": Tensor.trunc,
+    "ger": Tensor.outer,
+    "is_nonzero": Tensor.__bool__,
+    "heaviside": _composed.heaviside,
+    "msort": _composed.msort,
     "histc": _extras.histc,
     "unique_consecutive": _extras.unique_consecutive,
     **{name: getattr(_former, name) for name in ("cholesky", "qr", "svd")},
@@ -42,6 +49,17 @@ _TENSOR = {
     "untyped_storage": lambda self: _storage.UntypedStorage.of(self),
     "storage_offset": _storage.storage_offset,
 }
+_PLACED = """BatchNorm1d Bilinear Conv1d ConvTranspose1d Embedding EmbeddingBag GRUCell GroupNorm InstanceNorm1d
+LayerNorm Linear MultiheadAttention PReLU RMSNorm RNNCell Transformer TransformerEncoderLayer"""
+_FLAGGED = """BCELoss BCEWithLogitsLoss CosineEmbeddingLoss CrossEntropyLoss HingeEmbeddingLoss KLDivLoss MSELoss
+MarginRankingLoss MultiLabelSoftMarginLoss NLLLoss PoissonNLLLoss SmoothL1Loss TripletMarginLoss"""
+
+
+def _wrap_constructors(names: str, wrapper: Callable[[Any], Any]) -> None:
+    """Each in the class that defines it, so that one name stands for all layers with that constructor."""
+    owners = {next(base for base in getattr(nn, name).__mro__ if "__init__" in vars(base)) for name in names.split()}
+    for owner in owners:
+        owner.__init__ = wrapper(owner.__init__)
 
 
 def add_to_classes() -> None:
@@ -50,3 +68,6 @@ def add_to_classes() -> None:
     for name in ("hpu", "mlu", "mps", "npu", "xla", "xpu"):  # which libraries make to compare with
         device._named(name)
     nn.Module.bfloat16 = _as_bfloat16  # type: ignore[attr-defined]
+    nn.Module.compile = lambda self, *args, **options: None  # type: ignore[attr-defined]
+    _wrap_constructors(_PLACED, _former.taking_placement_last)
+    _wrap_constructors(_FLAGGED, _former.taking_size_average)

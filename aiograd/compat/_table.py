@@ -9,19 +9,20 @@ from __future__ import annotations
 import enum
 import functools
 import importlib
+import re
 import typing
 from collections.abc import Iterable
 from typing import Any
 
 import aiograd
 from aiograd import Tensor, nn
-from aiograd.compat import _extras, _foreach, _former, _storage
+from aiograd.compat import _composed, _extras, _foreach, _former, _lu, _storage
 from aiograd.compat._absent import absent, absent_op
-from aiograd.compat._answers import always, autocast, check, no_device, nothing, unchanged
+from aiograd.compat._answers import GradScaler, always, autocast, check, no_device, nothing, unchanged
 from aiograd.compat._dtypes import BY_NAME, dtype, giving_dtype
 from aiograd.compat._methods import layout
 from aiograd.distributions import _transform
-from aiograd.nn import _extending, _loading, _normalization, _spatial
+from aiograd.nn import _basic, _extending, _loading, _normalization, _recurrent, _spatial
 
 VERSION = "2.13.0"  # whose behaviour aiograd is tested against
 F = nn.functional
@@ -45,13 +46,24 @@ _TOP = {
     **layout.__members__,
     "legacy_contiguous_format": aiograd.contiguous_format,
     **_from(_storage, "UntypedStorage asarray frombuffer"),
-    **_from(_extras, "finfo get_num_threads histc load scalar_tensor set_num_threads unique_consecutive"),
+    **_from(_extras, "finfo get_num_threads histc load save scalar_tensor set_num_threads unique_consecutive"),
+    **_composed.WINDOWS,
+    **_from(_composed, "channel_shuffle heaviside msort pca_lowrank svd_lowrank unravel_index"),
+    "lu_unpack": _lu.lu_unpack,
+    "adjoint": lambda input: input.mT,
+    "fix": aiograd.trunc,
+    "ger": aiograd.outer,
+    "is_nonzero": bool,
+    "row_stack": aiograd.vstack,
     "trapz": aiograd.trapezoid,
     "get_device_module": lambda device=None: importlib.import_module(f"torch.{aiograd.device(device or 'cpu').type}"),
     **_from(_former, "cholesky qr svd"),
     **_foreach.FUNCTIONS,
     **_from(F, "conv1d conv2d conv3d conv_transpose1d conv_transpose2d cosine_similarity layer_norm pairwise_distance"),
     **_from(F, "pixel_shuffle pixel_unshuffle rms_norm threshold"),
+    **_from(F, "adaptive_avg_pool1d avg_pool1d bilinear celu conv_transpose3d group_norm hardshrink max_pool1d"),
+    **_from(F, "max_pool2d max_pool3d pdist prelu selu"),
+    "dropout": lambda input, p, train: F.dropout(input, p, train),
     **{name: getattr(Tensor, name) for name in dir(Tensor) if name[-1] == "_" and name[:-1] in aiograd.__all__},
     **dict.fromkeys(["conj", "real"], lambda input: input),
     "autocast": autocast,
@@ -60,7 +72,7 @@ _TOP = {
     **always("highest", "get_float32_matmul_precision"),
     **always(None, "set_float32_matmul_precision"),  # which permits less precision, and does not require it
     **unchanged("compile"),
-    **dict.fromkeys(["_assert", "_check"], check),
+    **dict.fromkeys(["_assert", "_assert_async", "_check"], check),
     "_check_with": lambda error, condition, message=None: check(condition, message, error),
     "_check_tensor_all_with": lambda error, condition, message=None: check(condition.all(), message, error),
     "sym_float": float,
@@ -68,7 +80,7 @@ _TOP = {
     "sym_max": max,
     "sym_min": min,
     "OutOfMemoryError": MemoryError,
-    **absent("BFloat16Tensor Future SymBool SymFloat SymInt svd_lowrank"),
+    **absent("BFloat16Tensor Future SymBool SymFloat SymInt"),
 }
 
 _NOT_TRACED = always(False, "is_compiling is_dynamo_compiling is_exporting is_scripting is_tracing")
@@ -77,35 +89,68 @@ _COMPILER = {
     **unchanged("allow_in_graph assume_constant_result compile disable"),
     **always(None, "mark_static_address reset"),
 }
-_AMP = {"autocast": autocast, **unchanged("custom_bwd custom_fwd"), **always(False, "is_autocast_available")}
+_AMP = {
+    "GradScaler": GradScaler,
+    "autocast": autocast,
+    **unchanged("custom_bwd custom_fwd"),
+    **always(False, "is_autocast_available"),
+}
+_MORE_LAYERS = {
+    **_from(_composed, "ChannelShuffle DataParallel LocalResponseNorm"),
+    "RNNBase": _recurrent._Stack,
+    "RNNCellBase": _recurrent._Cell,
+}
+_LAZY = absent("UninitializedBuffer UninitializedParameter")
+_FILLERS = "constant dirac eye kaiming_normal kaiming_uniform normal orthogonal uniform xavier_normal xavier_uniform"
 _LAYERS = """activation batchnorm container conv distance dropout flatten fold instancenorm linear loss module
 normalization padding pixelshuffle pooling rnn sparse transformer upsampling"""
 _OPTIMIZERS = "adadelta adagrad adam adamax adamw lbfgs nadam radam rmsprop sgd sparse_adam"
 _DISTRIBUTIONS = """bernoulli beta categorical dirichlet distribution exponential gamma independent laplace log_normal
 mixture_same_family multivariate_normal normal one_hot_categorical poisson studentT transformed_distribution uniform"""
 _ALIKE = """autograd autograd.forward_ad autograd.function autograd.functional autograd.grad_mode autograd.graph
-distributions.constraint_registry distributions.constraints distributions.kl func linalg nn.parameter
+distributions.constraint_registry distributions.constraints distributions.kl func
 nn.utils.parametrizations nn.utils.parametrize nn.utils.rnn optim optim.swa_utils special testing utils utils.data
 utils.hooks"""
 
 MODULES: dict[str, tuple[Any, ...]] = {
-    "": (_TOP, {name: getattr(aiograd, name) for name in [*aiograd.__all__, "save"]}),
+    "": (_TOP, {name: getattr(aiograd, name) for name in aiograd.__all__}),
     # The same in both
     **{path: (f"aiograd.{path}",) for path in _ALIKE.split()},
-    "nn": ("aiograd.nn", absent("CTCLoss DataParallel SyncBatchNorm UninitializedParameter")),
+    "linalg": (
+        "aiograd.linalg",
+        _from(_composed, "matrix_rank"),
+        _from(_lu, "lu_factor lu_factor_ex lu_solve"),
+        {"matmul": aiograd.matmul, "diagonal": lambda A, *, offset=0, dim1=-2, dim2=-1: A.diagonal(offset, dim1, dim2)},
+    ),
+    "nn": ("aiograd.nn", _MORE_LAYERS, _LAZY, absent("CTCLoss SyncBatchNorm")),
     "nn.functional": (
         "aiograd.nn.functional",
+        _from(_composed, "channel_shuffle local_response_norm multi_head_attention_forward"),
+        {
+            f"{name}_": functools.partial(getattr(F, name), inplace=True)
+            for name in ("celu", "elu", "hardtanh", "leaky_relu", "selu", "threshold")
+        },
         {"relu_": Tensor.relu_, "upsample": F.interpolate},
         _from(_extras, "grouped_mm gumbel_softmax"),
     ),
-    "nn.init": ("aiograd.nn.init", _from(_extras, "_calculate_correct_fan _calculate_fan_in_and_fan_out")),
-    "nn.utils": ("aiograd.nn.utils", absent("remove_weight_norm spectral_norm weight_norm")),
+    "nn.init": (
+        "aiograd.nn.init",
+        {name: getattr(nn.init, f"{name}_") for name in _FILLERS.split()},
+        _from(_extras, "_calculate_correct_fan _calculate_fan_in_and_fan_out"),
+    ),
+    "nn.utils": (
+        "aiograd.nn.utils",
+        _from(nn.utils.parametrizations, "spectral_norm weight_norm"),
+        dict.fromkeys(["remove_spectral_norm", "remove_weight_norm"], _former.remove_norm),
+        _from(_extras, "skip_init"),
+    ),
+    "nn.utils.stateless": (_from(aiograd.func, "functional_call"),),
     "optim.lr_scheduler": (
         "aiograd.optim.lr_scheduler",
         {"_LRScheduler": aiograd.optim.lr_scheduler.LRScheduler},
         absent("CyclicLR MultiplicativeLR"),
     ),
-    "distributions": ("aiograd.distributions", absent("NegativeBinomial")),
+    "distributions": ("aiograd.distributions", absent("Binomial Cauchy Geometric NegativeBinomial Pareto")),
     "distributions.transforms": ("aiograd.distributions.transforms", _from(_transform, "_InverseTransform")),
     "distributions.utils": ("aiograd.distributions.utils", _from(aiograd.distributions.utils, "_sum_rightmost")),
     "utils.checkpoint": (
@@ -115,17 +160,20 @@ MODULES: dict[str, tuple[Any, ...]] = {
     ),
     "random": (_from(aiograd, "get_rng_state initial_seed manual_seed seed set_rng_state"), _from(_extras, "fork_rng")),
     # Other paths to those
-    "nn.modules": ("aiograd.nn",),
+    "nn.modules": ("aiograd.nn", _MORE_LAYERS),
     **_under(
         "nn.modules",
         _LAYERS,
         "aiograd.nn",
+        _MORE_LAYERS,
         {"_EXTRA_STATE_KEY_SUFFIX": _extending.EXTRA_STATE, "_IncompatibleKeys": _loading.IncompatibleKeys},
         _from(_normalization, "_BatchNorm _InstanceNorm"),
-        {"_ConvNd": _spatial._Filters, "_NormBase": _normalization._RunningNorm},
+        {"_ConvNd": _spatial._Filters, "_DropoutNd": _basic._Dropout, "_NormBase": _normalization._RunningNorm},
         _from(_former, "_Loss _WeightedLoss"),
     ),
-    "nn.modules.utils": (_extras.TUPLES,),
+    "nn.modules.utils": (_extras.TUPLES, _from(_extras, "consume_prefix_in_state_dict_if_present")),
+    "nn.common_types": ({f"_size_{count}_t": int | tuple[int, ...] for count in (1, 2, 3, 4, 5, 6, "any")},),
+    "nn.parameter": ("aiograd.nn.parameter", always(False, "is_lazy"), _LAZY),
     "nn.utils.clip_grad": ("aiograd.nn.utils",),
     **_under("optim", _OPTIMIZERS, "aiograd.optim"),
     "optim.optimizer": ("aiograd.optim", {"ParamsT": Iterable[Any], "StateDict": dict[str, Any], "required": object()}),
@@ -148,8 +196,8 @@ MODULES: dict[str, tuple[Any, ...]] = {
         {"OutOfMemoryError": MemoryError},
         absent("CUDAGraph Event FloatTensor Stream StreamContext graph"),
     ),
-    "cuda.amp": (_AMP | {"autocast": functools.partial(autocast, "cuda")}, absent("GradScaler")),
-    "amp": (_AMP, absent("GradScaler")),
+    "cuda.amp": (_AMP | {"autocast": functools.partial(autocast, "cuda")},),
+    "amp": (_AMP,),
     **_under("backends", "cuda mkl mkldnn mps", always(False, "is_available is_built")),
     "backends.cudnn": (
         always(False, "is_available"),
@@ -166,7 +214,13 @@ MODULES: dict[str, tuple[Any, ...]] = {
     "_C": (
         always(None, "_get_tracing_state _log_api_usage_once"),
         {"_get_accelerator": lambda: aiograd.device("cpu"), "_disabled_torch_function_impl": None},
+        always(0, "_len_torch_dispatch_stack"),
+        {"_are_functorch_transforms_active": _extras.is_transforming},
         absent("Graph Value"),
+    ),
+    "_C._functorch": (
+        {"is_functorch_wrapped_tensor": _extras.is_transforming},
+        always(False, "is_legacy_batchedtensor"),
     ),
     "jit": (
         _NOT_TRACED,
@@ -199,13 +253,24 @@ MODULES: dict[str, tuple[Any, ...]] = {
     "fft": (absent("fft ifft"),),
     "futures": (absent("Future collect_all"),),
     "fx": (absent("GraphModule Node Proxy"), unchanged("wrap")),
+    "hub": (
+        _from(_extras, "get_dir"),
+        {"HASH_REGEX": re.compile(r"-([0-9a-f]*)\.")},
+        absent("download_url_to_file load load_state_dict_from_url"),
+    ),
     "library": ({"custom_op": absent_op}, unchanged("register_autograd register_fake")),
     "nn.attention.flex_attention": (
         absent("AuxRequest BlockMask create_block_mask flex_attention"),
         {"_DEFAULT_SPARSE_BLOCK_SIZE": 128},
     ),
     "multiprocessing": ("multiprocessing",),
-    "nn.parallel": (absent("DataParallel DistributedDataParallel"),),
+    "nn.parallel": (
+        _from(_composed, "DataParallel"),
+        absent("DistributedDataParallel"),
+    ),
     "nn.parallel.scatter_gather": (absent("scatter"),),
+    "nn.utils.fusion": (absent("fuse_conv_bn_weights"),),
+    "utils.cpp_extension": (absent("load"),),
+    "utils.dlpack": (_from(aiograd, "from_dlpack"), absent("to_dlpack")),
     "utils.data.distributed": (absent("DistributedSampler"),),
 }

@@ -1,6 +1,9 @@
 """What holds under the facade. `test_facade.py` runs these."""
 
+import argparse
 import copy
+import dataclasses
+import enum
 import importlib
 import importlib.metadata
 import pickle
@@ -75,6 +78,64 @@ def test_the_composed_ops():
     assert torch.histc(torch.tensor([0.0, 1, 3, 9]), 3, 0, 3).tolist() == [1, 1, 1]
     logits = torch.tensor([[0.0, 99]], requires_grad=True)
     assert (choice := torch.nn.functional.gumbel_softmax(logits, hard=True)).tolist() == [[0, 1]] and choice.grad_fn
+
+
+def test_threads_are_as_set():
+    threadpoolctl = pytest.importorskip("threadpoolctl")
+    with threadpoolctl.threadpool_limits():  # which restores them
+        for count in 1, 2:
+            torch.set_num_threads(count)
+            assert torch.get_num_threads() == count
+        with pytest.raises(ValueError, match="at least 1"):
+            torch.set_num_threads(0)
+        assert torch.get_num_threads() == 2
+
+
+def test_constructors_take_pytorchs_order():
+    nn, x = torch.nn, torch.tensor([[1.0, 2], [3, 4]])
+    assert nn.LayerNorm(2, 1e-5, True, True, "cpu", torch.double).weight.dtype is torch.double
+    assert nn.Conv2d(1, 1, 1, 1, 0, 1, 1, True, "zeros", "meta").weight.is_meta
+    assert nn.MSELoss(size_average=False)(x, 0 * x) == 30 and nn.L1Loss(None, False)(x, 0 * x).shape == (2, 2)
+    assert nn.NLLLoss(None, None, 0, None, "sum")(x, torch.tensor([0, 1])) == -4
+    for wrong in lambda: nn.Linear(1, 1, True, None, None, 1), lambda: nn.MSELoss(None, None, "sum", 1):
+        with pytest.raises(TypeError):
+            wrong()
+
+
+def test_scripts_for_several_gpus_and_mixed_precision_run_plainly():
+    model = torch.nn.DataParallel(torch.nn.Linear(1, 1, bias=False))
+    torch.nn.init.constant(model.module.weight, 3)
+    optimizer, scaler = torch.optim.SGD(model.parameters(), 0.5), torch.amp.GradScaler()
+    scaler.scale(model(torch.ones(1)).sum()).backward()
+    scaler.step(optimizer)
+    scaler.update()
+    assert model.state_dict()["module.weight"] == 2.5 and not scaler.is_enabled()
+    with pytest.raises(NotImplementedError, match="aiograd"):
+        torch.amp.GradScaler("cpu")
+
+
+def test_it_tells_when_a_transform_is_running():
+    def answer(x):
+        return x * torch._C._are_functorch_transforms_active()
+
+    assert answer(torch.ones(1)) == 0 and torch.func.vmap(answer)(torch.ones(1)) == 1
+
+
+def test_lu_factors_rebuild_the_matrix():
+    matrix = torch.tensor([[0.0, 2], [4, 1]])
+    factors = torch.linalg.lu_factor(matrix)
+    assert factors.pivots.tolist() == [2, 2] and torch.linalg.multi_dot(torch.lu_unpack(*factors)).equal(matrix)
+    assert torch.linalg.lu_solve(*factors, matrix).equal(torch.eye(2))
+    with pytest.raises(RuntimeError, match="pivot 2 is 0"):
+        torch.linalg.lu_factor(torch.ones(2, 2))
+
+
+def test_settings_are_saved_as_dicts(tmp_path):
+    settings = dataclasses.make_dataclass("Settings", ["kind"])(enum.Enum("Kind", {"A": "a"}).A)
+    for given, expected in (settings, {"kind": "a"}), ({"args": argparse.Namespace(lr=2)}, {"args": {"lr": 2}}):
+        with pytest.warns(UserWarning, match="aiograd.*as a dict"):
+            torch.save(given, tmp_path / "settings")
+        assert torch.load(tmp_path / "settings") == expected
 
 
 def test_safetensors_tells_tied_weights_from_others(tmp_path):

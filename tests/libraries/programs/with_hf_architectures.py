@@ -13,20 +13,25 @@ ids, mask = labels("ids", 40, 2, 7) + 3, torch.tensor([[1] * 7, [1] * 5 + [0] * 
 text, pixels = {"input_ids": ids, "attention_mask": mask}, {"pixel_values": data("image", 2, 3, 32, 32)}
 CASES = {
     **dict.fromkeys(["roberta", "deberta-v2", "mpnet", "electra", "gpt_neox", "bloom", "falcon"], (TEXT, text)),
-    **dict.fromkeys(["llama", "qwen3", "gemma2", "phi3", "modernbert"], (DECODER, text)),
+    **dict.fromkeys(["llama", "qwen3", "gemma2", "phi3", "modernbert", "nemotron"], (DECODER, text)),
     "mixtral": (DECODER | {"num_local_experts": 3}, text),
     "mamba": ({"vocab_size": 50, "hidden_size": 8, "num_hidden_layers": 1}, text),
     "t5": (BOTH | {"d_kv": 4, "d_ff": 8, "num_layers": 1}, text | {"decoder_input_ids": ids}),
     "bart": (BOTH | SIDES, text),
+    "marian": (BOTH | SIDES, text | {"decoder_input_ids": ids}),
     "whisper": (
         BOTH | SIDES | {"num_mel_bins": 4, "max_source_positions": 6, "bos_token_id": 1},
         {"input_features": data("mel", 2, 4, 12), "decoder_input_ids": ids},
     ),
-    "wav2vec2": (
-        TEXT | {"conv_dim": [4, 4], "conv_stride": [3, 2], "conv_kernel": [5, 3], "num_conv_pos_embedding_groups": 2},
-        {"input_values": data("sound", 2, 90)},
+    **dict.fromkeys(
+        ["wav2vec2", "wavlm"],
+        (
+            TEXT
+            | {"conv_dim": [4, 4], "conv_stride": [3, 2], "conv_kernel": [5, 3], "num_conv_pos_embedding_groups": 2},
+            {"input_values": data("sound", 2, 90)},
+        ),
     ),
-    **dict.fromkeys(["vit", "dinov2"], (IMAGE, pixels)),
+    **dict.fromkeys(["vit", "dinov2", "siglip_vision_model"], (IMAGE, pixels)),
     "swin": ({"image_size": 32, "embed_dim": 8, "depths": [2, 1], "num_heads": [2, 2], "window_size": 4}, pixels),
     "convnext": ({"hidden_sizes": [4, 8], "depths": [1, 1], "num_stages": 2}, pixels),
 }
