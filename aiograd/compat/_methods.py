@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -53,6 +54,21 @@ _PLACED = """BatchNorm1d Bilinear Conv1d ConvTranspose1d Embedding EmbeddingBag 
 LayerNorm Linear MultiheadAttention PReLU RMSNorm RNNCell Transformer TransformerEncoderLayer"""
 _FLAGGED = """BCELoss BCEWithLogitsLoss CosineEmbeddingLoss CrossEntropyLoss HingeEmbeddingLoss KLDivLoss MSELoss
 MarginRankingLoss MultiLabelSoftMarginLoss NLLLoss PoissonNLLLoss SmoothL1Loss TripletMarginLoss"""
+
+
+def taking_layout(factory: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Models copy `layout` from another tensor, as they do `dtype` and `device`."""
+
+    @functools.wraps(factory)
+    def call(*args: Any, **kwargs: Any) -> Tensor:
+        given = kwargs.pop("layout", None), kwargs.pop("pin_memory", False)
+        if given[0] not in (None, layout.strided) or given[1]:
+            raise NotImplementedError(
+                f"aiograd's {factory.__name__} makes plain tensors; leave out layout={given[0]}, pin_memory={given[1]}"
+            )
+        return factory(*args, **kwargs)
+
+    return call
 
 
 def _wrap_constructors(names: str, wrapper: Callable[[Any], Any]) -> None:

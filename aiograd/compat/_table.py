@@ -16,11 +16,11 @@ from typing import Any
 
 import aiograd
 from aiograd import Tensor, nn
-from aiograd.compat import _composed, _extras, _foreach, _former, _lu, _storage
+from aiograd.compat import _composed, _ctc, _extras, _foreach, _former, _lu, _storage
 from aiograd.compat._absent import absent, absent_op
 from aiograd.compat._answers import GradScaler, always, autocast, check, no_device, nothing, unchanged
 from aiograd.compat._dtypes import BY_NAME, dtype, giving_dtype
-from aiograd.compat._methods import layout
+from aiograd.compat._methods import layout, taking_layout
 from aiograd.distributions import _transform
 from aiograd.nn import _basic, _extending, _loading, _normalization, _recurrent, _spatial
 
@@ -37,6 +37,8 @@ def _from(module: Any, names: str) -> dict[str, Any]:
     return {name: getattr(module, name) for name in names.split()}
 
 
+_FACTORIES = """arange empty empty_like eye full full_like linspace ones ones_like rand rand_like randint randn
+randn_like randperm zeros zeros_like"""
 _TOP = {
     "__version__": _extras.Version(VERSION),
     **BY_NAME,
@@ -44,6 +46,7 @@ _TOP = {
     **{name: giving_dtype(getattr(aiograd, name)) for name in ("get_default_dtype", "promote_types", "result_type")},
     "layout": layout,
     **layout.__members__,
+    **{name: taking_layout(getattr(aiograd, name)) for name in _FACTORIES.split()},
     "legacy_contiguous_format": aiograd.contiguous_format,
     **_from(_storage, "UntypedStorage asarray frombuffer"),
     **_from(_extras, "finfo get_num_threads histc load save scalar_tensor set_num_threads unique_consecutive"),
@@ -97,6 +100,7 @@ _AMP = {
 }
 _MORE_LAYERS = {
     **_from(_composed, "ChannelShuffle DataParallel LocalResponseNorm"),
+    "CTCLoss": _ctc.CTCLoss,
     "RNNBase": _recurrent._Stack,
     "RNNCellBase": _recurrent._Cell,
 }
@@ -122,7 +126,7 @@ MODULES: dict[str, tuple[Any, ...]] = {
         _from(_lu, "lu_factor lu_factor_ex lu_solve"),
         {"matmul": aiograd.matmul, "diagonal": lambda A, *, offset=0, dim1=-2, dim2=-1: A.diagonal(offset, dim1, dim2)},
     ),
-    "nn": ("aiograd.nn", _MORE_LAYERS, _LAZY, absent("CTCLoss SyncBatchNorm")),
+    "nn": ("aiograd.nn", _MORE_LAYERS, _LAZY, absent("SyncBatchNorm")),
     "nn.functional": (
         "aiograd.nn.functional",
         _from(_composed, "channel_shuffle local_response_norm multi_head_attention_forward"),
@@ -132,6 +136,7 @@ MODULES: dict[str, tuple[Any, ...]] = {
         },
         {"relu_": Tensor.relu_, "upsample": F.interpolate},
         _from(_extras, "grouped_mm gumbel_softmax"),
+        _from(_ctc, "ctc_loss"),
     ),
     "nn.init": (
         "aiograd.nn.init",

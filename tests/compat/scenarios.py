@@ -121,6 +121,18 @@ def test_it_tells_when_a_transform_is_running():
     assert answer(torch.ones(1)) == 0 and torch.func.vmap(answer)(torch.ones(1)) == 1
 
 
+def test_ctc_counts_the_alignments():
+    scores = torch.zeros(2, 2, 2).log_softmax(2)  # "1" is spelt 11, 01 or 10, and "11" needs three steps
+    losses = torch.nn.functional.ctc_loss(scores, torch.tensor([1, 1, 1]), [2, 2], [1, 2], reduction="none")
+    assert (-losses).exp().tolist() == pytest.approx([0.75, 0])
+
+
+def test_factories_take_the_strided_layout_only():
+    assert torch.ones(1, layout=torch.zeros(1).layout, pin_memory=False).tolist() == [1]
+    with pytest.raises(NotImplementedError, match=r"aiograd.*sparse_coo"):
+        torch.zeros(1, layout=torch.sparse_coo)
+
+
 def test_lu_factors_rebuild_the_matrix():
     matrix = torch.tensor([[0.0, 2], [4, 1]])
     factors = torch.linalg.lu_factor(matrix)
