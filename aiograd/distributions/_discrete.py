@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 
 from aiograd._ops.core.operands import broadcast_shape
+from aiograd._ops.core.precision import in_float32
 from aiograd._ops.factories import arange
 from aiograd._ops.nn.activations import logsigmoid
 from aiograd._ops.nn.class_losses import one_hot
@@ -101,7 +102,8 @@ class _Categories(_Choice):
 
     arg_constraints = {"probs": constraints.simplex, "logits": constraints.real_vector}
     probs = parameter(lambda self: logits_to_probs(self.logits), event_dim=1)
-    logits = parameter(lambda self: probs_to_logits(self.probs), event_dim=1)
+    # In float16, every probability below a thousandth would be clamped.
+    logits = parameter(lambda self: in_float32(probs_to_logits, self.probs), event_dim=1)
     _event_dim = 0
 
     def __init__(

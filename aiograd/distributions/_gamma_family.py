@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from aiograd._ops.choices import where
 from aiograd._ops.copies import stack
+from aiograd._ops.core.precision import in_float32, widened
 from aiograd._ops.factories import eye
 from aiograd._ops.gamma import dirichlet_logits, gamma_cdf, log_standard_gamma
 from aiograd._ops.inspecting import finfo
@@ -145,21 +146,21 @@ class Dirichlet(Family):
 
     @property
     def mean(self) -> Tensor:
-        a = self.concentration
-        return a / a.sum(-1, keepdim=True)
+        return in_float32(lambda a: a / a.sum(-1, keepdim=True), self.concentration)
 
     @property
     def mode(self) -> Tensor:
-        a = self.concentration
+        a = widened(self.concentration)
         excess, is_hollow = (a - 1).clamp_min(0), (a < 1).all(-1, keepdim=True)
         corner = eye(1, a.shape[-1], dtype=a.dtype, device=a.device)[0]  # there, the density is infinite at each
-        return where(is_hollow, corner, excess / excess.sum(-1, keepdim=True).masked_fill(is_hollow, 1))
+        shares = excess / excess.sum(-1, keepdim=True).masked_fill(is_hollow, 1)
+        return where(is_hollow, corner, shares).to(self.concentration.dtype)
 
     @property
     def variance(self) -> Tensor:
-        a = self.concentration
+        a: Tensor = widened(self.concentration)
         total = a.sum(-1, keepdim=True)
-        return a * (total - a) / (total.square() * (total + 1))
+        return (a * (total - a) / (total.square() * (total + 1))).to(self.concentration.dtype)
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         a = self.concentration

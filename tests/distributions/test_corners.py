@@ -202,3 +202,10 @@ def test_the_most_specific_divergence_is_used(monkeypatch):
         assert D.kl_divergence(Standard(), Standard()) == 1
     with pytest.raises(NotImplementedError, match="from Standard to Rayleigh"):
         D.kl_divergence(Standard(), Rayleigh(1))
+
+
+def test_float16_parameters_are_summed_and_clamped_in_float32():
+    assert D.Categorical(ag.ones(5000, dtype=ag.float16)).entropy().item() == pytest.approx(math.log(5000), 2e-3)
+    shares = D.Dirichlet(ag.full((4,), 30_000, dtype=ag.float16))
+    assert shares.mean.tolist() == shares.mode.tolist() == [0.25] * 4 and shares.mean.dtype == ag.float16
+    assert D.Dirichlet(ag.full((2,), 100, dtype=ag.float16)).variance[0].item() == pytest.approx(0.25 / 201, 2e-3)
