@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+from abc import ABCMeta
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -85,8 +86,8 @@ def remove_norm(module: nn.Module, name: str = "weight") -> nn.Module:
     return nn.utils.parametrize.remove_parametrizations(module, name)
 
 
-class _Loss(nn.Module):
-    """A base for losses of one's own. aiograd's losses do not derive from it."""
+class _Loss(nn.Module, metaclass=ABCMeta):
+    """A base for losses of one's own. aiograd's losses count as instances of it."""
 
     def __init__(self, size_average: bool | None = None, reduce: bool | None = None, reduction: str = "mean") -> None:
         super().__init__()
@@ -99,3 +100,8 @@ class _WeightedLoss(_Loss):
     def __init__(self, weight: Tensor | None = None, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.register_buffer("weight", weight)
+
+
+for _name in nn.__all__:
+    if _name.endswith("Loss"):
+        _Loss.register(getattr(nn, _name))

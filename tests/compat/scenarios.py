@@ -187,3 +187,8 @@ async def test_aiograds_own_steps_and_capture_go_on_working():
         losses.append(loss.item())
     assert losses[-1] < losses[0] / 2 and loss_of.statistics().replays
     assert torch.func.hessian(lambda x: x.softmax(0)[0])(torch.ones(2)).dtype is torch.float32
+
+
+def test_built_in_losses_count_as_instances_of_the_private_base():
+    base = torch.nn.modules.loss._Loss
+    assert isinstance(torch.nn.MSELoss(), base) and not isinstance(torch.nn.ReLU(), base)
