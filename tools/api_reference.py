@@ -38,11 +38,13 @@ def summary_of(value):
 
 def entry(name, value, indent="", method=False):
     if isinstance(value, property):
-        # One that overrides a base class's `False` inherits the docstring of `bool`.
-        summary = "" if inspect.getdoc(value) == inspect.getdoc(bool) else summary_of(value)
+        # One that overrides a base class's `False` or `0` inherits the docstring of that type.
+        summary = "" if inspect.getdoc(value) in map(inspect.getdoc, (bool, int)) else summary_of(value)
         return f"{indent}- `{name}`: {summary}".rstrip(": ")
     if not callable(value):
         return f"{indent}- `{name}`"
+    if inspect.isclass(value) and not value.__module__.startswith("aiograd"):  # its docstring is not ours to pin
+        return f"{indent}- `class {name}`: the same as `{value.__module__}.{value.__name__}`."
     kind = "async " if inspect.iscoroutinefunction(value) or inspect.isasyncgenfunction(value) else ""
     if inspect.isclass(value):
         own = next(vars(each) for each in value.__mro__ if {"__init__", "__new__"} & vars(each).keys())

@@ -48,6 +48,7 @@ def test_exponentials_of_very_different_sizes_in_one_batch():
     assert ag.matrix_exp(ag.tensor([[np.inf, 0], [0, 1]])).isnan().all()
 
 
+@pytest.mark.filterwarnings("ignore:numpy.isfortran")  # which SciPy calls, and NumPy 2.6 deprecates
 def test_a_large_gradient_of_an_exponential_costs_no_digits():
     a, upstream = ag.tensor(np.array(GOOD), requires_grad=True), np.array(SINGULAR)
     ag.matrix_exp(a).backward(ag.tensor(upstream * 1e100))

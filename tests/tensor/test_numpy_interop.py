@@ -79,6 +79,7 @@ def leaf(values=VALUES):
     return aiograd.tensor(values, requires_grad=True)
 
 
+@pytest.mark.filterwarnings("ignore:numpy.dot received")  # NumPy 2.6 deprecates its own `dot` of two batches
 @pytest.mark.parametrize("expression", EXPRESSIONS.values(), ids=EXPRESSIONS)
 def test_numpy_keeps_its_meaning_and_the_graph(expression):
     result = expression(leaf())
