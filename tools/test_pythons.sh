@@ -38,5 +38,5 @@ run_on() {
 
 run_on python3.13 "-e .[test]" python=3.13
 # Not every package has a free-threaded build; the tests that need the others say that they were skipped.
-packages="pytest pytest-asyncio pytest-timeout pytest-xdist hypothesis pandas scipy safetensors tqdm"
+packages="pytest pytest-asyncio pytest-timeout pytest-xdist hypothesis pandas scipy safetensors filelock tqdm"
 PYTHON_GIL=0 run_on python3.14t "--only-binary=pandas,scipy,safetensors -e . $packages" python-freethreading=3.14
